@@ -1,0 +1,3 @@
+from dpprims.cli import main
+
+raise SystemExit(main())

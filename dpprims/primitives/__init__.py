@@ -1,0 +1,1 @@
+"""The primitives: one record and one public function for each, all going through `apply`."""

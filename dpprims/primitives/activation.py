@@ -1,0 +1,95 @@
+"""Activations, and their gradients with respect to the input and to the parameters."""
+
+from typing import Any
+
+from dpprims.kernels import elementwise, reduction
+from dpprims.kernels.activations import Formula
+from dpprims.primitives import checks
+from dpprims.primitives.apply import apply
+from dpprims.primitives.fusion import ActivationLike, Fused, resolve
+from dpprims.primitives.operands import Array
+from dpprims.primitives.optimizer import Optimizer, apply_or_update
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.updates import Gradients, Rule
+from dpprims.selector import Feature, Loop, Tensor
+from dpprims.selector.expression import lift, total
+from dpprims.selector.program import Store
+
+
+@primitive(elementwise.VARIANTS)
+def _activation(call: Call, x: Description, a: Description, b: Description, *, function: Formula) -> Loop:
+    x = checks.floats("x", x)
+    return Loop(x.shape, ((call.result_like(x), Fused(call, x, function, a, b)(lift(x))),))
+
+
+def activation(x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, out: Array | None = None) -> Array:
+    """y = function(x, a, b), where `a` and `b` are numbers or hold one value a feature."""
+    formula, a, b = resolve("activation", function, a, b)
+    return apply(_activation, (x, a, b), (formula,), out)
+
+
+@primitive(elementwise.VARIANTS)
+def _activation_grad(
+    call: Call, dy: Description, x: Description, a: Description, b: Description, *, function: Formula
+) -> Loop:
+    x = checks.floats("x", x)
+    dy = checks.shaped("dy", dy, x.shape, x)
+    call.features |= Feature.GRADIENT
+    return Loop(x.shape, ((call.result_like(dy, x.dtype), Fused(call, x, function, a, b).gradient(lift(dy), lift(x))),))
+
+
+def activation_grad(
+    dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, out: Array | None = None
+) -> Array:
+    """dx = dy * function'(x, a, b), where `x` is the forward input."""
+    formula, a, b = resolve("activation_grad", function, a, b)
+    return apply(_activation_grad, (dy, x, a, b), (formula,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _activation_grad_params(
+    call: Call,
+    dy: Description,
+    x: Description,
+    a: Description,
+    b: Description,
+    *state: Description,
+    function: Formula,
+    rule: Rule | None,
+) -> Loop:
+    data = checks.floats("x", x)
+    dy = checks.shaped("dy", dy, data.shape, data)
+    if not function.parameter_gradients:
+        raise ValueError(f"{function.name} has no parameters with a gradient")
+    fused, gradients = Fused(call, data, function, a, b), Gradients(call, rule, state)
+    sizes = {each.size for each in (a, b) if isinstance(each, Tensor)}
+    if not sizes:
+        raise TypeError("a or b must be a dpnp array: one value a feature, or one for all")
+    if len(sizes) > 1:
+        raise ValueError("a and b must both have one value a feature, or both one for all")
+    stores: list[Store] = []
+    for number, parameter in enumerate((a, b)):
+        if isinstance(parameter, Tensor):
+            gradient = total(fused.evaluate(function.parameter_gradients[number], lift(data), lift(dy)))
+            stores += gradients.stores(parameter, gradient, lambda each: checks.along("a", each, data, shared=True))
+        else:
+            gradients.skip()
+    return Loop(data.shape, tuple(stores), tuple(axis for axis in range(data.rank) if axis != 1 or sizes == {1}))
+
+
+def activation_grad_params(
+    dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, optimizer: Optimizer | None = None
+) -> Any:
+    """(da, db), with None for one that is not an array. Given `optimizer`, updates them in place instead."""
+    formula, a, b = resolve("activation_grad_params", function, a, b)
+    learned = (each for each in (a, b) if not isinstance(each, float))
+    return apply_or_update(_activation_grad_params, (dy, x, a, b), (formula,), optimizer, *learned)
+
+
+def _gradient(dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None) -> tuple[Any, ...]:
+    learns = isinstance(a, Array) or isinstance(b, Array)
+    da, db = activation_grad_params(dy, x, function, a, b) if learns else (None, None)
+    return activation_grad(dy, x, function, a, b), None, da, db
+
+
+_activation.gradient = _gradient

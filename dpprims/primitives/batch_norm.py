@@ -1,0 +1,183 @@
+"""Batch normalisation: with given statistics, with the batch's own, and the gradient of the latter."""
+
+import math
+from typing import Any, NamedTuple
+
+from dpprims.kernels import elementwise, reduction
+from dpprims.kernels.activations import Formula
+from dpprims.primitives import checks
+from dpprims.primitives.apply import apply
+from dpprims.primitives.fusion import ActivationLike, Fused, optional
+from dpprims.primitives.normalization import Affine, moments
+from dpprims.primitives.operands import Array
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector.expression import Expr, fixed, fma, lift, sqrt, total
+
+
+class BatchNormResult(NamedTuple):
+    y: Array
+    mean: Array
+    inv_std: Array
+
+
+def _per_feature(name: str, operand: Description, x: Tensor) -> Expr:
+    return lift(checks.along(name, operand, x))
+
+
+def _affine(x: Tensor, gamma: Description, beta: Description) -> Affine:
+    return Affine(*(None if each is None else _per_feature(name, each, x) for name, each in (("gamma", gamma), ("beta", beta))))
+
+
+def _statistic(call: Call, x: Tensor, like: Description = None) -> Tensor:
+    result = call.result_like(like) if isinstance(like, Tensor) else call.result(x.shape[1:2], checks.statistics_type(x))
+    return checks.along("result", result, x)
+
+
+def _batch_axes(x: Tensor) -> tuple[Shape, int]:
+    """The axes that statistics run over, and how many elements those hold."""
+    return (0, *range(2, x.rank)), x.shape[0] * math.prod(x.shape[2:])
+
+
+@primitive(elementwise.VARIANTS)
+def _batch_norm(
+    call: Call,
+    x: Description,
+    mean: Description,
+    var: Description,
+    gamma: Description,
+    beta: Description,
+    eps: Number,
+    a: Description,
+    b: Description,
+    *,
+    activation: Formula | None,
+) -> Loop:
+    x = checks.floats("x", x, min_rank=2)
+    centred, inv_std = lift(x) - _per_feature("mean", mean, x), 1.0 / sqrt(_per_feature("var", var, x) + eps)
+    y = Fused(call, x, activation, a, b)(_affine(x, gamma, beta)(centred, inv_std))
+    return Loop(x.shape, ((call.result_like(x), y),))
+
+
+def batch_norm(
+    x: Array,
+    mean: Array,
+    var: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: ActivationLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation((x - mean) / sqrt(var + eps) * gamma + beta), with one value of each a feature."""
+    formula, a, b = optional("batch_norm", activation)
+    return apply(_batch_norm, (x, mean, var, gamma, beta, checks.number("batch_norm", "eps", eps), a, b), (formula,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _batch_norm_train(
+    call: Call,
+    x: Description,
+    gamma: Description,
+    beta: Description,
+    running_mean: Description,
+    running_var: Description,
+    eps: Number,
+    momentum: Number,
+    a: Description,
+    b: Description,
+    *,
+    activation: Formula | None,
+) -> Loop:
+    x = checks.floats("x", x, min_rank=2)
+    axes, count = _batch_axes(x)
+    if count == 1:
+        raise ValueError(f"x must have more than one value a feature to have a variance, got shape {x.shape}")
+    mean, var = moments(lift(x), count)
+    inv_std = 1.0 / sqrt(var + eps)
+    y = Fused(call, x, activation, a, b)(_affine(x, gamma, beta)(lift(x) - mean, inv_std))
+    stores = [(call.result_like(x), y), (_statistic(call, x), mean), (_statistic(call, x), inv_std)]
+    unbiased = var * fixed(count / (count - 1))
+    for name, running, new in (("running_mean", running_mean, mean), ("running_var", running_var, unbiased)):
+        if running is not None:
+            old = checks.along(name, running, x)
+            stores += [(old, fma(momentum, new, (1.0 - lift(momentum)) * old))] if count else []
+    return Loop(x.shape, tuple(stores), axes)
+
+
+def batch_norm_train(
+    x: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    momentum: float = 0.1,
+    activation: ActivationLike | None = None,
+) -> BatchNormResult:
+    """`batch_norm` by the batch's own statistics, which are returned for the gradient.
+
+    The running statistics move towards them in place, by `momentum`; `running_var` takes the unbiased variance.
+    """
+    name = "batch_norm_train"
+    formula, a, b = optional(name, activation)
+    numbers = checks.number(name, "eps", eps), checks.number(name, "momentum", momentum, high=1)
+    return BatchNormResult(*apply(_batch_norm_train, (x, gamma, beta, running_mean, running_var, *numbers, a, b), (formula,)))
+
+
+@primitive(reduction.VARIANTS)
+def _batch_norm_grad(
+    call: Call,
+    dy: Description,
+    x: Description,
+    mean: Description,
+    inv_std: Description,
+    gamma: Description,
+    beta: Description,
+    a: Description,
+    b: Description,
+    *,
+    activation: Formula | None,
+) -> Loop:
+    x = checks.floats("x", x, min_rank=2)
+    dy = checks.shaped("dy", dy, x.shape, x)
+    call.features |= Feature.GRADIENT
+    axes, count = _batch_axes(x)
+    centred, inverse, affine = lift(x) - _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x), _affine(x, gamma, beta)
+    g = Fused(call, x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
+    dbeta, dgamma = total(g), total(g * centred) * inverse
+    gain = affine.gain(inverse)
+    share = gain * fixed(-1 / max(count, 1))
+    dx = fma(g, gain, fma(centred, share * inverse * dgamma, share * dbeta))
+    stores = (call.result_like(dy, x.dtype), dx), (_statistic(call, x, gamma), dgamma), (_statistic(call, x, beta), dbeta)
+    return Loop(x.shape, stores, axes)
+
+
+def batch_norm_grad(
+    dy: Array,
+    x: Array,
+    mean: Array,
+    inv_std: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    activation: ActivationLike | None = None,
+) -> tuple[Array, Array, Array]:
+    """(dx, dgamma, dbeta) of `batch_norm_train`, from its arguments and the statistics that it returned.
+
+    With `activation`, `dy` is the gradient after it, and `gamma` and `beta` must be the forward ones.
+    """
+    formula, a, b = optional("batch_norm_grad", activation)
+    return apply(_batch_norm_grad, (dy, x, mean, inv_std, gamma, beta, a, b), (formula,))  # type: ignore[no-any-return]
+
+
+def _gradient(
+    dy: Array, x: Array, gamma: Any = None, beta: Any = None, *, eps: float = 1e-5, activation: Any = None, **_: Any
+) -> tuple[Any, ...]:
+    forward = batch_norm_train(x, eps=eps)
+    return batch_norm_grad(dy, x, forward.mean, forward.inv_std, gamma, beta, activation=activation)
+
+
+_batch_norm_train.gradient = _gradient

@@ -1,0 +1,92 @@
+"""Checks and alignments that several primitives share. The caller's name is put in front of their errors later."""
+
+import numbers
+import operator
+from typing import Any
+
+from dpprims.primitives.record import Description
+from dpprims.selector import Number, Shape, Tensor
+from dpprims.selector.expression import Expr, lift
+from dpprims.selector.tensor import FLOATS
+
+
+def array(name: str, operand: Description) -> Tensor:
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"{name} must be a dpnp array, got {'None' if operand is None else 'a number'}")
+    return operand
+
+
+def floats(name: str, operand: Description, beside: Tensor | None = None, min_rank: int = 0) -> Tensor:
+    """float16 and float32 mix freely. A stray float64 would quietly take the slow reference kernels, so it may not."""
+    tensor = array(name, operand)
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float16, float32 or float64, got {tensor.dtype}")
+    if beside and (tensor.dtype == "float64") != (beside.dtype == "float64"):
+        raise TypeError(f"{name} is {tensor.dtype} beside {beside.dtype} data: float64 must be used for all or none")
+    if tensor.rank < min_rank:
+        raise ValueError(f"{name} must have at least {min_rank} axes, got shape {tensor.shape}")
+    return tensor
+
+
+def shaped(name: str, operand: Description, shape: Shape, beside: Tensor) -> Tensor:
+    tensor = floats(name, operand, beside)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tensor.shape}")
+    return tensor
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    if not isinstance(axis, numbers.Integral):
+        raise TypeError(f"axis must be an integer, got {axis!r}")
+    if not -rank <= int(axis) < rank:
+        raise ValueError(f"axis {axis} is out of range for {rank} axes")
+    return int(axis) % rank
+
+
+def along(name: str, operand: Description, x: Tensor, axis: int = 1, shared: bool = False) -> Tensor:
+    """One value for each index of `axis`, or if `shared` perhaps one for all, with as many axes as `x`."""
+    tensor = floats(name, operand, x)
+    if shared and tensor.size == 1:
+        return tensor.view((1,) * x.rank, (0,) * x.rank)
+    if axis >= x.rank:
+        raise ValueError(f"{name} has one value a feature, but x of shape {x.shape} has no feature axis")
+    size = x.shape[axis]
+    if tensor.shape == (size,):
+        return tensor.along([axis], x.rank)
+    if tensor.shape != tuple(size if each == axis else 1 for each in range(x.rank)):
+        raise ValueError(f"{name} must have shape ({size},) to match x of shape {x.shape}, got {tensor.shape}")
+    return tensor
+
+
+def broadcasting(name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    """With as many axes as `shape`, each of its size or of size 1."""
+    if tensor.rank > len(shape) or any(n not in (1, m) for n, m in zip(tensor.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to shape {shape}, got {tensor.shape}")
+    return tensor.along(range(len(shape) - tensor.rank, len(shape)), len(shape))
+
+
+def real(operand: Tensor | Number) -> Expr:
+    """As a floating value, whatever it is stored as."""
+    return lift(operand) if operand.dtype in (*FLOATS, "real") else lift(operand).to("real")
+
+
+def statistics_type(x: Tensor) -> str:
+    return "float64" if x.dtype == "float64" else "float32"
+
+
+def number(caller: str, name: str, value: Any, low: float = 0.0, high: float = float("inf")) -> float:
+    """Run-time numbers are not part of a prepared call, so they are checked at every one."""
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"{caller}: {name} must be a number, got {type(value).__name__}")
+    if not low <= value <= high or value == float("inf"):
+        rule = f"from {low:g} to {high:g}" if high < float("inf") else f"finite and at least {low:g}"
+        raise ValueError(f"{caller}: {name} must be {rule}, got {value}")
+    return float(value)
+
+
+def integers(caller: str, name: str, values: Any) -> Shape:
+    """A hashable form of an option that is a sequence of integers."""
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{caller}: {name} must be a sequence of integers, got {values!r}") from None

@@ -1,0 +1,158 @@
+"""The fully connected layer and its two gradients. All three are products over (batch, output, *input axes)."""
+
+import math
+from typing import Any
+
+from dpprims.kernels import matmul, reduction
+from dpprims.kernels.activations import Formula
+from dpprims.kernels.matmul import image_c4
+from dpprims.primitives import checks
+from dpprims.primitives.activation import activation_grad
+from dpprims.primitives.apply import apply
+from dpprims.primitives.fusion import ActivationLike, Fused, optional
+from dpprims.primitives.operands import Array, Packed
+from dpprims.primitives.optimizer import Optimizer, apply_or_update
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.updates import Gradients, Rule
+from dpprims.selector import Feature, Loop, Product, Shape, Tensor
+from dpprims.selector.expression import substitute, total, variable
+from dpprims.selector.loop import dot, restride
+
+BATCH, OUTPUT = 0, 1
+
+
+class _Space:
+    """The index space of one layer, and each of its tensors as seen in it."""
+
+    def __init__(self, x_shape: Shape, weights: Tensor) -> None:
+        inputs = math.prod(x_shape[1:])
+        if math.prod(weights.shape[1:]) != inputs:
+            raise ValueError(f"weights must have {inputs} inputs to match x of shape {x_shape}, got {weights.shape}")
+        spans = {tuple(size for size in shape[1:] if size != 1) for shape in (x_shape, weights.shape)}
+        if len(spans) > 1 and (inputs,) not in spans:
+            raise ValueError(f"weights must be flat or match the axes of x of shape {x_shape}, got {weights.shape}")
+        self._span = max(spans, key=len) or (1,)
+        self.shape = (x_shape[0], weights.shape[0], *self._span)
+        self.inputs = tuple(range(2, len(self.shape)))
+
+    def _spanning(self, tensor: Tensor, first: int) -> Tensor:
+        axes = [[axis] for axis in range(1, tensor.rank) if tensor.shape[axis] != 1] or [[]]
+        view = tensor.merged([[0], *axes])
+        assert view is not None
+        view = view.split(1, self._span) if view.rank == 2 else view
+        return view.along([first, *self.inputs], len(self.shape))
+
+    def of_x(self, tensor: Tensor) -> Tensor:
+        return self._spanning(tensor, BATCH)
+
+    def of_weights(self, tensor: Tensor) -> Tensor:
+        return self._spanning(tensor, OUTPUT)
+
+    def of_y(self, tensor: Tensor) -> Tensor:
+        """Also for whatever broadcasts to y."""
+        return tensor.along([BATCH, OUTPUT][2 - tensor.rank :], len(self.shape))
+
+
+def _checked_bias(call: Call, bias: Description, y_shape: Shape, x: Tensor) -> Tensor | None:
+    if bias is None:
+        call.features |= Feature.NO_BIAS
+        return None
+    bias = checks.floats("bias", bias, x)
+    if bias.shape not in (y_shape[1:], (1, y_shape[1]), y_shape):
+        raise ValueError(f"bias must have shape {y_shape[1:]} or {y_shape}, got {bias.shape}")
+    call.features |= Feature.BIAS_PER_OUTPUT if bias.shape == y_shape else Feature.BIAS_PER_FEATURE
+    return bias
+
+
+@primitive([*matmul.VARIANTS, image_c4.VARIANT])
+def _fully_connected(
+    call: Call,
+    x: Description,
+    weights: Description,
+    bias: Description,
+    a: Description,
+    b: Description,
+    *,
+    activation: Formula | None,
+) -> Product:
+    x = checks.floats("x", x, min_rank=2)
+    weights = checks.floats("weights", weights, x, min_rank=2)
+    space = _Space(x.shape, weights)
+    y, sums = call.result(space.shape[:2], x.dtype), variable("sums")
+    bias = _checked_bias(call, bias, y.shape, x)
+    value = Fused(call, y, activation, a, b)(sums if bias is None else sums + bias)
+    ((target, value),) = restride([(y, value)], space.of_y)
+    x, weights = space.of_x(x), space.of_weights(weights)
+    stores = ((target, substitute(value, {sums: dot(x, weights)})),)
+    return Product(space.shape, stores, space.inputs, a=x, b=weights, rows=(BATCH,), columns=(OUTPUT,))
+
+
+def fully_connected(
+    x: Array,
+    weights: Array | Packed,
+    bias: Array | None = None,
+    *,
+    activation: ActivationLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation(x @ weights.T + bias), with both flattened from axis 1. `bias` is (outputs,) or (batch, outputs)."""
+    formula, a, b = optional("fully_connected", activation)
+    return apply(_fully_connected, (x, weights, bias, a, b), (formula,), out)
+
+
+@primitive(matmul.VARIANTS)
+def _fully_connected_grad_input(call: Call, dy: Description, weights: Description, *, x_shape: Shape | None) -> Product:
+    dy = checks.floats("dy", dy, min_rank=2)
+    weights = checks.floats("weights", weights, dy, min_rank=2)
+    if x_shape is None:
+        x_shape = (call.out or weights).shape
+        x_shape = (dy.shape[0], *x_shape[1:])
+    if len(x_shape) < 2 or min(x_shape) < 0:
+        raise ValueError(f"x_shape must have at least two sizes and no negative one, got {x_shape}")
+    space = _Space(x_shape, weights)
+    dy, weights = space.of_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.of_weights(weights)
+    call.features |= Feature.GRADIENT
+    stores = ((space.of_x(call.result(x_shape, dy.dtype)), dot(dy, weights)),)
+    return Product(space.shape, stores, (OUTPUT,), a=dy, b=weights, rows=(BATCH,), columns=space.inputs)
+
+
+def fully_connected_grad_input(
+    dy: Array, weights: Array | Packed, x_shape: Any = None, *, out: Array | None = None
+) -> Array:
+    """dx = dy @ weights, with shape `x_shape`, or else (batch, *weights.shape[1:])."""
+    shape = None if x_shape is None else checks.integers("fully_connected_grad_input", "x_shape", x_shape)
+    return apply(_fully_connected_grad_input, (dy, weights), (shape,), out)
+
+
+@primitive(matmul.VARIANTS)
+def _fully_connected_grad_weights(
+    call: Call, dy: Description, x: Description, weights: Description, bias: Description, *state: Description, rule: Rule | None
+) -> Product:
+    x = checks.floats("x", x, min_rank=2)
+    weights = checks.floats("weights", weights, x, min_rank=2)
+    space, gradients = _Space(x.shape, weights), Gradients(call, rule, state)
+    dy = checks.shaped("dy", dy, space.shape[:2], x)
+    left, right = space.of_y(dy), space.of_x(x)
+    stores = gradients.stores(weights, dot(left, right), space.of_weights)
+    if bias := _checked_bias(call, bias, dy.shape, x):
+        bias_stores = gradients.stores(bias, total(dy), lambda tensor: tensor)
+        call.then(Loop(dy.shape, bias_stores, () if bias.shape == dy.shape else (BATCH,)), reduction.VARIANTS)
+    else:
+        gradients.skip()
+    return Product(space.shape, stores, (BATCH,), a=left, b=right, rows=(OUTPUT,), columns=space.inputs)
+
+
+def fully_connected_grad_weights(
+    dy: Array, x: Array, weights: Array, bias: Array | None = None, *, optimizer: Optimizer | None = None
+) -> Any:
+    """(dweights, dbias): dy.T @ x, and dy summed. Given `optimizer`, updates both in the same pass instead."""
+    return apply_or_update(_fully_connected_grad_weights, (dy, x, weights, bias), (), optimizer, weights, bias)
+
+
+def _gradient(dy: Array, x: Array, weights: Array, bias: Any = None, *, activation: Any = None) -> tuple[Any, ...]:
+    if activation is not None:
+        dy = activation_grad(dy, fully_connected(x, weights, bias), activation)
+    return fully_connected_grad_input(dy, weights, x.shape), *fully_connected_grad_weights(dy, x, weights, bias)
+
+
+_fully_connected.gradient = _gradient

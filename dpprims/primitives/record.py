@@ -1,0 +1,132 @@
+"""A primitive is one record. Everything in it works on descriptions, so a call can be planned without a device."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dpprims.selector import Device, Feature, Number, Params, Plan, Planner, Shape, Tensor, Variant
+from dpprims.selector.params import Work
+from dpprims.selector.tensor import Slots
+from dpprims.selector.tuning import Choice
+
+Description = Tensor | Number | None
+MAX_RANK = 8
+MAX_ELEMENTS = 1 << 40
+
+
+class Call:
+    """One call while its primitive infers it: gathers its results and whatever it needs besides the main work."""
+
+    params: Params[Any]
+
+    def __init__(self, operands: int, out: Tensor | None) -> None:
+        self.out = out
+        self.slots = Slots(operands + 1)  # `out` has the slot after the operands
+        self.results: list[Tensor | None] = []
+        self.features = Feature.NONE
+        self.followers: list[tuple[Work, Sequence[Variant]]] = []
+        self.ranges: list[tuple[Tensor, int, str]] = []
+
+    def result(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
+        """The next result: new memory whose axes lie in `order`, or `out`."""
+        if self.out and self.out.shape != shape:
+            raise ValueError(f"out must have shape {shape}, got {self.out.shape}")
+        if self.out and self.out.dtype != dtype:
+            raise TypeError(f"out must be {dtype}, got {self.out.dtype}")
+        tensor = self.out or self.slots.new(shape, dtype, order)
+        _check_limits("the result", tensor)
+        self.results.append(tensor)
+        return tensor
+
+    def result_like(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
+        return self.result(tensor.shape, dtype or tensor.dtype, tensor.order)
+
+    def then(self, work: Work, variants: Sequence[Variant]) -> None:
+        """Add a step after the main work."""
+        self.followers.append((work, variants))
+
+    def require_range(self, name: str, indices: Tensor, limit: int) -> None:
+        """Have the device check, before anything is written, that all `indices` are in `range(limit)`."""
+        self.ranges.append((indices, limit, name))
+
+    @property
+    def works(self) -> list[Work]:
+        return [self.params.work, *(work for work, _ in self.followers)]
+
+    def plan(self, choice: Choice, device: Device) -> Plan:
+        planner = Planner(device, self.slots.count)
+        planner.run(choice.variant, self.params, **choice.tuning)
+        for work, variants in self.followers:
+            planner.include(work, variants)
+        return planner.finish()
+
+
+@dataclass(eq=False)
+class Primitive:
+    """`infer(call, *operands, **options)` checks the operands, declares the results and returns the work.
+
+    The operands that the work stores to are the ones that the primitive writes. `gradient(dy, *args, **options)` takes
+    the public function's arguments and returns a gradient, or None, for each positional one.
+    """
+
+    name: str
+    infer: Callable[..., Work]
+    variants: list[Variant]
+    gradient: Callable[..., tuple[Any, ...]] | None = None
+
+    def __post_init__(self) -> None:
+        _, *parameters = inspect.signature(self.infer).parameters.values()
+        self._names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+        self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
+        self._options = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+
+    def operand_name(self, slot: int, count: int) -> str:
+        """Of a call with `count` operands."""
+        if slot == count:
+            return "out"
+        return self._names[slot] if slot < len(self._names) else f"{self._rest}[{slot - len(self._names)}]"
+
+    def check(self, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None) -> Call:
+        named = {self.operand_name(slot, len(operands)): each for slot, each in enumerate(operands) if each}
+        settings = dict(zip(self._options, options, strict=True))
+        call = Call(len(operands), out)
+        try:
+            for name, each in named.items():
+                _check_limits(name, each)
+            work = self.infer(call, *operands, **settings)
+        except (ValueError, TypeError) as error:
+            raise type(error)(f"{self.name}: {error}") from None
+        call.params = Params(self.name, work, named, tuple(call.results), settings, call.features)
+        return call
+
+
+def _check_limits(name: str, operand: Tensor | Number) -> None:
+    if isinstance(operand, Tensor) and operand.rank > MAX_RANK:
+        raise ValueError(f"{name} may have at most {MAX_RANK} axes, got {operand.rank}")
+    if isinstance(operand, Tensor) and operand.size > MAX_ELEMENTS:
+        raise ValueError(f"{name} may have at most 2**40 elements, got shape {operand.shape}")
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+def primitive(variants: Sequence[Variant]) -> Callable[[Callable[..., Work]], Primitive]:
+    """Make the record of the primitive whose `infer` is the decorated function `_<name>`."""
+
+    def record(infer: Callable[..., Work]) -> Primitive:
+        name = infer.__name__.removeprefix("_")
+        PRIMITIVES[name] = Primitive(name, infer, list(variants))
+        return PRIMITIVES[name]
+
+    return record
+
+
+def primitive_named(name: str | Callable[..., Any]) -> Primitive:
+    """By name, or by its public function."""
+    key = getattr(name, "__name__", name)
+    if key not in PRIMITIVES:
+        raise ValueError(f"there is no primitive {name!r}: choose from {', '.join(sorted(PRIMITIVES))}")
+    return PRIMITIVES[key]  # type: ignore[index]

@@ -1,0 +1,50 @@
+"""Layouts, conversion between them, and packed weights."""
+
+from typing import Any
+
+import numpy as np
+
+from dpprims.kernels import elementwise
+from dpprims.primitives import checks
+from dpprims.primitives.apply import apply
+from dpprims.primitives.operands import Array, Packed, description_of
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Loop
+from dpprims.selector.expression import lift
+from dpprims.selector.tensor import ITEM_SIZES, LAYOUTS
+
+
+@primitive(elementwise.VARIANTS)
+def _reorder(call: Call, x: Description, *, layout: str | None, dtype: str | None) -> Loop:
+    x = checks.array("x", x)
+    if layout is not None and layout not in list(LAYOUTS):
+        raise ValueError(f"there is no layout {layout!r}: choose from {', '.join(LAYOUTS)}")
+    if layout is not None and len(layout) != x.rank:
+        raise ValueError(f"layout {layout} has {len(layout)} axes, got x of shape {x.shape}")
+    if dtype is not None and dtype not in ITEM_SIZES:
+        raise TypeError(f"dtype must be one of {', '.join(ITEM_SIZES)}, got {dtype}")
+    y = call.result(x.shape, dtype or (call.out or x).dtype, LAYOUTS[layout] if layout else x.order)
+    if layout and y.size and layout not in y.layouts:
+        raise ValueError(f"out must have layout {layout}, got {y}")
+    return Loop(x.shape, ((y, lift(x)),))
+
+
+def reorder(x: Array, layout: str | None = None, *, dtype: Any = None, out: Array | None = None) -> Array:
+    """A dense copy of `x` with the same logical shape, in another layout or type."""
+    return apply(_reorder, (x,), (layout, None if dtype is None else np.dtype(dtype).name), out)
+
+
+_reorder.gradient = lambda dy, x, layout=None, *, dtype=None: (reorder(dy, dtype=x.dtype),)
+
+
+def layout_of(x: Array) -> str | None:
+    """The name for the order of `x`'s axes in memory, gaps or not: the first that fits, or None if none does."""
+    return next(iter(description_of("layout_of", "x", x).layouts), None)
+
+
+def pack(weights: Array | Packed) -> Packed:
+    """A snapshot of `weights` for inference. Each kernel reorders it once, as it needs, and reuses that."""
+    if isinstance(weights, Packed):
+        return weights
+    checks.floats("pack: weights", description_of("pack", "weights", weights), min_rank=2)
+    return Packed(reorder(weights))

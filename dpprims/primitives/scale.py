@@ -1,0 +1,129 @@
+"""A learned scale and bias, and their gradients."""
+
+import functools
+from typing import Any
+
+from dpprims.kernels import elementwise, reduction
+from dpprims.kernels.activations import Formula
+from dpprims.primitives import checks
+from dpprims.primitives.activation import activation_grad
+from dpprims.primitives.apply import apply
+from dpprims.primitives.fusion import ActivationLike, Fused, optional
+from dpprims.primitives.operands import Array
+from dpprims.primitives.optimizer import Optimizer, apply_or_update
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.updates import Gradients, Rule
+from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector.expression import Expr, fma, lift, total
+
+
+def _aligned(name: str, x: Tensor, axis: Any, operand: Description) -> Tensor:
+    tensor = checks.floats(name, operand, x)
+    if tensor.rank == 1:
+        return checks.along(name, tensor, x, checks.axis_of(axis, x.rank), shared=True)
+    return checks.broadcasting(name, tensor, x.shape)
+
+
+def _factor(name: str, x: Tensor, axis: Any, operand: Description) -> Expr:
+    return checks.real(operand if isinstance(operand, Number) else _aligned(name, x, axis, operand))
+
+
+def _bias_kind(x: Tensor, bias: Description) -> Feature:
+    if bias is None:
+        return Feature.NO_BIAS
+    return Feature.BIAS_PER_OUTPUT if isinstance(bias, Tensor) and bias.shape == x.shape else Feature.BIAS_PER_FEATURE
+
+
+@primitive(elementwise.VARIANTS)
+def _scale(
+    call: Call,
+    x: Description,
+    scale: Description,
+    bias: Description,
+    a: Description,
+    b: Description,
+    *,
+    axis: int,
+    activation: Formula | None,
+) -> Loop:
+    x = checks.floats("x", x)
+    factor = _factor("scale", x, axis, scale)
+    value = lift(x) * factor if bias is None else fma(x, factor, _factor("bias", x, axis, bias))
+    call.features |= _bias_kind(x, bias)
+    return Loop(x.shape, ((call.result_like(x), Fused(call, x, activation, a, b)(value)),))
+
+
+def scale(
+    x: Array,
+    scale: Any,
+    bias: Any = None,
+    *,
+    axis: int = 1,
+    activation: ActivationLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation(x * scale + bias), in one launch. A 1-D scale or bias lies along `axis`; others broadcast to `x`."""
+    formula, a, b = optional("scale", activation)
+    return apply(_scale, (x, scale, bias, a, b), (axis, formula), out)
+
+
+@primitive(elementwise.VARIANTS)
+def _scale_grad_input(call: Call, dy: Description, scale: Description, *, axis: int) -> Loop:
+    dy = checks.floats("dy", dy)
+    call.features |= Feature.GRADIENT
+    return Loop(dy.shape, ((call.result_like(dy), lift(dy) * _factor("scale", dy, axis, scale)),))
+
+
+def scale_grad_input(dy: Array, scale: Any, *, axis: int = 1, out: Array | None = None) -> Array:
+    """dx = dy * scale"""
+    return apply(_scale_grad_input, (dy, scale), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _scale_grad_weights(
+    call: Call,
+    dy: Description,
+    x: Description,
+    scale: Description,
+    bias: Description,
+    *state: Description,
+    axis: int,
+    rule: Rule | None,
+) -> Loop:
+    data = checks.floats("x", x)
+    dy = checks.shaped("dy", dy, data.shape, data)
+    gradients = Gradients(call, rule, state)
+    call.features |= _bias_kind(data, bias)
+
+    def summed(name: str, parameter: Description, term: Expr) -> tuple[Any, Shape]:
+        align = functools.partial(_aligned, name, data, axis)
+        reduced = tuple(each for each, size in enumerate(align(parameter).shape) if size == 1)
+        return gradients.stores(checks.array(name, parameter), total(term), align), reduced
+
+    stores, reduced = summed("scale", scale, lift(dy) * lift(data))
+    if bias is None:
+        gradients.skip()
+        return Loop(data.shape, stores, reduced)
+    bias_stores, bias_reduced = summed("bias", bias, lift(dy))
+    if bias_reduced == reduced:
+        return Loop(data.shape, stores + bias_stores, reduced)
+    call.then(Loop(data.shape, bias_stores, bias_reduced), reduction.VARIANTS)
+    return Loop(data.shape, stores, reduced)
+
+
+def scale_grad_weights(
+    dy: Array, x: Array, scale: Array, bias: Array | None = None, *, axis: int = 1, optimizer: Optimizer | None = None
+) -> Any:
+    """(dscale, dbias): the sums of dy * x and of dy. Given `optimizer`, updates both in the same pass instead."""
+    return apply_or_update(_scale_grad_weights, (dy, x, scale, bias), (axis,), optimizer, scale, bias)
+
+
+def _gradient(
+    dy: Array, x: Array, factor: Array, bias: Array | None = None, *, axis: int = 1, activation: Any = None
+) -> tuple[Any, ...]:
+    if activation is not None:
+        dy = activation_grad(dy, scale(x, factor, bias, axis=axis), activation)
+    return scale_grad_input(dy, factor, axis=axis), *scale_grad_weights(dy, x, factor, bias, axis=axis)
+
+
+_scale.gradient = _gradient

@@ -1,0 +1,69 @@
+"""Times every way to run one call, on copies of all that the call writes."""
+
+import math
+import time
+from typing import Any
+
+import dpnp
+import numpy as np
+
+from dpprims.primitives.operands import Array, look
+from dpprims.primitives.prepared import Prepared
+from dpprims.runtime.log import log
+from dpprims.selector.tuning import Choice, choices
+
+ROUNDS = 7
+HOPELESS = 4  # times the best so far; not worth timing again
+TOLERANCE = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # in relative norm, by bytes an element
+
+
+def fastest(prepared: Prepared, operands: tuple[Any, ...]) -> Choice:
+    """Of the choices whose results agree with the reference variant's."""
+    candidates = choices(prepared.verdicts)
+    best = next(choice for choice in candidates if choice.variant.name == "ref")
+    expected, _ = _trial(prepared, best, operands, 0.0)
+    best_seconds = math.inf
+    for choice in candidates:
+        results, seconds = _trial(prepared, choice, operands, HOPELESS * best_seconds)
+        agrees = all(map(_agree, results, expected))
+        log.info("timed %s %s: %.1f us%s", choice.variant.name, choice.tuning, 1e6 * seconds, "" if agrees else ", wrong")
+        if agrees and seconds < 0.97 * best_seconds:  # a tie within the noise goes to the higher priority
+            best, best_seconds = choice, seconds
+    return best
+
+
+def _trial(prepared: Prepared, choice: Choice, operands: tuple[Any, ...], patience: float) -> tuple[list[Any], float]:
+    """What one run returns and writes, and the best time of several."""
+    executable = prepared.build(choice)
+    operands = tuple(_twin(each) if slot in prepared.written else each for slot, each in enumerate(operands))
+    values: dict[int, Any] = {}
+    look(operands, values)
+    returned = prepared.run(executable, operands, values)
+    arrays = [*(returned if isinstance(returned, tuple) else [returned]), *(operands[slot] for slot in prepared.written)]
+    results, seconds = [array.asnumpy() for array in arrays if array is not None], math.inf
+    for _ in range(ROUNDS if patience else 0):
+        start = time.perf_counter()
+        prepared.run(executable, operands, values)
+        prepared.stream.wait()
+        seconds = min(seconds, time.perf_counter() - start)
+        if seconds > patience:
+            break
+    return results, seconds
+
+
+def _twin(array: Array) -> Array:
+    """A copy with the same strides and offset, so that the same plan fits it."""
+    view = array.get_array()
+    memory = dpnp.empty(view.usm_data.nbytes, dtype="uint8", sycl_queue=array.sycl_queue).get_array().usm_data
+    geometry = {"strides": array.strides, "offset": view._element_offset}
+    twin = dpnp.ndarray(array.shape, array.dtype, memory, sycl_queue=array.sycl_queue, **geometry)
+    twin[...] = array
+    return twin
+
+
+def _agree(got: np.ndarray[Any, Any], expected: np.ndarray[Any, Any]) -> bool:
+    if got.dtype.kind != "f":
+        return bool(np.array_equal(got, expected))
+    finite = np.isfinite(expected)
+    error, size = (np.linalg.norm(x) for x in (got[finite].astype("f8") - expected[finite], expected[finite].astype("f8")))
+    return np.array_equal(got[~finite], expected[~finite], equal_nan=True) and error <= TOLERANCE[got.itemsize] * size

@@ -1,0 +1,48 @@
+"""Finds the devices, and describes them to the selector."""
+
+import contextlib
+import importlib.metadata
+import os
+
+import dpctl
+import dpnp
+
+from dpprims.selector import Capability, Device
+
+CPU_DRIVER = "libintelocl.so"
+
+
+def start() -> None:
+    """Make the packaged CPU driver visible, beside the system's. After the first device query it would be too late."""
+    listed = [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
+    packaged = [str(f.locate().resolve()) for f in importlib.metadata.files("intel-opencl-rt") or () if f.name == CPU_DRIVER]  # type: ignore[attr-defined]
+    os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(listed + packaged))
+    with contextlib.suppress(dpctl.SyclDeviceCreationError):
+        _warm_up_dpnp()
+
+
+def _warm_up_dpnp() -> None:
+    """dpnp deadlocks if two threads make its first call together. This call launches nothing, so a fork stays safe."""
+    dpnp.asarray([], dtype="float32").copy()
+
+
+def describe(device: dpctl.SyclDevice) -> Device:
+    capabilities = Capability.NONE
+    for capability, present in (
+        (Capability.CPU, device.is_cpu),
+        (Capability.SUB_GROUPS, device.sub_group_sizes),
+        (Capability.LOCAL_MEMORY, device.local_mem_size),
+        (Capability.FLOAT64, device.has_aspect_fp64),
+    ):
+        if present:
+            capabilities |= capability
+    return Device(
+        name=device.name.strip(),
+        capabilities=capabilities,
+        compute_units=device.max_compute_units,
+        max_work_group_size=device.max_work_group_size,
+        sub_group_sizes=tuple(device.sub_group_sizes),
+        local_memory_bytes=device.local_mem_size,
+        lanes=device.native_vector_width_float,
+        cache_bytes=device.global_mem_cache_size,
+    )

@@ -1,0 +1,51 @@
+"""SPIR-V for a kernel's signature: from disk, or else compiled. numba is loaded only in the second case."""
+
+import functools
+import hashlib
+import importlib.metadata
+import time
+from pathlib import Path
+
+from dpprims import kernels, selector
+from dpprims.kernels.language.arguments import Signature
+from dpprims.runtime import disk
+from dpprims.runtime.log import log
+
+COMPILERS = ("numba-dpex", "numba", "llvmlite", "dpcpp-llvm-spirv")
+DIGEST_SIZE = 32
+
+
+@functools.cache
+def _code_version() -> str:
+    """SPIR-V bytes depend on the order of compiles, so the key is made of what went in: sources and compilers."""
+    digest = hashlib.sha256(" ".join(map(importlib.metadata.version, COMPILERS)).encode())
+    for package in (kernels, selector):
+        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _compile(signature: Signature) -> bytes:
+    from dpprims.kernels.language.compiler import compile_to_spirv
+
+    start = time.perf_counter()
+    spirv = compile_to_spirv(signature)
+    log.info("compiled %s in %.0f ms", signature.kernel, 1e3 * (time.perf_counter() - start))
+    return spirv
+
+
+def spirv_for(signature: Signature) -> bytes:
+    if not signature.kernel.__module__.startswith(f"{kernels.__name__}."):
+        return _compile(signature)  # a user's kernel may depend on code that the key does not cover
+    key = f"{_code_version()} {signature}"
+
+    def seal(spirv: bytes) -> bytes:
+        return hashlib.sha256(key.encode() + spirv).digest()
+
+    path = disk.path_of("kernels", key)
+    stored = disk.read(path)
+    spirv = stored[:-DIGEST_SIZE]
+    if seal(spirv) != stored[-DIGEST_SIZE:]:  # the driver may crash on damaged code
+        spirv = _compile(signature)
+        disk.write(path, spirv + seal(spirv))
+    return spirv

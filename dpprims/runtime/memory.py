@@ -1,0 +1,88 @@
+"""A pool of device memory, so that a fresh result does not pay for page faults.
+
+A block goes back to the pool as soon as Python drops its last array, although queued work may still be reading it.
+That is safe because a pool serves one queue, whose next launch waits for everything before it.
+"""
+
+import ctypes
+import mmap
+from collections import defaultdict
+from typing import Any
+
+import dpctl
+from dpctl.memory import MemoryUSMDevice, USMAllocationError
+
+HUGE_PAGE = 2 << 20
+LARGE = 256 << 10
+SMALL_BLOCKS_KEPT = 64  # of each size
+IDLE_SHARE = 16  # large idle blocks may hold one part in this many of the device's memory
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def block_size(nbytes: int) -> int:
+    """Four sizes to each doubling, so that near sizes share blocks."""
+    step = max(1 << max(nbytes.bit_length() - 3, 0), 256)
+    return max(-(-nbytes // step), 1) * step
+
+
+class Lease(MemoryUSMDevice):  # type: ignore[misc]
+    """A pool's block as arrays see it."""
+
+    __slots__ = ("block", "pool")
+
+    def __del__(self) -> None:
+        self.pool.give_back(self.block)
+
+
+class Pool:
+    """Needs no lock: blocks change hands by single list operations, also when the collector interrupts."""
+
+    def __init__(self, queue: dpctl.SyclQueue) -> None:
+        self._queue = queue
+        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
+        self._idle_limit = queue.sycl_device.global_mem_size // IDLE_SHARE
+
+    def take(self, size: int) -> Any:
+        """The most recently used block of `size`, which comes from `block_size`."""
+        try:
+            return self._idle[size].pop()
+        except IndexError:
+            return self._allocate(size)
+
+    def lease(self, block: Any) -> Lease:
+        lease = Lease(block)
+        lease.block, lease.pool = block, self
+        return lease
+
+    def give_back(self, block: Any) -> None:
+        size = block.nbytes
+        idle = self._idle[size]
+        if size < LARGE:
+            if len(idle) < SMALL_BLOCKS_KEPT:
+                idle.append(block)
+        elif size <= self._idle_limit:
+            if size + sum(each * len(blocks) for each, blocks in self._idle.copy().items()) > self._idle_limit:
+                self.clear()
+            idle.append(block)
+
+    def clear(self) -> None:
+        for blocks in self._idle.copy().values():
+            blocks.clear()
+
+    def _allocate(self, size: int) -> Any:
+        device = self._queue.sycl_device
+        if size > device.max_mem_alloc_size:
+            raise MemoryError(f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most")
+        try:
+            block = MemoryUSMDevice(size, queue=self._queue)
+        except USMAllocationError as error:
+            if not any(self._idle.values()):
+                raise MemoryError(f"{device.name} has no room for {size} more bytes") from error
+            self.clear()
+            return self._allocate(size)
+        if device.is_cpu and size >= HUGE_PAGE:
+            start = block._pointer - block._pointer % mmap.PAGESIZE
+            _madvise(start, size, mmap.MADV_HUGEPAGE)
+        return block

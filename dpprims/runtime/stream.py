@@ -1,0 +1,89 @@
+"""One queue, and what we keep for it: its place in dpnp's order, its pool and its built kernels."""
+
+import os
+import threading
+from collections import deque
+from typing import Any
+
+import dpctl
+import dpctl.program
+import dpctl.utils
+
+from dpprims.kernels.language.arguments import KERNEL_NAME, Signature
+from dpprims.runtime.devices import describe
+from dpprims.runtime.kernel_cache import spirv_for
+from dpprims.runtime.memory import Pool
+
+MAX_PENDING = 16
+_COMPLETE = dpctl.event_status_type.complete
+
+
+class Stream:
+    forked = False
+
+    def __init__(self, queue: dpctl.SyclQueue) -> None:
+        self.queue = queue
+        self.device = describe(queue.sycl_device)
+        self.pool = Pool(queue)
+        # dpnp is asynchronous, and all threads share a queue's record of what to wait for.
+        self.order = dpctl.utils.SequentialOrderManager[queue]
+        self.lock = threading.RLock()
+        self._pending: deque[tuple[dpctl.SyclEvent, Any]] = deque()
+        self._kernels: dict[Signature, Any] = {}
+        self._building = threading.Lock()
+
+    def kernel(self, signature: Signature) -> Any:
+        with self._building:
+            if signature not in self._kernels:
+                program = dpctl.program.create_program_from_spirv(self.queue, spirv_for(signature))
+                self._kernels[signature] = program.get_sycl_kernel(KERNEL_NAME)
+            return self._kernels[signature]
+
+    def submit(self, kernel: Any, arguments: list[Any], global_size: list[int], local_size: list[int]) -> None:
+        """After all earlier work on the queue, ours or dpnp's, and before all later. The caller holds `lock`."""
+        done = self.queue.submit_async(kernel, arguments, global_size, local_size, self.order.submitted_events)
+        pending = self._pending
+        pending.append((done, arguments))  # keeps the memory alive, for far less than dpctl's host task costs
+        self.order.add_event_pair(done, done)
+        if len(pending) > MAX_PENDING:
+            pending[0][0].wait()
+        while len(pending) > 1 and pending[0][0].execution_status is _COMPLETE:
+            pending.popleft()
+
+    def wait(self) -> None:
+        with self.lock:
+            self.queue.wait()
+            self._pending.clear()
+
+
+_streams: dict[dpctl.SyclQueue, Stream] = {}
+
+
+def stream_of(queue: dpctl.SyclQueue) -> Stream:
+    refuse_if_forked()
+    return _streams.get(queue) or _streams.setdefault(queue, Stream(queue))
+
+
+def refuse_if_forked() -> None:
+    if Stream.forked:
+        raise RuntimeError(
+            "dpprims cannot run in a process forked after its first call, as the device's threads are gone: "
+            "use multiprocessing's 'spawn' start method"
+        )
+
+
+def synchronize() -> None:
+    """Wait until all the work on the queues that dpprims has used is done."""
+    refuse_if_forked()
+    for stream in list(_streams.values()):
+        stream.wait()
+
+
+def release_memory() -> None:
+    """Hand the memory that is kept for future results back to the devices."""
+    synchronize()
+    for stream in list(_streams.values()):
+        stream.pool.clear()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Stream, "forked", bool(_streams)))

@@ -1,0 +1,98 @@
+"""numba-dpex 0.23 as a compiler only. Every patch that it needs beside today's dpctl and dpnp is in this file."""
+
+import glob
+import re
+import subprocess
+import sys
+import types
+from typing import Any
+from unittest import mock
+
+import dpcpp_llvm_spirv
+import dpctl
+import dpnp
+import dpnp.tensor
+import llvmlite.binding as llvm
+import numba  # noqa: F401  (imported before the patches, which are for numba-dpex alone)
+
+from dpprims.kernels.language.arguments import KERNEL_NAME
+
+
+def _import_numba_dpex() -> Any:
+    runtime = types.ModuleType("numba_dpex.core.runtime._dpexrt_python")  # the real one links against oneAPI 2024
+    runtime.c_helpers = {}  # type: ignore[attr-defined]
+    sys.modules[runtime.__name__] = runtime
+    sys.modules["dpctl.tensor"] = dpnp.tensor
+    find = glob.glob
+    try:
+        with (
+            mock.patch.object(dpctl, "tensor", dpnp.tensor, create=True),  # moved to dpnp
+            mock.patch.object(dpnp, "erf", lambda x: x, create=True),  # moved to dpnp.scipy; only used as a table key
+            mock.patch("glob.glob", lambda path, **options: find(path.replace("Interface.so.0", "Interface.so"), **options)),
+        ):
+            import numba_dpex
+
+            # numba 0.60 registers these lazily, and only for its own CPU target.
+            from numba.cpython import builtins, enumimpl, iterators, numbers, rangeobj, slicing, tupleobj  # noqa: F401
+            from numba.np import arrayobj  # noqa: F401
+            from numba_dpex.core.descriptor import dpex_kernel_target
+
+            dpex_kernel_target.target_context.refresh()
+    finally:
+        del sys.modules["dpctl.tensor"]
+    return numba_dpex
+
+
+_dpex = _import_numba_dpex()
+
+from numba.extending import intrinsic, typeof_impl  # noqa: E402
+from numba_dpex.core.descriptor import dpex_kernel_target  # noqa: E402
+from numba_dpex.kernel_api_impl.spirv import codegen, dispatcher, spirv_generator  # noqa: E402
+
+data_models = dpex_kernel_target.target_context.data_model_manager
+typing_context = dpex_kernel_target.typing_context
+spirv_intrinsic = intrinsic(target="spirv", prefer_literal=True)
+# Under Python's error model, a division by zero silently ends the work-item.
+jit_kernel = _dpex.kernel(error_model="numpy")
+jit_device_function = _dpex.device_func(error_model="numpy")
+
+
+def _simplify(library: Any) -> None:
+    """Inline and tidy, no more. The driver optimises anyway, and LLVM's full pipeline makes types that SPIR-V lacks."""
+    passes = llvm.ModulePassManager()
+    passes.add_function_inlining_pass(1 << 30)
+    for _ in range(2):
+        passes.add_sroa_pass()
+        passes.add_sccp_pass()
+        passes.add_cfg_simplification_pass()
+        passes.add_aggressive_dead_code_elimination_pass()
+    passes.add_global_dce_pass()
+    passes.run(library.final_module)
+
+
+def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
+    text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
+    text = re.sub(r"(spir_kernel void @)\S+?\(", rf"\1{KERNEL_NAME}(", text)
+    command = [
+        dpcpp_llvm_spirv.get_llvm_spirv_path(),
+        "--spirv-max-version=1.2",
+        "--spirv-allow-unknown-intrinsics=llvm.masked.,llvm.prefetch",
+        "-o",
+        "-",
+    ]
+    # With close_fds, Python forks, and the next pass over every large array takes copy-on-write faults.
+    done = subprocess.run(command, input=llvm.parse_assembly(text).as_bitcode(), capture_output=True, close_fds=False)
+    if done.returncode:
+        raise RuntimeError(f"llvm-spirv failed: {done.stderr.decode()}")
+    return done.stdout
+
+
+# Without the native widths LLVM emits integers such as i2 or i63, and the driver's build crashes.
+codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
+codegen.SPIRVCodeLibrary._optimize_final_module = _simplify
+spirv_generator.llvm_to_spirv = _to_spirv
+dispatcher.SPIRVKernelDispatcher._get_dispatcher_for_current_target = lambda self: self
+dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None  # our kernels take bare pointers
+# With numba-dpex's runtime missing, a user's own @njit function would crash on a dpnp array instead of refusing it.
+for _array_type in (dpnp.ndarray, dpnp.tensor.usm_ndarray, dpctl.SyclQueue, dpctl.SyclEvent):
+    typeof_impl.register(_array_type)(lambda value, context: None)

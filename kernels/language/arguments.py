@@ -1,0 +1,110 @@
+"""How a launch's arguments reach its kernel.
+
+dpctl spends half a microsecond on each argument, so all the integers of a plan (sizes, strides, fixed numbers) travel in
+one table in device memory. The kernel's real arguments are that table, a pointer a slot, and what changes at each run.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dpprims.kernels.language import memory
+from dpprims.kernels.language.functions import inline
+from dpprims.kernels.language.values import Value, as_value
+from dpprims.kernels.language.views import View
+from dpprims.selector import Constants, Launch, LocalMemory, Number, Tensor
+from dpprims.selector.tensor import NO_SLOT
+
+KERNEL_NAME = "dpprims_kernel"
+
+
+class Source(NamedTuple):
+    """One real argument: the "memory", "offset" or "number" of a slot, or so many floats of "local" memory."""
+
+    kind: str
+    slot: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that decides a kernel's code. Its text is the cache key."""
+
+    kernel: Any
+    structure: tuple[Any, ...]
+    parameters: tuple[tuple[str, str], ...]  # the kind and type of each real argument after the table
+
+
+class Arguments:
+    """A launch taken apart into its signature, its table and the sources of its real arguments."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.table: list[int] = []
+        self.sources: list[Source] = []
+        structure = tuple(map(self._describe, launch.arguments))
+        self.signature = Signature(launch.kernel, structure, tuple((each.kind, each.dtype) for each in self.sources))
+
+    def _describe(self, argument: Any) -> tuple[Any, ...]:
+        match argument:
+            case Constants():
+                return "constants", argument
+            case int():
+                self.table.append(argument)
+                return ("integer",)
+            case tuple():
+                return "tuple", *map(self._describe, argument)
+            case LocalMemory(count):
+                self.sources.append(Source("local", count, "float32"))
+                return "local", len(self.sources)
+            case Number(slot, dtype, value) if slot == NO_SLOT:
+                self.table += struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", value))
+                return "fixed", dtype
+            case Number(slot, dtype):
+                return "number", self._source("number", slot, "int32" if dtype == "bool" else dtype), dtype
+            case Tensor(slot, shape, strides, dtype, offset, start):
+                known = tuple(stride if stride in (0, 1) else None for stride in strides)
+                self.table += [start, *shape, *(stride for stride in strides if stride not in (0, 1))]
+                pointer = None if slot == NO_SLOT else self._source("memory", slot, dtype)
+                return "tensor", pointer, self._source("offset", slot, "int64") if offset else None, dtype, known
+        raise TypeError(f"a kernel cannot take {argument!r}: pass a Number for a float, Constants for the rest")
+
+    def _source(self, kind: str, slot: int, dtype: str) -> int:
+        source = Source(kind, slot, dtype)
+        if source not in self.sources:
+            self.sources.append(source)
+        return self.sources.index(source) + 1
+
+
+@inline
+def enter(signature: Signature, real: tuple[Any, ...]) -> None:
+    """Rebuild the launch's arguments from the real ones, in the order that `Arguments` took them apart, and call."""
+    read = 0
+
+    def integer() -> Value:
+        nonlocal read
+        read += 1
+        return memory.read(real[0] + as_value(read - 1), "int64")
+
+    def rebuild(description: tuple[Any, ...]) -> Any:
+        match description:
+            case "constants", constants:
+                return constants
+            case ("integer",):
+                return integer()
+            case "tuple", *items:
+                return tuple(map(rebuild, items))
+            case "local", number:
+                return View.of(real[number], (0,), (1,), "float32")
+            case "fixed", dtype:
+                return integer().to("int64" if dtype == "float64" else "int32").bits_as(dtype)
+            case "number", number, dtype:
+                return real[number].to(dtype)
+            case "tensor", pointer, offset, dtype, known:
+                start = integer() if offset is None else integer() + real[offset]
+                shape = [integer() for _ in known]
+                strides = [integer() if stride is None else stride for stride in known]
+                return View.of(start if pointer is None else real[pointer] + start, shape, strides, dtype)
+
+    signature.kernel(*map(rebuild, signature.structure))

@@ -1,0 +1,188 @@
+"""Teaches numba the language's functions and values, and compiles a signature to SPIR-V."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.datamodel import default_manager, models
+from numba.core.imputils import lower_getattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import typeof_impl
+
+from dpprims.kernels.language import adapter, memory
+from dpprims.kernels.language.arguments import Signature, enter
+from dpprims.kernels.language.functions import DeviceFunction, InlineFunction, emitter
+from dpprims.kernels.language.memory import Pointer
+from dpprims.kernels.language.values import TYPES, Value, as_value, widened
+from dpprims.kernels.language.views import View
+
+_SCALARS = {name: getattr(types, name.replace("bool", "boolean")) for name in TYPES}
+_POINTEES = {"i8": types.uint8, "i16": types.uint16} | {str(TYPES[name]): each for name, each in _SCALARS.items()}
+
+
+class Static(types.Type):  # type: ignore[misc]
+    """The type of one Python object, which exists only while compiling."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        super().__init__(f"Static{next(self._numbers)}")
+
+    @property
+    def key(self) -> Any:
+        return self.value
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: str, lanes: int) -> None:
+        self.llvm_type = widened(TYPES[dtype], lanes)
+        super().__init__(f"{dtype}x{lanes}")
+
+
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Static | Vector) -> None:
+        super().__init__(manager, numba_type, getattr(numba_type, "llvm_type", TYPES["int32"]))
+
+
+for _manager, _type in itertools.product((adapter.data_models, default_manager), (Static, Vector)):
+    _manager.register(_type, _Model)
+
+
+def _constant_type(value: Any) -> Any:
+    return types.literal(value) if isinstance(value, int) else types.none if value is None else Static(value)
+
+
+@infer_getattr
+class _StaticAttribute(AttributeTemplate):  # type: ignore[misc]
+    key = Static
+
+    def generic_resolve(self, owner: Static, name: str) -> Any:
+        return _constant_type(getattr(owner.value, name))
+
+
+@lower_getattr_generic(Static)  # type: ignore[untyped-decorator]
+def _static_attribute(context: Any, builder: ir.IRBuilder, owner: Static, _: Any, name: str) -> Any:
+    value = getattr(owner.value, name)
+    return as_value(value).ir if isinstance(value, int) else context.get_constant_null(_constant_type(value))
+
+
+def _type_of(thing: Any) -> Any:
+    """The numba type of what an inline function returns, or passes to a device function."""
+    match thing:
+        case bool() | int() | float():
+            return _type_of(as_value(thing))
+        case Value():
+            return _SCALARS[thing.dtype] if thing.lanes == 1 else Vector(thing.dtype, thing.lanes)
+        case Pointer():
+            return types.CPointer(_POINTEES[str(thing.ir.type.pointee)], thing.ir.type.addrspace or None)
+        case tuple():
+            return types.BaseTuple.from_types([_type_of(item) for item in thing], type(thing))
+    return _constant_type(thing)
+
+
+@dataclasses.dataclass
+class _Emitter:
+    context: Any
+    builder: ir.IRBuilder
+    rehearsal: bool
+
+    def to_python(self, numba_type: Any, value: ir.Value) -> Any:
+        match numba_type:
+            case Static():
+                return numba_type.value
+            case types.NoneType():
+                return None
+            case types.Literal():
+                return numba_type.literal_value
+            case types.CPointer():
+                return Pointer(value)
+            case types.BaseTuple():
+                items = map(self.to_python, numba_type, cgutils.unpack_tuple(self.builder, value, len(numba_type)))
+                return View(*items) if isinstance(numba_type, types.BaseNamedTuple) else tuple(items)
+        return Value(value)
+
+    def to_llvm(self, thing: Any) -> ir.Value:
+        match thing:
+            case bool() | int() | float():
+                return as_value(thing).ir
+            case Value() | Pointer():
+                return thing.ir
+            case tuple():
+                return self.context.make_tuple(self.builder, _type_of(thing), [self.to_llvm(item) for item in thing])
+        return self.context.get_constant_null(_type_of(thing))
+
+    def call(self, function: DeviceFunction, args: tuple[Any, ...]) -> Any:
+        callee = _function_type(function)
+        signature = adapter.typing_context.resolve_function_type(callee, tuple(map(_type_of, args)), {})
+        if self.rehearsal:
+            result = self.context.get_constant_null(signature.return_type)
+        else:
+            result = self.context.get_function(callee, signature)(self.builder, list(map(self.to_llvm, args)))
+        return self.to_python(signature.return_type, result)
+
+    def run(self, function: Callable[..., Any], arg_types: Sequence[Any], args: Sequence[ir.Value]) -> Any:
+        token = emitter.set(self)
+        try:
+            return function(*map(self.to_python, arg_types, args))
+        finally:
+            emitter.reset(token)
+
+
+def _result_type(function: Callable[..., Any], arg_types: Sequence[Any]) -> Any:
+    """Found by running the function into a module that is thrown away."""
+    context = adapter.dpex_kernel_target.target_context
+    scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), map(context.get_value_type, arg_types)), "f")
+    rehearsal = _Emitter(context, ir.IRBuilder(scratch.append_basic_block()), rehearsal=True)
+    return _type_of(rehearsal.run(function, arg_types, scratch.args))
+
+
+def _function_type(function: DeviceFunction | InlineFunction) -> Any:
+    return adapter.typing_context.resolve_value_type(_numba_function(function))
+
+
+@functools.cache  # also keeps it alive: numba holds only a weak reference
+def _numba_function(function: DeviceFunction | InlineFunction) -> Any:
+    if isinstance(function, DeviceFunction):
+        return adapter.jit_device_function(function.source)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
+        emitting, (arg_types,) = _Emitter(context, builder, rehearsal=False), signature.args
+        return emitting.to_llvm(emitting.run(function, arg_types, cgutils.unpack_tuple(builder, args[0], len(arg_types))))
+
+    def resolve(typing_context: Any, *arg_types: Any) -> Any:
+        return _result_type(function, arg_types)(types.StarArgTuple.from_types(arg_types)), emit
+
+    resolve.__name__ = function.__name__.strip("<>")
+    intrinsic = adapter.spirv_intrinsic(resolve)
+    adapter.typing_context.refresh()
+    return intrinsic
+
+
+for _kind in (DeviceFunction, InlineFunction):
+    typeof_impl.register(_kind)(lambda function, _: _function_type(function))
+
+
+def _parameter_type(kind: str, dtype: str) -> Any:
+    if kind in ("number", "offset"):
+        return _SCALARS[dtype]
+    return types.CPointer(_POINTEES[str(memory.STORED[dtype])], memory.LOCAL if kind == "local" else memory.GLOBAL)
+
+
+def compile_to_spirv(signature: Signature) -> bytes:
+    call_kernel = InlineFunction(lambda real: enter(signature, real))
+
+    def entry(real: tuple[Any, ...]) -> None:  # numba passes each item of a tuple as an argument of its own
+        call_kernel(real)
+
+    parameters = types.Tuple([_parameter_type(*each) for each in (("memory", "int64"), *signature.parameters)])
+    with global_compiler_lock:
+        result = adapter.jit_kernel(entry).get_compile_result(types.void(parameters))
+    return bytes(result.kernel_device_ir_module.kernel_bitcode)

@@ -1,0 +1,64 @@
+"""The three kinds of function. None of them loads numba until something has to be compiled.
+
+`@kernel` and `@device_function` mark numba-dpex code: loops, branches and index arithmetic. `@inline` marks ordinary
+Python that runs while its caller compiles, on `Value`s, and leaves straight-line code behind. It sees JIT constants as
+the objects they are, so it can unroll a tile or follow a program.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, cast
+
+from llvmlite import ir
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Emitter(Protocol):
+    builder: ir.IRBuilder
+
+    def call(self, function: DeviceFunction, args: tuple[Any, ...]) -> Any: ...
+
+
+emitter: ContextVar[Emitter] = ContextVar("emitter")
+
+
+def builder() -> ir.IRBuilder:
+    return emitter.get().builder
+
+
+class Function:
+    __name__: str
+
+    def __init__(self, source: Callable[..., Any]) -> None:
+        self.source = source
+        functools.update_wrapper(self, source)
+
+    def __repr__(self) -> str:
+        return f"{self.source.__module__}.{self.source.__qualname__}"
+
+
+class DeviceFunction(Function):
+    def __call__(self, *args: Any) -> Any:
+        return emitter.get().call(self, args)
+
+
+class InlineFunction(Function):
+    def __call__(self, *args: Any) -> Any:
+        return self.source(*args)
+
+
+def device_function(source: F) -> F:
+    return cast(F, DeviceFunction(source))
+
+
+def kernel(source: F) -> F:
+    """A device function that a plan launches."""
+    return device_function(source)
+
+
+def inline(source: F) -> F:
+    return cast(F, InlineFunction(source))

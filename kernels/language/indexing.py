@@ -1,0 +1,74 @@
+"""Index arithmetic on shapes of any rank, and each work-item's place in the launch."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+
+from dpprims.kernels.language.functions import device_function, inline
+from dpprims.kernels.language.values import I32, I64, Value, as_value, call
+from dpprims.kernels.language.views import Index
+from dpprims.selector.expression import where
+
+
+@inline
+def size_of(shape: Index) -> Any:
+    return math.prod(shape)
+
+
+@inline
+def unravel(number: Any, shape: Index) -> Index:
+    """The index of the element that comes `number`th in row-major order."""
+    index = []
+    for size in shape[:0:-1]:
+        above = Value.apply("quotient", as_value(number), size)
+        index.append(number - above * size)
+        number = above
+    return (number, *index[::-1])[: len(shape)]
+
+
+@inline
+def first_index(shape: Index) -> Index:
+    return (0,) * len(shape)
+
+
+@inline
+def next_index(index: Index, shape: Index) -> Index:
+    """The following index in row-major order, without a division."""
+    following, carry = [], as_value(True)
+    for at, size in zip(index[::-1], shape[::-1], strict=True):
+        carried = at + carry
+        carry = carried == size
+        following.append(where(carry, 0, carried))
+    return tuple(following[::-1])
+
+
+def _query(name: str) -> Any:
+    return Value(call(f"_Z{len(name)}{name}j", I64, I32(0)))
+
+
+def _sub_group_query(name: str) -> Any:
+    return Value(call(f"_Z{len(name)}{name}v", I32)).to("int64")
+
+
+item_id = inline(lambda: _query("get_global_id"))
+item_count = inline(lambda: _query("get_global_size"))
+group_id = inline(lambda: _query("get_group_id"))
+group_count = inline(lambda: _query("get_num_groups"))
+local_id = inline(lambda: _query("get_local_id"))
+local_count = inline(lambda: _query("get_local_size"))
+sub_group_id = inline(lambda: _sub_group_query("get_sub_group_id"))
+sub_group_count = inline(lambda: _sub_group_query("get_num_sub_groups"))
+sub_group_lane = inline(lambda: _sub_group_query("get_sub_group_local_id"))
+
+
+@inline
+def barrier() -> None:
+    """Wait for the whole work-group, and make its writes to local memory visible."""
+    call("_Z7barrierj", ir.VoidType(), I32(1))
+
+
+@device_function
+def share(count: int) -> tuple[int, int]:
+    """This work-item's run of `range(count)`, as its start and stop."""
+    return count * item_id() // item_count(), count * (item_id() + 1) // item_count()

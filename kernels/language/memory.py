@@ -1,0 +1,90 @@
+"""Loads and stores of each element type: scalar, vector, masked, and converted to and from float16."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from dpprims.kernels.language.functions import builder
+from dpprims.kernels.language.values import I32, TYPES, Value, call, lane_numbers, widened
+from dpprims.selector.expression import minimum, where
+from dpprims.selector.tensor import ITEM_SIZES
+
+PRIVATE, GLOBAL, LOCAL = 0, 1, 3
+# numba has no pointer to float16, and SPIR-V none to bool.
+STORED = {**TYPES, "float16": ir.IntType(16), "bool": ir.IntType(8)}
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Pointer:
+    ir: Any
+
+    def __add__(self, elements: Value) -> "Pointer":
+        return Pointer(builder().gep(self.ir, [elements.ir]))
+
+    def to_vector(self, lanes: int) -> Any:
+        return builder().bitcast(self.ir, widened(self.ir.type.pointee, lanes).as_pointer(self.ir.type.addrspace))
+
+
+def read(pointer: Pointer, dtype: str, lanes: int = 1, count: Value | None = None) -> Value:
+    """`lanes` adjacent elements. With `count` (CPU only), the rest are zeros and their memory is not touched."""
+    address = pointer.to_vector(lanes)
+    vector = address.type.pointee
+    if count is None:
+        stored = builder().load(address, align=ITEM_SIZES[dtype])
+    else:
+        name = _masked("load", address)
+        stored = call(name, vector, address, I32(ITEM_SIZES[dtype]), first_lanes(count, lanes).ir, vector(None))
+    if dtype == "float16":
+        half = builder().bitcast(stored, widened(ir.HalfType(), lanes))
+        stored = builder().fpext(half, widened(TYPES["float32"], lanes))
+    elif dtype == "bool":
+        stored = builder().icmp_unsigned("!=", stored, vector(None))
+    return Value(stored)
+
+
+def write(pointer: Pointer, dtype: str, value: Value, count: Value | None = None, streaming: bool = False) -> None:
+    """A streaming store bypasses the caches, and must be aligned to its own size."""
+    address = pointer.to_vector(value.lanes)
+    vector, emit = address.type.pointee, builder()
+    if dtype == "float16":
+        stored = emit.bitcast(emit.fptrunc(_rounded_to_odd(value).ir, widened(ir.HalfType(), value.lanes)), vector)
+    elif dtype == "bool":
+        stored = emit.trunc(value.to("bool").to("int32").ir, vector)
+    else:
+        stored = value.to(dtype).ir
+    if count is not None:
+        mask = first_lanes(count, value.lanes).ir
+        call(_masked("store", address), ir.VoidType(), stored, address, I32(ITEM_SIZES[dtype]), mask)
+    elif streaming:
+        store = emit.store(stored, address, align=ITEM_SIZES[dtype] * value.lanes)
+        store.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
+    else:
+        emit.store(stored, address, align=ITEM_SIZES[dtype])
+
+
+def fetch(pointer: Pointer, level: int) -> None:
+    """Ask a CPU to bring one line into cache `level`. Any address is harmless."""
+    space = pointer.ir.type.addrspace
+    address = builder().bitcast(pointer.ir, ir.IntType(8).as_pointer(space))
+    call(f"llvm.prefetch.p{space}i8", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    return lane_numbers(lanes, "int32") < minimum(count, lanes).to("int32")  # type: ignore[no-any-return]
+
+
+def _masked(action: str, address: Any) -> str:
+    vector = address.type.pointee
+    suffix = f"v{vector.count}{vector.element.intrinsic_name}"
+    return f"llvm.masked.{action}.{suffix}.p{address.type.addrspace}{suffix}"
+
+
+def _rounded_to_odd(value: Value) -> Value:
+    """As float32, in such a way that going on to float16 does not round twice."""
+    narrow = value.to("float32")
+    if value.dtype != "float64":
+        return narrow
+    odd = (narrow.bits_as("int32") - (abs(narrow) > abs(value))) | 1
+    return where(abs(narrow - value) > 0, odd.bits_as("float32"), narrow)  # type: ignore[no-any-return]

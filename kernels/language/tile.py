@@ -1,0 +1,89 @@
+"""The register tile: rows of vectors that accumulate a matrix product without touching memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dpprims.kernels.language.functions import device_function, inline
+from dpprims.kernels.language.values import constant
+from dpprims.kernels.language.views import View, at, load, prefetch, store
+from dpprims.selector import Device, ceil_div, round_up
+from dpprims.selector.expression import fma, maximum, minimum
+
+Sums = tuple[Any, ...]  # row after row
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @classmethod
+    def fitting(cls, device: Device, rows: int, columns: int) -> "Tile":
+        """The tile that covers `rows` by `columns` in the fewest cycles. Its width depends on `columns` alone."""
+
+        def tallest(vectors: int) -> int:
+            # One register holds the value from A and one each vector of B; each row also takes an address register.
+            return min((device.registers - 1 - vectors) // vectors, 8)
+
+        def cycles(height: int, vectors: int) -> float:
+            # Two FMAs and two loads a cycle, four cycles an FMA, and a little for each load that is not shared.
+            return max(height * vectors, height + vectors, 8) / 2 + (height + vectors) / 16
+
+        widths = range(device.registers // 8, 0, -1)
+        vectors = min(widths, key=lambda v: ceil_div(columns, v * device.lanes) * cycles(tallest(v), v) / tallest(v))
+        heights = [height for height in (8, 6, 4, 2, 1) if height <= tallest(vectors)]
+        return cls(min(heights, key=lambda h: round_up(rows, h) / h * cycles(h, vectors)), vectors, device.lanes)
+
+
+@inline
+def zero_sums(tile: Tile) -> Sums:
+    return (constant(0, "float32", tile.lanes),) * (tile.rows * tile.vectors)
+
+
+@inline
+def load_sums(tile: Tile, source: View) -> Sums:
+    return tuple(load(source, index, tile.lanes) for index in _places(tile))
+
+
+@inline
+def store_sums(tile: Tile, target: View, sums: Sums) -> None:
+    for index, vector in zip(_places(tile), sums, strict=True):
+        store(target, index, vector, tile.lanes)
+
+
+def _places(tile: Tile) -> list[tuple[int, int]]:
+    return [(row, column) for row in range(tile.rows) for column in range(0, tile.columns, tile.lanes)]
+
+
+@inline
+def rows_of(matrix: View, first: Any, end: Any, count: int) -> tuple[View, ...]:
+    """`count` rows from `first`. Those from `end` on repeat the last, so a ragged edge needs no code of its own."""
+    return tuple(at(matrix, (minimum(first + row, end - 1),)) for row in range(count))
+
+
+@inline
+def _add_outer_product(tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, k: Any, width: Any) -> Sums:
+    starts = range(0, tile.columns, tile.lanes)
+    counts = [None if width is None else maximum(width - start, 0) for start in starts]
+    vectors = [load(b, (k, start), tile.lanes, count) for start, count in zip(starts, counts, strict=True)]
+    previous = iter(sums)
+    return tuple(fma(value, v, next(previous)) for value in (load(row, (k,)) for row in rows) for v in vectors)
+
+
+@device_function
+def multiply(
+    tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, depth: int, width: int | None, ahead: View, pace: int
+) -> Sums:
+    """Add `rows` times `b[:depth]`, while fetching every `pace`th element of the flat view `ahead`.
+
+    `b` has whole vectors if `width` is None, and else `width` adjacent columns.
+    """
+    for k in range(depth):
+        sums = _add_outer_product(tile, sums, rows, b, k, width)
+        prefetch(ahead, (k * pace,))
+    return sums

@@ -1,0 +1,226 @@
+"""`Value`: a scalar or a vector inside a kernel. Arithmetic on it emits code, so one formula serves both.
+
+Operands are promoted to the wider type, and scalars spread over the lanes of a vector. A Python literal takes the type
+of the value it meets, so `x * 0.5` never brings in a float64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from llvmlite import ir
+
+from dpprims.kernels.language.functions import builder
+from dpprims.selector.expression import Symbol, where
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+# In order of promotion. float16 exists only in memory.
+TYPES = {"bool": ir.IntType(1), "int32": I32, "int64": I64, "float32": ir.FloatType(), "float64": ir.DoubleType()}
+_NAMES = {str(llvm_type): name for name, llvm_type in TYPES.items()}
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+OPERATIONS: dict[str, Callable[..., Value]] = {}
+
+
+def implements(*ops: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Register `function(op, *args)` as the meaning of each of `ops`."""
+
+    def register(function: Callable[..., Value]) -> Callable[..., Value]:
+        OPERATIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def widened(element: ir.Type, lanes: int) -> ir.Type:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+class Value(Symbol):
+    __slots__ = ("dtype", "ir", "lanes")
+
+    def __init__(self, value: ir.Value) -> None:
+        is_vector = isinstance(value.type, ir.VectorType)
+        self.ir = value
+        self.lanes: int = value.type.count if is_vector else 1
+        self.dtype: str = _NAMES[str(value.type.element if is_vector else value.type)]
+
+    @classmethod
+    def apply(cls, op: str, *args: Any) -> Self:
+        return OPERATIONS[op](op, *args)  # type: ignore[return-value]
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    def spread(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        empty = widened(self.ir.type, lanes)(ir.Undefined)
+        return shuffle(Value(builder().insert_element(empty, self.ir, I32(0))), Value(empty), [0] * lanes)
+
+    def lane(self, number: int) -> Value:
+        return Value(builder().extract_element(self.ir, I32(number))) if self.lanes > 1 else self
+
+    def bits_as(self, dtype: str) -> Value:
+        return Value(builder().bitcast(self.ir, widened(TYPES[dtype], self.lanes)))
+
+    def __lshift__(self, bits: int) -> Value:
+        return Value.apply("shl", self, bits)
+
+    def __rshift__(self, bits: int) -> Value:
+        return Value.apply("ashr", self, bits)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an inline function cannot branch on a run-time value: use `where`")
+
+
+def constant(value: float, dtype: str, lanes: int = 1) -> Value:
+    number = float(value) if dtype.startswith("float") else int(value)
+    return Value(widened(TYPES[dtype], lanes)(number if lanes == 1 else [number] * lanes))
+
+
+def as_value(value: Value | float) -> Value:
+    return value if isinstance(value, Value) else constant(value, _literal_type(value, "int64"))
+
+
+def lane_numbers(lanes: int, dtype: str) -> Value:
+    return Value(ir.VectorType(TYPES[dtype], lanes)(list(range(lanes))))
+
+
+def vector_of(scalars: Sequence[Value]) -> Value:
+    vector = widened(scalars[0].ir.type, len(scalars))(ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        vector = builder().insert_element(vector, scalar.ir, I32(lane))
+    return Value(vector)
+
+
+def shuffle(first: Value, second: Value, picks: Sequence[int]) -> Value:
+    """The lanes `picks` of the two vectors laid end to end."""
+    if len(picks) == 1:
+        return (first, second)[picks[0] // first.lanes].lane(picks[0] % first.lanes)
+    return Value(builder().shuffle_vector(first.ir, second.ir, ir.VectorType(I32, len(picks))(list(picks))))
+
+
+def call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic, or an OpenCL built-in by its mangled name."""
+    module = builder().module
+    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, [a.type for a in args]), name)
+    if not name.startswith("llvm."):
+        function.calling_convention = "spir_func"
+    return builder().call(function, args)
+
+
+def builtin(name: str, *args: Value | float) -> Value:
+    """An OpenCL maths function whose arguments and result have one floating type."""
+    values = unify(*args, at_least="float32")
+    first = values[0]
+    letter = "f" if first.dtype == "float32" else "d"
+    signature = letter * len(values) if first.lanes == 1 else f"Dv{first.lanes}_{letter}" + "S_" * (len(values) - 1)
+    return Value(call(f"_Z{len(name)}{name}{signature}", first.ir.type, *(value.ir for value in values)))
+
+
+def _literal_type(value: float, integer: str) -> str:
+    if isinstance(value, float):
+        return "float32"
+    return "bool" if isinstance(value, bool) else integer if abs(value) < 1 << 31 else "int64"
+
+
+def unify(*args: Value | float, at_least: str = "bool", lanes: int = 1) -> list[Value]:
+    dtypes = [arg.dtype if isinstance(arg, Value) else _literal_type(arg, "int32") for arg in args]
+    dtype = max(at_least, *dtypes, key=list(TYPES).index)
+    lanes = max(lanes, *(getattr(arg, "lanes", 1) for arg in args))
+    return [arg.to(dtype).spread(lanes) if isinstance(arg, Value) else constant(arg, dtype, lanes) for arg in args]
+
+
+@implements(*(f"to_{dtype}" for dtype in TYPES))
+def _convert(op: str, source: Value | float) -> Value:
+    dtype, x = op.removeprefix("to_"), as_value(source)
+    target, emit = widened(TYPES[dtype], x.lanes), builder()
+    if dtype == x.dtype:
+        return x
+    if dtype == "bool":
+        return x != 0
+    if x.dtype == "bool":
+        return Value(emit.select(x.ir, constant(1, dtype, x.lanes).ir, constant(0, dtype, x.lanes).ir))
+    wider = dtype.endswith("64")
+    if dtype.startswith("float"):
+        convert = (emit.fpext if wider else emit.fptrunc) if x.is_float else emit.sitofp
+    else:
+        convert = emit.fptosi if x.is_float else emit.sext if wider else emit.trunc
+    return Value(convert(x.ir, target))
+
+
+@implements("add", "sub", "mul", "shl", "ashr")
+def _arithmetic(op: str, *args: Value | float) -> Value:
+    x, y = unify(*args, at_least="int32")
+    return Value(getattr(builder(), f"f{op}" if x.is_float else op)(x.ir, y.ir))
+
+
+@implements("div")
+def _divide(op: str, *args: Value | float) -> Value:
+    x, y = unify(*args, at_least="float32")
+    return Value(builder().fdiv(x.ir, y.ir))
+
+
+@implements("quotient")
+def _quotient(op: str, *args: Value | int) -> Value:
+    """Of indices, which are never negative."""
+    x, y = unify(*args)
+    return Value(builder().udiv(x.ir, y.ir))
+
+
+@implements("fmod")
+def _fmod(op: str, *args: Value | float) -> Value:
+    x, y = unify(*args, at_least="int32")
+    if x.is_float:
+        return builtin("fmod", x, y)
+    # x86 traps on a divisor of 0, and of -1 under the lowest integer. Both give 0, as a divisor of 1 does.
+    return Value(builder().srem(x.ir, where((y == 0) | (y == -1), 1, y).ir))
+
+
+@implements("and", "or")
+def _bitwise(op: str, *args: Value | int) -> Value:
+    x, y = unify(*args)
+    return Value(getattr(builder(), f"{op}_")(x.ir, y.ir))
+
+
+@implements("not")
+def _not(op: str, x: Value) -> Value:
+    return Value(builder().xor(x.to("bool").ir, constant(1, "bool", x.lanes).ir))
+
+
+@implements(*_COMPARISONS)
+def _compare(op: str, *args: Value | float) -> Value:
+    x, y = unify(*args, at_least="int32")
+    emit = builder()
+    compare = emit.icmp_signed if not x.is_float else emit.fcmp_unordered if op == "ne" else emit.fcmp_ordered
+    return Value(compare(_COMPARISONS[op], x.ir, y.ir))
+
+
+@implements("where")
+def _where(op: str, condition: Value | bool, *args: Value | float) -> Value:
+    mask = as_value(condition).to("bool")
+    x, y = unify(*args, lanes=mask.lanes)
+    return Value(builder().select(mask.spread(x.lanes).ir, x.ir, y.ir))
+
+
+@implements("max", "min")
+def _extreme(op: str, *args: Value | float) -> Value:
+    """By compare and select, since the built-ins drop NaN."""
+    x, y = unify(*args)
+    takes_y = x < y if op == "max" else x > y
+    if x.is_float and not isinstance(y.ir, ir.Constant):
+        takes_y |= y != y
+    return _where(op, takes_y, y, x)
+
+
+@implements("neg")
+def _negate(op: str, x: Value) -> Value:
+    return -0.0 - x if x.is_float else 0 - x
+
+
+@implements("abs")
+def _absolute(op: str, x: Value) -> Value:
+    return builtin("fabs", x) if x.is_float else _where(op, x < 0, -x, x)

@@ -1,0 +1,55 @@
+"""Operations across the lanes of vectors, and across the items of a sub-group."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dpprims.kernels.language.functions import inline
+from dpprims.kernels.language.values import Value, call, shuffle
+from dpprims.kernels.language.views import View, load, store
+from dpprims.selector.expression import minimum, where
+
+
+def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
+    """Reduce each of 2**n vectors (no more than they have lanes) to one lane of the result, by a shared tree."""
+    lanes = vectors[0].lanes
+
+    def halve(first: Value, second: Value, count: int) -> Value:
+        evens, odds = (shuffle(first, second, range(start, 2 * count, 2)) for start in (0, 1))
+        return Value.apply(op, evens, odds)
+
+    while len(vectors) > 1:
+        vectors, lanes = [halve(*vectors[i : i + 2], vectors[i].lanes) for i in range(0, len(vectors), 2)], lanes // 2
+    return functools.reduce(lambda v, _: halve(v, v, v.lanes // 2), range(lanes.bit_length() - 1), vectors[0])
+
+
+def fold_sub_group(op: str, value: Value) -> Any:
+    name = f"sub_group_reduce_{op}"
+    folded = Value(call(f"_Z{len(name)}{name}f", value.ir.type, value.ir))
+    if op == "add":
+        return folded
+    return where(fold_sub_group("add", (value != value).to("float32")) > 0, math.nan, folded)  # the built-in drops NaN
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """A square of vectors, by exchanging ever smaller blocks."""
+    rows, lanes = list(vectors), len(vectors)
+    block = lanes // 2
+    while block:
+        low = [lane - block + lanes if lane & block else lane for lane in range(lanes)]
+        high = [lane + lanes if lane & block else lane + block for lane in range(lanes)]
+        for row in range(lanes):
+            if not row & block:
+                pair = rows[row], rows[row + block]
+                rows[row], rows[row + block] = shuffle(*pair, low), shuffle(*pair, high)
+        block //= 2
+    return rows
+
+
+@inline
+def transpose_square(source: View, target: View, lanes: int, rows: Any, columns: Any) -> None:
+    """Write a whole square to `target` from the first `rows` by `columns` of `source`. The rest holds stale values."""
+    vectors = [load(source, (minimum(rows - 1, row),), lanes, columns).spread(lanes) for row in range(lanes)]
+    for row, vector in enumerate(transposed(vectors)):
+        store(target, (row,), vector, lanes)

@@ -1,0 +1,138 @@
+"""Tensors inside a kernel, and the one place where an index becomes an address.
+
+A vector runs along the last axis. Whether a stride is 0, 1 or something else is compiled in; its value is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from dpprims.kernels.language import memory
+from dpprims.kernels.language.functions import builder, inline
+from dpprims.kernels.language.memory import Pointer
+from dpprims.kernels.language.values import I32, I64, Value, as_value, lane_numbers, vector_of
+from dpprims.selector.expression import minimum
+from dpprims.selector.tensor import ITEM_SIZES, POSITION, dense_strides
+
+Index = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What is compiled in of a view."""
+
+    dtype: str
+    strides: tuple[int | None, ...]  # None where the stride is known only at run time
+
+
+class View(NamedTuple):
+    origin: Any  # a Pointer; in a tensor of positions, the first position
+    shape: Index
+    strides: Index
+    kind: Kind
+
+    @classmethod
+    def of(cls, origin: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> View:
+        known = tuple(stride if isinstance(stride, int) else None for stride in strides)
+        return cls(origin, tuple(shape), tuple(strides), Kind(dtype, known))
+
+    @property
+    def steps(self) -> Index:
+        """The strides, as Python integers where they are known."""
+        return tuple(s if known is None else known for s, known in zip(self.strides, self.kind.strides, strict=True))
+
+    def address(self, index: Index) -> Any:
+        """Of the element at `index`, which may leave out trailing axes."""
+        offset = as_value(0)
+        for at, step in zip(index, self.steps, strict=False):
+            if not (isinstance(step, int) and step == 0):
+                offset = offset + as_value(at) * step
+        return self.origin + offset
+
+
+def _each(operands: Any, change: Any) -> Any:
+    if isinstance(operands, View):
+        return change(operands)
+    return tuple(change(each) if isinstance(each, View) else each for each in operands)
+
+
+@inline
+def at(operands: Any, index: Index) -> Any:
+    """`view[index]`, with the leading axes gone, for one view or each view in a tuple of operands."""
+    rank = len(index)
+    return _each(operands, lambda x: View.of(x.address(index), x.shape[rank:], x.steps[rank:], x.kind.dtype))
+
+
+@inline
+def shifted(operands: Any, index: Index) -> Any:
+    """Like `at`, but keeping all the axes: `index` becomes the origin."""
+    return _each(operands, lambda x: x._replace(origin=x.address(index)))
+
+
+@inline
+def flipped(view: View) -> View:
+    """With the last two axes exchanged."""
+    shape, steps = ((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.steps))
+    return View.of(view.origin, shape, steps, view.kind.dtype)
+
+
+@inline
+def load(view: View, index: Index = (), lanes: int = 1, count: Any = None) -> Any:
+    """One element, or a vector of them. Given `count` (1 or more), only that many lanes are read and meaningful."""
+    first, dtype = view.address(index), view.kind.dtype
+    step = view.kind.strides[-1] if lanes > 1 else 0
+    if dtype == POSITION:
+        return first if step == 0 else first + lane_numbers(lanes, "int64") * view.steps[-1]
+    if step == 0:
+        return memory.read(first, dtype)
+    if step == 1:
+        return memory.read(first, dtype, lanes, count)
+    return vector_of([memory.read(pointer, dtype) for pointer in _lane_addresses(view, first, lanes, count)])
+
+
+@inline
+def store(view: View, index: Index, value: Any, lanes: int = 1, count: Any = None, streaming: bool = False) -> None:
+    first, dtype, vector = view.address(index), view.kind.dtype, as_value(value).spread(lanes)
+    if lanes == 1 or view.kind.strides[-1] == 1:
+        memory.write(first, dtype, vector, count if lanes > 1 else None, streaming)
+        return
+    # Lanes past `count` land on the last good one, so going backwards leaves the right value there.
+    for lane, pointer in reversed(list(enumerate(_lane_addresses(view, first, lanes, count)))):
+        memory.write(pointer, dtype, vector.lane(lane))
+
+
+def _lane_addresses(view: View, first: Pointer, lanes: int, count: Any) -> list[Pointer]:
+    numbers = [as_value(lane) if count is None else minimum(count - 1, lane) for lane in range(lanes)]
+    return [first + number * view.steps[-1] for number in numbers]
+
+
+@inline
+def prefetch(view: View, index: Index, level: int = 2) -> None:
+    memory.fetch(view.address(index), level)
+
+
+@inline
+def misalignment(view: View, index: Index, lanes: int) -> Any:
+    """How many elements the one at `index` lies past a whole vector."""
+    address = Value(builder().ptrtoint(view.address(index).ir, I64))
+    return Value.apply("quotient", address, ITEM_SIZES[view.kind.dtype]) & (lanes - 1)
+
+
+@inline
+def carved(view: View, index: Index, *shape: int) -> View:
+    """The memory from `index` on, as a dense array of constant shape."""
+    return View.of(view.address(index), shape, dense_strides(shape), view.kind.dtype)
+
+
+@inline
+def private(*shape: int) -> View:
+    """An uninitialised float32 array of constant shape that belongs to the work-item."""
+    strides = dense_strides(shape)
+    with builder().goto_entry_block():
+        array = builder().alloca(ir.ArrayType(ir.FloatType(), shape[0] * strides[0]))
+        array.align = memory.CACHE_LINE
+    return View.of(Pointer(builder().gep(array, [I32(0), I32(0)])), shape, strides, "float32")

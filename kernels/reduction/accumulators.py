@@ -1,0 +1,67 @@
+"""A stage's running results inside a kernel: a tuple with one scalar or vector for each reduction."""
+
+import math
+from typing import Any
+
+from dpprims.kernels.language import Index, Value, constant, inline, size_of
+from dpprims.kernels.language.memory import first_lanes
+from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.reduction.stages import Stage
+from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
+
+Sums = tuple[Any, ...]
+BLOCK = 128  # terms that are added plainly, before their sum is added with its rounding error kept
+IDENTITY = {"add": 0.0, "max": -math.inf, "min": math.inf}
+
+
+@inline
+def identities(stage: Stage) -> Sums:
+    return tuple(constant(IDENTITY[op], stage.program.real, stage.lanes) for op in stage.ops)
+
+
+@inline
+def combined(stage: Stage, sums: Sums, terms: Sums, count: Any = None) -> Sums:
+    """Given `count`, the lanes from there on are left as they were."""
+    results = (Value.apply(op, old, term) for op, old, term in zip(stage.ops, sums, terms, strict=True))
+    if count is None or stage.lanes == 1:
+        return tuple(results)
+    return tuple(where(first_lanes(count, stage.lanes), new, old) for new, old in zip(results, sums, strict=True))
+
+
+@inline
+def carried(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
+    """Add a block to the sums, and start the next block with what rounding lost (Kahan's summation)."""
+    results = combined(stage, sums, block)
+    lost = (
+        where(abs(new) < math.inf, term - (new - old), 0.0) if op == "add" else identity
+        for op, new, old, term, identity in zip(stage.ops, results, sums, block, identities(stage), strict=True)
+    )
+    return results, tuple(lost)
+
+
+@inline
+def folded(stage: Stage, sums: Sums) -> Sums:
+    return tuple(fold_lanes(op, [vector]) for op, vector in zip(stage.ops, sums, strict=True))
+
+
+@inline
+def extent(stage: Stage, shape: Index) -> Index:
+    """The part of the reduced axes that the stage passes over."""
+    if not stage.sampled:
+        return shape
+    return Value.apply("quotient", shape[0] + (SAMPLE_FRACTION - 1), SAMPLE_FRACTION), *shape[1:]
+
+
+@inline
+def finished(stage: Stage, sums: Sums, shape: Index) -> Sums:
+    """Turns the sums of a sample into means."""
+    return tuple(each / maximum(size_of(shape), 1) for each in sums) if stage.sampled else sums
+
+
+@inline
+def through_stages(schedule: Any, sweep: Any, *args: Any) -> Sums:
+    """All the totals, from `sweep(stage, earlier totals, *args)` for each stage in turn."""
+    totals: Sums = ()
+    for stage in schedule.stages:
+        totals += sweep(stage, totals, *args)
+    return totals

@@ -1,0 +1,116 @@
+"""For groups that interleave in memory or are too few for the cores: byxf, yxfb, or one sum of everything.
+
+Each stage streams through the data in memory order and leaves partial results, which a second, small launch combines.
+The launches are those of the other variants.
+"""
+
+import math
+
+from dpprims.kernels import elementwise
+from dpprims.kernels.elementwise.cpu_vector import precomputed, repeated_along
+from dpprims.kernels.reduction import cpu_columns, cpu_planes
+from dpprims.kernels.reduction.stages import levels, split_stores
+from dpprims.selector import BEST, FAIR, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant, ceil_div, round_up
+from dpprims.selector.expression import REDUCTIONS, SAMPLE_FRACTION, Expr, fixed, lift, total
+
+FUSED = (cpu_planes.VARIANT, cpu_columns.VARIANT)
+HALF_AND_SINGLE = frozenset({"float16", "float32"})
+SMALL = 1 << 16  # elements, for which one launch beats several
+WIDE = 256  # elements of a row that keep the vectors full and the prefetcher fed
+CHUNK = 2048  # rows behind one partial result
+
+
+def _in_memory_order(loop: Loop) -> Loop:
+    loop = loop.collapsed
+    order = sorted(range(len(loop.shape)), key=lambda axis: -abs(loop.lead.strides[axis]) or -math.inf)
+    return loop.viewed(lambda tensor: tensor.transpose(order), sorted(map(order.index, loop.reduced)))
+
+
+def validate(params: Params[Loop], device: Device) -> str | None:
+    loop = params.work
+    if any(tensor.dtype not in HALF_AND_SINGLE for tensor in loop.tensors):
+        return "takes only floating operands"
+    return "has nothing to split" if loop.size == 0 else None
+
+
+def priority(params: Params[Loop], device: Device) -> int:
+    loop = _in_memory_order(params.work)
+    groups, last = math.prod(loop.sizes(loop.kept)), len(loop.shape) - 1
+    rows = loop.shape[loop.reduced[0]]
+    if last in loop.reduced:
+        idle_cores = groups < 0.8 * round_up(groups, device.compute_units)
+        wanted = idle_cores or (len(loop.reduced) > 1 and loop.shape[last] < WIDE // 2)
+    else:
+        wanted = loop.shape[last] < WIDE * device.compute_units and groups < WIDE * 16 or rows > CHUNK
+    too_long = last not in loop.reduced and rows > CHUNK
+    return BEST if too_long or (wanted and loop.size >= SMALL and rows >= 16) else FAIR + 1
+
+
+def plan(params: Params[Loop], planner: Planner) -> None:
+    loop = _in_memory_order(params.work)
+    while passes := levels(loop):
+        totals = _totals(loop, passes[0], planner)
+        loop = loop.replaced({node: lift(tensor) for node, tensor in totals.items()})
+    each, once = split_stores(loop)
+    if each:
+        planner.include(Loop(loop.shape, tuple(each)), elementwise.VARIANTS)
+    if once:
+        groups = Loop(loop.shape, tuple(once)).viewed(lambda tensor: tensor.view(_group_shape(loop), tensor.strides))
+        planner.include(groups, elementwise.VARIANTS)
+
+
+def _group_shape(loop: Loop) -> tuple[int, ...]:
+    return tuple(1 if axis in loop.reduced else size for axis, size in enumerate(loop.shape))
+
+
+def _rows(loop: Loop, first: int, count: int) -> Loop:
+    return loop.viewed(lambda tensor: tensor.narrow(loop.reduced[0], first, count), loop.reduced)
+
+
+def _totals(loop: Loop, reductions: list[Expr], planner: Planner) -> dict[Expr, Tensor]:
+    totals = {node: planner.scratch(_group_shape(loop)) for node in reductions}
+    if reductions[0].op == "estimate":
+        rows = loop.shape[loop.reduced[0]]
+        sample = ceil_div(rows, SAMPLE_FRACTION)
+        weight = fixed(rows / sample / math.prod(loop.sizes(loop.reduced)))
+        stores = tuple((tensor, total(node.args[0] * weight)) for node, tensor in totals.items())
+        stage = _rows(Loop(loop.shape, stores, loop.reduced), 0, sample)
+        if priority(Params("sample", stage), planner.device) != BEST:
+            planner.include(stage, FUSED)
+            return totals
+    else:
+        stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
+    _reduce_in_chunks(stage, planner)
+    return totals
+
+
+def _reduce_in_chunks(stage: Loop, planner: Planner) -> None:
+    """Every store of `stage` is one reduction. Its first reduced axis becomes (chunks, rows of a chunk, together)."""
+    axis, cores = stage.reduced[0], planner.device.compute_units
+    rows, width = stage.shape[axis], math.prod(stage.shape[axis + 1 :])
+    together = 1 if width >= 64 or rows < WIDE else 1 << (WIDE // width).bit_length() - 1
+    chunks = ceil_div(rows // together, CHUNK)
+    if width < cpu_columns.STRIP * cores:
+        chunks = min(round_up(chunks, cores), rows // together)
+    factors = (chunks, rows // together // chunks, together)
+    covered = math.prod(factors)
+
+    body = _rows(stage, 0, covered).viewed(lambda tensor: tensor.split(axis, factors), [axis + 1])
+    partial_shape = _group_shape(body)
+    partials = [planner.scratch(partial_shape) for _ in stage.stores]
+    targets, body = body.targets, Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
+    if together > 1 or len(stage.reduced) > 1:  # parameters are written out in full, so that the inner axes merge
+        one_row = tuple(1 if each == axis else size for each, size in enumerate(partial_shape))
+        body = precomputed(body, dict.fromkeys(repeated_along(body, [axis, axis + 1]), one_row), planner)
+    planner.include(body, [cpu_columns.VARIANT])
+
+    values = [Expr.apply(node.op, partial) for node, partial in zip(stage.values, partials, strict=True)]
+    targets = [target.view(partial_shape, target.strides) for target in targets]
+    if covered < rows:
+        planner.include(_rows(stage, covered, rows - covered), FUSED)
+        values = [Expr.apply(REDUCTIONS[v.op], v, target) for v, target in zip(values, targets, strict=True)]
+    reduced = (axis, axis + 1, *(each + 2 for each in stage.reduced))
+    planner.include(Loop(partial_shape, tuple(zip(targets, values, strict=True)), reduced), FUSED)
+
+
+VARIANT = Variant("cpu_split", ON_CPU, plan, priority, validate)

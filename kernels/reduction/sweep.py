@@ -1,0 +1,45 @@
+"""One work-item's pass over a whole group, with vectors along the last reduced axis."""
+
+from typing import Any
+
+from dpprims.kernels.elementwise.rows import map_row
+from dpprims.kernels.language import Index, at, device_function, first_index, inline, next_index, run, size_of
+from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, extent, finished, folded, identities
+from dpprims.kernels.reduction.stages import Stage
+
+
+@device_function
+def _reduce(stage: Stage, given: Any, group: Any, reduced: Index) -> Sums:
+    shape = extent(stage, reduced)
+    rows, width = shape[:-1], shape[-1]
+    sums, block, room = identities(stage), identities(stage), BLOCK * stage.lanes
+    index = first_index(rows)
+    for _ in range(size_of(rows)):
+        row, begin = at(group, index), 0
+        while begin < width:
+            end = min(width, begin + BLOCK * stage.lanes)
+            room -= end - begin
+            while begin + stage.lanes <= end:
+                block = combined(stage, block, run(stage.program, row, (begin,), given, stage.lanes))
+                begin += stage.lanes
+            if begin < end:
+                terms = run(stage.program, row, (begin,), given, stage.lanes, end - begin)
+                block, begin = combined(stage, block, terms, end - begin), end
+            if room <= 0:
+                (sums, block), room = carried(stage, sums, block), BLOCK * stage.lanes
+        index = next_index(index, rows)
+    return finished(stage, folded(stage, combined(stage, sums, block)), shape)
+
+
+@device_function
+def _store(stage: Stage, given: Any, group: Any, reduced: Index) -> Sums:
+    index = first_index(reduced[:-1])
+    for _ in range(size_of(reduced[:-1])):
+        map_row(stage, at(group, index), given, 0, reduced[-1])
+        index = next_index(index, reduced[:-1])
+    return ()
+
+
+@inline
+def sweep(stage: Stage, totals: Sums, group: Any, reduced: Index) -> Sums:
+    return (_reduce if stage.ops else _store)(stage, run(stage.invariants, group, (), totals), group, reduced)

@@ -1,0 +1,171 @@
+"""Symbolic arithmetic. A formula is an ordinary Python function, run once on these to record what it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
+
+from dpprims.selector.tensor import NO_SLOT, POSITION, Number, Tensor
+
+S = TypeVar("S", bound="Symbol")
+
+
+def _binary(op: str, swapped: bool = False) -> Callable[[S, Any], S]:
+    return lambda self, other: self.apply(op, other, self) if swapped else self.apply(op, self, other)
+
+
+class Symbol:
+    """Python's operators, each turned into `apply` of a named operation."""
+
+    __slots__ = ()
+
+    @classmethod
+    def apply(cls, op: str, *args: Any) -> Self:
+        raise NotImplementedError
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", True)
+    __and__, __rand__ = _binary("and"), _binary("and", True)
+    __or__, __ror__ = _binary("or"), _binary("or", True)
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __rpow__ = _binary("pow", True)
+
+    def __eq__(self, other: Any) -> Self:  # type: ignore[override]
+        return self.apply("eq", self, other)
+
+    def __ne__(self, other: Any) -> Self:  # type: ignore[override]
+        return self.apply("ne", self, other)
+
+    def __pow__(self, power: Any) -> Self:
+        if isinstance(power, int | float) and power in (2, 3):
+            return self * self if power == 2 else self * self * self
+        return self.apply("pow", self, power)
+
+    def __neg__(self) -> Self:
+        return self.apply("neg", self)
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __abs__(self) -> Self:
+        return self.apply("abs", self)
+
+    def __invert__(self) -> Self:
+        return self.apply("not", self)
+
+    def to(self, dtype: str) -> Self:
+        return self.apply(f"to_{dtype}", self)
+
+    __hash__ = object.__hash__
+
+
+def operation(op: str) -> Callable[..., Any]:
+    """A named operation as a function, for whichever kind of symbol it is given."""
+
+    def function(*args: Any) -> Any:
+        kind = next((type(arg) for arg in args if isinstance(arg, Symbol)), Expr)
+        return kind.apply(op, *args)
+
+    return function
+
+
+where = operation("where")
+fma = operation("fma")  # compilers never fuse a * b + c on their own
+maximum, minimum = operation("max"), operation("min")  # both propagate NaN
+sqrt, exp, expm1, log, log1p = map(operation, ("sqrt", "exp", "expm1", "log", "log1p"))
+
+# Over the reduced axes of the loop that holds the expression.
+total, largest, smallest = map(operation, ("total", "largest", "smallest"))
+# The mean of a sixteenth of the elements. It lies within four standard deviations of the true mean whatever the
+# data, so sums of squares about it do not cancel, and the variance takes one full pass instead of two.
+estimate = operation("estimate")
+SAMPLE_FRACTION = 16
+REDUCTIONS = {"total": "add", "estimate": "add", "largest": "max", "smallest": "min"}
+
+# Whoever traces a function with branches sets this, to say which way an `if` goes.
+branch_oracle: ContextVar[Callable[[Expr], bool]] = ContextVar("branch_oracle")
+
+
+class Expr(Symbol):
+    """A node of a formula. Equal nodes are one object, so they compare by identity and serve as keys."""
+
+    __slots__ = ("__weakref__", "args", "leaf", "op")
+    _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()  # noqa: RUF012
+
+    op: str
+    args: tuple[Expr, ...]
+    leaf: Any  # the Tensor or Number of an "operand", the text of a "constant", the name of a "variable"
+
+    def __new__(cls, op: str, args: tuple[Expr, ...] = (), leaf: Any = None) -> Expr:
+        node = super().__new__(cls)
+        node.op, node.args, node.leaf = op, args, leaf
+        return cls._interned.setdefault((op, leaf, *map(id, args)), node)
+
+    @classmethod
+    def apply(cls, op: str, *args: Any) -> Self:
+        return cls(op, tuple(map(lift, args)))
+
+    def __bool__(self) -> bool:
+        return branch_oracle.get()(self)
+
+
+def lift(value: Expr | Tensor | Number | float) -> Expr:
+    """An operand or a literal as an expression. Literals are compiled in."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, Tensor | Number):
+        return Expr("operand", leaf=value)
+    # As text, since 1 == 1.0 == True and 0.0 == -0.0.
+    return Expr("constant", leaf=repr(value if type(value) in (bool, int) else float(value)))
+
+
+def fixed(value: float) -> Expr:
+    """A number that depends on a size: passed as an argument, so another size needs no other kernel."""
+    return lift(Number(NO_SLOT, value=float(value)))
+
+
+def variable(name: str) -> Expr:
+    """A stand-in, for `substitute` to fill."""
+    return Expr("variable", leaf=name)
+
+
+def position(axis: int, shape: tuple[int, ...]) -> Expr:
+    """Each element's index along `axis`."""
+    return lift(Tensor(NO_SLOT, (shape[axis],), (1,), POSITION).along([axis], len(shape)))
+
+
+def walk(roots: Iterable[Expr], leaves: Container[Expr] = frozenset()) -> list[Expr]:
+    """Every node under `roots` once, arguments first, not looking inside `leaves` (a set or a dict)."""
+    done: dict[Expr, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack[-1]
+        waiting = [] if node in leaves else [arg for arg in node.args if arg not in done]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    new = dict(replacements)
+    for node in walk([root], replacements):
+        if node not in new:
+            new[node] = Expr(node.op, tuple(new[arg] for arg in node.args), node.leaf)
+    return new[root]
+
+
+def tensors_in(roots: Iterable[Expr]) -> list[Tensor]:
+    return [node.leaf for node in walk(roots) if isinstance(node.leaf, Tensor)]
+
+
+def frontier(roots: Iterable[Expr], inside: Container[Expr]) -> list[Expr]:
+    """The outermost nodes under `roots` that are in the set `inside`, literals aside."""
+    return [node for node in walk(roots, inside) if node in inside and node.op != "constant"]

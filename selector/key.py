@@ -1,0 +1,55 @@
+"""`ParamsKey`: the coarse filter that says which problems a variant takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Flag
+
+from dpprims.selector.device import Capability, Device
+from dpprims.selector.params import Feature, Params
+from dpprims.selector.tensor import ITEM_SIZES, Tensor
+
+ALL_TYPES = frozenset(ITEM_SIZES)
+NARROW_TYPES = ALL_TYPES - {"float64"}
+
+
+@dataclass(frozen=True)
+class ParamsKey:
+    """What a variant supports and what it needs of the device. By default: all but float64, anywhere."""
+
+    input_types: frozenset[str] = NARROW_TYPES
+    output_types: frozenset[str] = NARROW_TYPES
+    weights_types: frozenset[str] = NARROW_TYPES
+    # None takes any order of axes. Tensors of rank 0 and 1 have no layout, and always pass.
+    input_layouts: frozenset[str] | None = None
+    output_layouts: frozenset[str] | None = None
+    weights_layouts: frozenset[str] | None = None
+    features: Feature = ~Feature.NONE  # noqa: RUF009
+    requires: Capability = Capability.NONE
+
+    def mismatches(self, params: Params, device: Device) -> Iterator[str]:
+        """Each reason why this key does not cover the problem."""
+        if lacking := (self.requires | params.requires) & ~device.capabilities:
+            yield f"needs a device with {_names(lacking)}"
+        yield from _operand_mismatches("input", params.inputs, self.input_types, self.input_layouts)
+        yield from _operand_mismatches("weights", params.weights, self.weights_types, self.weights_layouts)
+        yield from _operand_mismatches("output", params.outputs, self.output_types, self.output_layouts)
+        if unsupported := params.needs & ~self.features:
+            yield f"does not support {_names(unsupported)}"
+
+
+def _operand_mismatches(
+    role: str, tensors: list[Tensor], types: frozenset[str], layouts: frozenset[str] | None
+) -> Iterator[str]:
+    for tensor in tensors:
+        if tensor.dtype not in types:
+            yield f"does not take {tensor.dtype} {role}"
+        if layouts is not None and tensor.rank > 1 and layouts.isdisjoint(tensor.layouts):
+            yield f"takes {role} in {', '.join(sorted(layouts))}, got {tensor}"
+
+
+def _names(flags: Flag) -> str:
+    return ", ".join(str(flag.name).lower() for flag in flags)
+
+
+EVERYTHING = ParamsKey(ALL_TYPES, ALL_TYPES, ALL_TYPES)
+ON_CPU = ParamsKey(requires=Capability.CPU)

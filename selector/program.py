@@ -1,0 +1,60 @@
+"""The elementwise program: the body of every elementwise kernel, and the epilogue of all the others."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from dpprims.selector.expression import Expr, walk
+from dpprims.selector.tensor import Number, Tensor
+
+Store = tuple[Tensor, Expr]
+# An operation and the earlier steps it takes; or ("operand", number), ("given", number), ("constant", text).
+Step = tuple[str, *tuple[int | str, ...]]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Straight-line code over numbered operands. It holds no size or slot, so it is part of a kernel's cache key."""
+
+    steps: tuple[Step, ...]
+    stores: tuple[tuple[int, int], ...]  # an operand, and the step that is written to it
+    results: tuple[int, ...]  # the steps handed back to the kernel
+    real: str  # the floating type that it computes in
+
+
+class Operands:
+    """The operand list of one kernel, which grows as the kernel's programs are written."""
+
+    def __init__(self, real: str = "float32") -> None:
+        self.real = real
+        self._numbers: dict[Tensor | Number, int] = {}
+
+    def program(self, stores: Iterable[Store] = (), results: Sequence[Expr] = (), given: Sequence[Expr] = ()) -> Program:
+        """Code that writes `stores` and returns `results`, when the kernel supplies the values of `given`."""
+        stores = tuple(stores)
+        targets = [self._number(target) for target, _ in stores]
+        supplied = {node: number for number, node in enumerate(given)}
+        nodes = walk([*(value for _, value in stores), *results], supplied)
+        step_of = {node: number for number, node in enumerate(nodes)}
+
+        def step(node: Expr) -> Step:
+            if node in supplied:
+                return "given", supplied[node]
+            if node.op == "operand":
+                return "operand", self._number(node.leaf)
+            if node.op == "constant":
+                return "constant", node.leaf
+            return node.op, *(step_of[arg] for arg in node.args)
+
+        return Program(
+            tuple(map(step, nodes)),
+            tuple(zip(targets, (step_of[value] for _, value in stores), strict=True)),
+            tuple(step_of[node] for node in results),
+            self.real,
+        )
+
+    @property
+    def arguments(self) -> tuple[Tensor | Number, ...]:
+        return tuple(replace(each, dtype=self.real) if each.dtype == "real" else each for each in self._numbers)
+
+    def _number(self, operand: Tensor | Number) -> int:
+        return self._numbers.setdefault(operand, len(self._numbers))

@@ -1,0 +1,160 @@
+"""Descriptions of what a kernel reads and writes. They name a slot, and hold no memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+Shape = tuple[int, ...]
+
+ITEM_SIZES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+FLOATS = frozenset({"float16", "float32", "float64"})
+POSITION = "position"  # the type of a tensor without memory, whose elements are their own offsets
+NO_SLOT = -1
+
+# Logical axes, from the slowest in memory to the fastest.
+LAYOUTS: dict[str, Shape] = {
+    "bf": (0, 1),
+    "fb": (1, 0),
+    "bfyx": (0, 1, 2, 3),
+    "byxf": (0, 2, 3, 1),
+    "yxfb": (2, 3, 1, 0),
+    "fyxb": (1, 2, 3, 0),
+}
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """The strides of an array without gaps whose axes lie in `order`, slowest first."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided view of the memory in one slot. Strides count elements, and are 0 on axes of size 1."""
+
+    slot: int
+    shape: Shape
+    strides: Shape
+    dtype: str
+    offset: bool = False  # the array starts inside its allocation; where is bound at each run
+    start: int = 0  # elements from the array's first to this view's first
+    packed: bool = False  # a snapshot that never changes, so its reorders may be kept
+
+    def __post_init__(self) -> None:
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        object.__setattr__(self, "strides", strides)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def distinct(self) -> int:
+        """The number of elements, not counting those that broadcasting repeats."""
+        return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    @property
+    def nbytes(self) -> int:
+        return self.distinct * ITEM_SIZES.get(self.dtype, 0)
+
+    @property
+    def order(self) -> Shape:
+        """The axes from slowest to fastest. Axes without a stride go where a named layout has them."""
+        for name in self.layouts:
+            return LAYOUTS[name]
+        strided = iter(self._strided_order)
+        return tuple(next(strided) if stride else axis for axis, stride in enumerate(self.strides))
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        """Every named layout that the strides fit, gaps or not."""
+        return tuple(
+            name
+            for name, order in LAYOUTS.items()
+            if len(order) == self.rank and [axis for axis in order if self.strides[axis]] == self._strided_order
+        )
+
+    @property
+    def dense(self) -> bool:
+        return self.strides == self.view(self.shape, dense_strides(self.shape, self.order)).strides
+
+    @property
+    def _strided_order(self) -> list[int]:
+        return sorted((axis for axis in range(self.rank) if self.strides[axis]), key=lambda a: -abs(self.strides[a]))
+
+    def view(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> Tensor:
+        return replace(self, shape=tuple(shape), strides=tuple(strides), start=self.start + skip)
+
+    def transpose(self, axes: Sequence[int]) -> Tensor:
+        return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
+
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        return self.view(shape, (0,) * (len(shape) - self.rank) + self.strides)
+
+    def along(self, axes: Sequence[int], rank: int) -> Tensor:
+        """The same elements with `rank` axes, of which `axes` are this tensor's and the rest have size 1."""
+        shape, strides = [1] * rank, [0] * rank
+        for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
+            shape[axis], strides[axis] = size, stride
+        return self.view(shape, strides)
+
+    def narrow(self, axis: int, first: int, count: int) -> Tensor:
+        shape = list(self.shape)
+        shape[axis] = count
+        return self.view(shape, self.strides, first * self.strides[axis])
+
+    def split(self, axis: int, sizes: Shape) -> Tensor:
+        """One axis as several, slowest first."""
+        strides = tuple(self.strides[axis] * step for step in dense_strides(sizes))
+        return self.view(
+            self.shape[:axis] + sizes + self.shape[axis + 1 :], self.strides[:axis] + strides + self.strides[axis + 1 :]
+        )
+
+    def merged(self, groups: Iterable[Sequence[int]]) -> Tensor | None:
+        """One axis for each group of axes, or None if no single stride steps through some group."""
+        shape, strides = [], []
+        for group in groups:
+            axes = [axis for axis in group if self.shape[axis] != 1]
+            sizes = tuple(self.shape[axis] for axis in axes)
+            stride = self.strides[axes[-1]] if axes else 0
+            if [self.strides[axis] for axis in axes] != [stride * step for step in dense_strides(sizes)]:
+                return None
+            shape.append(math.prod(sizes))
+            strides.append(stride)
+        return self.view(shape, strides)
+
+    def __str__(self) -> str:
+        layout = self.layouts[0] if self.layouts and self.dense else f"strides {self.strides}"
+        return f"{self.dtype}{list(self.shape)} {'packed' if self.packed else layout}"
+
+
+@dataclass(frozen=True)
+class Number:
+    """A kernel argument: the Python number in a slot, or `value` if the plan fixes it. Neither is compiled in."""
+
+    slot: int
+    dtype: str = "real"  # "bool", "int32", "int64", or the floating type that the kernel computes in
+    value: float = 0.0
+
+
+class Slots:
+    """Hands out the slots of results and scratch, after those that are taken."""
+
+    def __init__(self, taken: int) -> None:
+        self.count = taken
+        self.tensors: list[Tensor] = []
+
+    def new(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> Tensor:
+        tensor = Tensor(self.count, shape, dense_strides(shape, order), dtype)
+        self.count += 1
+        self.tensors.append(tensor)
+        return tensor

@@ -1,0 +1,45 @@
+"""The record of one tuning run, and its stored form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dpprims.selector.device import Device
+from dpprims.selector.params import Params
+from dpprims.selector.variant import Variant, Verdict
+
+FORMAT = 1
+
+
+def problem_name(params: Params[Any], device: Device) -> str:
+    """What a record is filed under. Stored records depend on this text."""
+    return f"{device.name}, {device.compute_units} units of {device.lanes} lanes: {params}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    variant: Variant
+    tuning: dict[str, int]
+
+    def dumps(self, problem: str) -> bytes:
+        record = {"format": FORMAT, "problem": problem, "variant": self.variant.name, "tuning": self.tuning}
+        return json.dumps(record).encode()
+
+    @staticmethod
+    def loads(stored: bytes, verdicts: Sequence[Verdict]) -> Choice | None:
+        """The stored choice, unless it is damaged or names something that is no longer on offer."""
+        try:
+            record = json.loads(stored)
+            wanted = record["format"], record["variant"], record["tuning"]
+        except (ValueError, KeyError, TypeError):
+            return None
+        return next((each for each in choices(verdicts) if (FORMAT, each.variant.name, each.tuning) == wanted), None)
+
+
+def choices(verdicts: Sequence[Verdict]) -> list[Choice]:
+    """Every way to run the suitable variants, the default first."""
+    suitable = [verdict.variant for verdict in verdicts if verdict.rejection is None]
+    return [Choice(variant, tuning) for variant in suitable for tuning in variant.tunings()]

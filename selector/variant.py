@@ -1,0 +1,135 @@
+"""Variants, their ranking, and the planner that they write their launches into."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpprims.selector.device import Device
+from dpprims.selector.key import ParamsKey
+from dpprims.selector.params import Params, Work
+from dpprims.selector.plan import Dispatch, Launch, Plan, Reorder
+from dpprims.selector.tensor import Shape, Slots, Tensor
+
+# The lowest priority wins, and the earlier variant wins a tie.
+BEST, GOOD, FAIR, FALLBACK, ON_REQUEST = 10, 20, 30, 100, 200
+
+
+class NoKernelError(ValueError):
+    """No variant, or not the forced one, can run this call on this device."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One way to run a primitive.
+
+    `plan(params, planner, **tuning)` adds its launches and depends on nothing else. `validate` gives the reason for
+    refusing what the key cannot express. `tunables` lists the values of each keyword of `plan` for `autotune` to try.
+    """
+
+    name: str
+    key: ParamsKey
+    plan: Callable[..., None]
+    priority: int | Callable[[Params[Any], Device], int] = GOOD
+    validate: Callable[[Params[Any], Device], str | None] | None = None
+    tunables: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def tunings(self) -> Iterator[dict[str, int]]:
+        """The defaults, then every combination of the tunables."""
+        yield {}
+        if self.tunables:
+            for values in itertools.product(*self.tunables.values()):
+                yield dict(zip(self.tunables, values, strict=True))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    variant: Variant
+    rejection: str | None
+    priority: int = 0
+
+
+def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> list[Verdict]:
+    """A verdict on each variant: the suitable ones, best first, and then the rejected."""
+
+    def judge(variant: Variant) -> Verdict:
+        rejection = next(variant.key.mismatches(params, device), None)
+        if rejection is None and variant.validate:
+            rejection = variant.validate(params, device)
+        if rejection is not None:
+            return Verdict(variant, rejection)
+        if device.is_cpu and variant.name.startswith("gpu_"):
+            return Verdict(variant, None, ON_REQUEST)
+        priority = variant.priority
+        return Verdict(variant, None, priority if isinstance(priority, int) else priority(params, device))
+
+    return sorted(map(judge, variants), key=lambda verdict: (verdict.rejection is not None, verdict.priority))
+
+
+def select(variants: Sequence[Variant], params: Params[Any], device: Device) -> Variant:
+    verdicts = rank(variants, params, device)
+    if verdicts[0].rejection is not None:
+        reasons = "; ".join(f"{verdict.variant.name} {verdict.rejection}" for verdict in verdicts)
+        raise NoKernelError(f"{params} cannot run on {device.name}: {reasons}")
+    return verdicts[0].variant
+
+
+class Planner:
+    """Collects the launches, scratch and reorders of one plan."""
+
+    def __init__(self, device: Device, slots_taken: int) -> None:
+        self.device = device
+        self._slots = Slots(slots_taken)
+        self._launches: list[Launch] = []
+        self._reorders: list[Reorder] = []
+        self._notes: list[str] = []
+        self._variant = ""
+
+    def launch(self, kernel: Callable[..., None], dispatch: Dispatch, *arguments: Any) -> None:
+        if dispatch.group_size > self.device.max_work_group_size:
+            raise ValueError(
+                f"{self._variant} asks for work-groups of {dispatch.group_size}, "
+                f"but {self.device.name} allows {self.device.max_work_group_size}"
+            )
+        if dispatch.groups:
+            self._launches.append(Launch(self._variant, kernel, arguments, dispatch))
+
+    def scratch(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> Tensor:
+        """Uninitialised memory that lasts for one run."""
+        return self._slots.new(shape, dtype, order)
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def run(self, variant: Variant, params: Params[Any], **tuning: int) -> None:
+        outer, self._variant = self._variant, variant.name
+        variant.plan(params, self, **tuning)
+        self._variant = outer
+
+    def include(self, work: Work, variants: Sequence[Variant]) -> None:
+        """Add a step, planned by the best of `variants`."""
+        params = Params("step", work)
+        self.run(select(variants, params, self.device), params)
+
+    def reordered(
+        self, weights: Tensor, layout: str, shape: Shape, dtype: str, fill: Callable[[Planner, Tensor], None]
+    ) -> Tensor:
+        """`weights` in another form, which `fill` writes: once if they are packed, else at every run.
+
+        `layout` must tell apart all the forms that one set of weights can be asked for.
+        """
+        self.note(f"reorders weights to {layout}{', once' if weights.packed else ''}")
+        target = self.scratch(shape, dtype)
+        if not weights.packed:
+            fill(self, target)
+            return target
+        once = Planner(self.device, self._slots.count)
+        once._variant = self._variant
+        fill(once, target)
+        self._reorders.append(Reorder(weights, layout, self._slots.tensors.pop(), once.finish()))
+        return target
+
+    def finish(self) -> Plan:
+        return Plan(tuple(self._launches), tuple(self._slots.tensors), tuple(self._reorders), tuple(self._notes))

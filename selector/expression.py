@@ -88,6 +88,8 @@ estimate = operation("estimate")
 SAMPLE_FRACTION = 16
 REDUCTIONS = {"total": "add", "estimate": "add", "largest": "max", "smallest": "min"}
 
+PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "to_bool"})
+
 # Whoever traces a function with branches sets this, to say which way an `if` goes.
 branch_oracle: ContextVar[Callable[[Expr], bool]] = ContextVar("branch_oracle")
 

@@ -22,8 +22,12 @@ def start() -> None:
 
 
 def _warm_up_dpnp() -> None:
-    """dpnp deadlocks if two threads make its first call together. This call launches nothing, so a fork stays safe."""
-    dpnp.asarray([], dtype="float32").copy()
+    """dpnp deadlocks if two threads make the first call into one of its extensions together.
+
+    These reach the common ones: copying, elementwise and reducing. They launch nothing, so a fork stays safe.
+    """
+    empty = dpnp.asarray([], dtype="float32").reshape(0, 2)
+    (empty.copy() + empty).sum(axis=1)
 
 
 def describe(device: dpctl.SyclDevice) -> Device:

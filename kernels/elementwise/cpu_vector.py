@@ -6,7 +6,7 @@ from typing import Any
 from dpprims.kernels.elementwise.rows import map_row, worth_streaming
 from dpprims.kernels.language import Index, at, kernel, next_index, share, size_of, unravel
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Shape, Variant, ceil_div, core_each
-from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
+from dpprims.selector.expression import PREDICATES, REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
 from dpprims.selector.tensor import FLOATS
 
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
@@ -54,11 +54,12 @@ def precomputed(loop: Loop, shapes: dict[Expr, Shape], planner: Planner) -> Loop
 
 
 def repeated_along(loop: Loop, axes: Sequence[int]) -> list[Expr]:
-    """The outermost expressions of tensors that do not vary along `axes`."""
+    """The outermost float expressions of tensors that do not vary along `axes`."""
     repeated = {
         node
         for node in walk(loop.values)
-        if not any(tensor.strides[axis] for tensor in tensors_in([node]) for axis in axes)
+        if node.op not in PREDICATES
+        and not any(tensor.strides[axis] for tensor in tensors_in([node]) for axis in axes)
         and not any(each.op in REDUCTIONS for each in walk([node]))
     }
     return [node for node in frontier(loop.values, repeated) if tensors_in([node])]

@@ -58,21 +58,32 @@ jit_device_function = _dpex.device_func(error_model="numpy")
 
 
 def _simplify(library: Any) -> None:
-    """Inline and tidy, no more. The driver optimises anyway, and LLVM's full pipeline makes types that SPIR-V lacks."""
+    """Inline and tidy, no more. The driver optimises anyway, for its own hardware."""
     passes = llvm.ModulePassManager()
     passes.add_function_inlining_pass(1 << 30)
     for _ in range(2):
         passes.add_sroa_pass()
+        passes.add_instruction_combining_pass()  # dissolves tuples: llvm-spirv mistypes a pointer inside one
         passes.add_sccp_pass()
         passes.add_cfg_simplification_pass()
         passes.add_aggressive_dead_code_elimination_pass()
+    passes.add_lower_switch_pass()  # cases that share a block would give its phi two entries for one edge
     passes.add_global_dce_pass()
     passes.run(library.final_module)
+
+
+# Before version 1.4, SPIR-V chooses between vectors only by a vector of conditions.
+_SCALAR_SELECT = re.compile(r'^  %("?)(\S+?)"? = select i1 (\S+), (<(\d+) x .*)$', re.M)
+_VECTOR_SELECT = r"""  %"\2.one" = insertelement <\5 x i1> undef, i1 \3, i32 0
+  %"\2.all" = shufflevector <\5 x i1> %"\2.one", <\5 x i1> undef, <\5 x i32> zeroinitializer
+  %\1\2\1 = select <\5 x i1> %"\2.all", \4"""
 
 
 def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
     text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
     text = re.sub(r"(spir_kernel void @)\S+?\(", rf"\1{KERNEL_NAME}(", text)
+    text = _SCALAR_SELECT.sub(_VECTOR_SELECT, text)
+    text += "!opencl.ocl.version = !{!999999}\n!999999 = !{i32 2, i32 0}\n"  # makes built-ins SPIR-V instructions
     command = [
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
         "--spirv-max-version=1.2",

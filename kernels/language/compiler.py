@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,11 +21,10 @@ from dpprims.kernels.language import adapter, memory
 from dpprims.kernels.language.arguments import Signature, enter
 from dpprims.kernels.language.functions import DeviceFunction, InlineFunction, emitter
 from dpprims.kernels.language.memory import Pointer
-from dpprims.kernels.language.values import TYPES, Value, as_value, widened
+from dpprims.kernels.language.values import TYPES, Value, as_value
 from dpprims.kernels.language.views import View
 
 _SCALARS = {name: getattr(types, name.replace("bool", "boolean")) for name in TYPES}
-_POINTEES = {"i8": types.uint8, "i16": types.uint16} | {str(TYPES[name]): each for name, each in _SCALARS.items()}
 
 
 class Static(types.Type):  # type: ignore[misc]
@@ -41,18 +41,20 @@ class Static(types.Type):  # type: ignore[misc]
         return self.value
 
 
-class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: str, lanes: int) -> None:
-        self.llvm_type = widened(TYPES[dtype], lanes)
-        super().__init__(f"{dtype}x{lanes}")
+class Native(types.Type):  # type: ignore[misc]
+    """A vector or a pointer, which numba only passes along. (Its own pointer type forgets the address space.)"""
+
+    def __init__(self, llvm_type: ir.Type) -> None:
+        self.llvm_type = llvm_type
+        super().__init__(re.sub(r"\W+", "_", str(llvm_type)))
 
 
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, numba_type: Static | Vector) -> None:
+    def __init__(self, manager: Any, numba_type: Static | Native) -> None:
         super().__init__(manager, numba_type, getattr(numba_type, "llvm_type", TYPES["int32"]))
 
 
-for _manager, _type in itertools.product((adapter.data_models, default_manager), (Static, Vector)):
+for _manager, _type in itertools.product((adapter.data_models, default_manager), (Static, Native)):
     _manager.register(_type, _Model)
 
 
@@ -79,10 +81,10 @@ def _type_of(thing: Any) -> Any:
     match thing:
         case bool() | int() | float():
             return _type_of(as_value(thing))
-        case Value():
-            return _SCALARS[thing.dtype] if thing.lanes == 1 else Vector(thing.dtype, thing.lanes)
-        case Pointer():
-            return types.CPointer(_POINTEES[str(thing.ir.type.pointee)], thing.ir.type.addrspace or None)
+        case Value(lanes=1):
+            return _SCALARS[thing.dtype]
+        case Value() | Pointer():
+            return Native(thing.ir.type)
         case tuple():
             return types.BaseTuple.from_types([_type_of(item) for item in thing], type(thing))
     return _constant_type(thing)
@@ -102,7 +104,7 @@ class _Emitter:
                 return None
             case types.Literal():
                 return numba_type.literal_value
-            case types.CPointer():
+            case Native(llvm_type=ir.PointerType()):
                 return Pointer(value)
             case types.BaseTuple():
                 items = map(self.to_python, numba_type, cgutils.unpack_tuple(self.builder, value, len(numba_type)))
@@ -173,7 +175,7 @@ for _kind in (DeviceFunction, InlineFunction):
 def _parameter_type(kind: str, dtype: str) -> Any:
     if kind in ("number", "offset"):
         return _SCALARS[dtype]
-    return types.CPointer(_POINTEES[str(memory.STORED[dtype])], memory.LOCAL if kind == "local" else memory.GLOBAL)
+    return Native(memory.STORED[dtype].as_pointer(memory.LOCAL if kind == "local" else memory.GLOBAL))
 
 
 def compile_to_spirv(signature: Signature) -> bytes:

@@ -1,0 +1,1 @@
+"""dpprims beside its peers: `python -m benchmarks --help`."""

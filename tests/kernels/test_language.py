@@ -1,0 +1,98 @@
+"""The traps of the compiler and the driver."""
+
+import dpnp
+import numpy as np
+import pytest
+
+import dpprims as dp
+from dpprims.kernels.language import View, item_id, kernel, load, store
+from dpprims.runtime.executable import Executable
+from dpprims.runtime.stream import stream_of
+from dpprims.selector import Dispatch, Launch, Plan, Tensor
+from tests.support import python
+
+
+def launched(function, *more, dispatch=Dispatch(2, 3)):  # noqa: B008
+    y = dpnp.full(8, -1, dtype="int64")
+    launch = Launch("test", kernel(function), (Tensor(0, (8,), (1,), "int64"), *more), dispatch)
+    Executable(Plan((launch,)), stream_of(y.sycl_queue)).run({0: y.get_array().usm_data})
+    return y.asnumpy().tolist()
+
+
+def test_exactly_the_items_asked_for_run():
+    def number(y: View):
+        store(y, (item_id(),), item_id())
+
+    assert launched(number) == [0, 1, 2, 3, 4, 5, -1, -1]
+
+
+def test_a_division_by_zero_does_not_end_the_item():
+    def divide(y: View, zero: int):
+        store(y, (item_id(),), load(y, (7,)) // zero * 0 + 5)
+
+    assert launched(divide, 0)[:6] == [5] * 6
+
+
+def test_branches_on_an_index_build():
+    def branch(y: View, first: int, second: int):
+        if item_id() % 4 == 0:
+            store(y, (item_id(),), 7)
+        elif item_id() % 4 == 1:
+            for value in (first, second):
+                store(y, (item_id(),), load(y, (item_id(),)) + value)
+        elif item_id() % 4 == 2:
+            store(y, (item_id(),), 9)
+
+    assert launched(branch, 10, 20) == [7, 29, 9, -1, 7, 29, -1, -1]
+
+
+def test_an_argument_of_no_known_kind_is_refused():
+    with pytest.raises(TypeError, match=r"cannot take 0\.5"):
+        launched(lambda y, number: None, 0.5)
+
+
+def test_loading_the_compiler_leaves_dpnp_and_numba_as_they_were(tmp_path):
+    python(
+        """
+        import glob, sys, dpctl, dpnp, numba, numpy, dpprims as dp
+        find, x = glob.glob, dpnp.ones(3, dtype="float32")
+        dp.activation(x, "relu")
+        assert "numba_dpex" in sys.modules and glob.glob is find
+        assert not hasattr(dpnp, "erf") and not hasattr(dpctl, "tensor") and "dpctl.tensor" not in sys.modules
+        first = numba.njit(lambda x: x[0] * 2)
+        assert first(numpy.ones(2)) == 2
+        try:
+            first(x)
+        except numba.TypingError:
+            sys.exit(0)
+        sys.exit("a dpnp array was taken")
+        """,
+        DPPRIMS_CACHE_DIR=tmp_path,
+    )
+
+
+def test_a_cpu_with_sixteen_registers_of_eight_lanes():
+    done = python(
+        """
+        import dataclasses, dpprims as dp
+        from dpprims.runtime import devices, stream
+        stream.describe = lambda device: dataclasses.replace(devices.describe(device), lanes=8)
+        from tests.primitives import test_batch_norm, test_fully_connected
+        from tests.support import device, random
+        print(dp.explain("activation", device(random(1)), "relu").problem)
+        test_batch_norm.check((5, 19, 7, 9), "bfyx", "float16")
+        test_batch_norm.check((9, 19, 23, 29), "byxf")
+        test_fully_connected.check((37, 3, 5, 9), (43, 135), "byxf", packed=True)
+        test_fully_connected.check((3, 135), (43, 135))
+        """,
+        CL_CONFIG_CPU_TARGET_ARCH="core-avx2",
+    )
+    assert "of 8 lanes" in done.stdout
+
+
+def test_more_than_two_to_the_31_elements():
+    x = dpnp.zeros((1 << 31) + 70, dtype="bool")
+    x[-3] = True
+    dp.eltwise("eq", x, False, out=x)
+    np.testing.assert_array_equal(x[-5:].asnumpy(), [True, True, False, True, True])
+    assert bool(x[0]) and bool(x[1 << 30])

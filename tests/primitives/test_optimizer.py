@@ -1,0 +1,56 @@
+import dpnp
+import pytest
+import torch
+
+import dpprims as dp
+from tests.support import assert_close, device, exact, random
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.8, "weight_decay": 0.1, "nesterov": True}])
+def test_sgd_follows_pytorch(options):
+    hosts = random(3, 5, 4, 7), random(19)
+    leaves, params = exact(*hosts), {"layer": {"w": device(hosts[0], "byxf")}, "b": device(hosts[1], "stepped")}
+    theirs, ours = torch.optim.SGD(leaves, 0.1, **options), dp.SGD(0.1, **options)
+    for step in range(1, 5):
+        grads = [random(*host.shape, seed=step) for host in hosts]
+        theirs.param_groups[0]["lr"] = ours.lr = 0.1 / step
+        leaves[0].grad, leaves[1].grad = exact(*grads)
+        theirs.step()
+        ours.step(params, {"b": device(grads[1]), "layer": {"w": device(grads[0])}})
+    assert_close(params["layer"]["w"], leaves[0])
+    assert_close(params["b"], leaves[1])
+
+
+def test_state_belongs_to_the_memory_and_is_shared_with_fused_updates():
+    both, optimizer, ones = dpnp.zeros((2, 3), dtype="float32"), dp.SGD(1, 0.5), dpnp.ones((1, 3), dtype="float32")
+    optimizer.step([both[0], both[1]], [ones[0], 10 * ones[0]])
+    optimizer.step([both[1], both[0]], [None, ones[0]])
+    dp.scale_grad_weights(ones, ones, both[0], optimizer=optimizer)
+    assert_close(optimizer.state(both[0])["momentum"], [1.75] * 3)
+    assert_close(both, [[-4.25] * 3, [-10] * 3])
+    assert (optimizer.state(both[0])["step"], optimizer.state(both[1])["step"], optimizer.state(both)) == (3, 1, {})
+
+
+def test_a_new_array_never_inherits_the_state_of_a_dropped_one():
+    optimizer, ones = dp.SGD(1, 0.9), dpnp.ones(64, dtype="float32")
+    for _ in range(5):
+        parameter = dp.reorder(ones)
+        optimizer.step(parameter, ones)
+        assert_close(parameter, [0] * 64)
+
+
+def test_a_bad_step_changes_nothing():
+    first, second, optimizer = dpnp.ones(3, dtype="float32"), dpnp.ones(4, dtype="float32"), dp.SGD(1, 0.9)
+    for params, grads, error, message in [
+        ([first, second], [first, first], ValueError, r"grad must have shape \(4,\)"),
+        ([first, second], [first], ValueError, "must have the 2 items of params"),
+        ({"a": first}, {"b": first}, ValueError, "must have the keys of params"),
+        ([first, first], [first, first], ValueError, "is given twice"),
+        ([first, second.asnumpy()], [first, second], TypeError, "dpnp.asarray"),
+    ]:
+        with pytest.raises(error, match=message):
+            optimizer.step(params, grads)
+    optimizer.lr = float("nan")
+    with pytest.raises(ValueError, match="lr must be finite and at least 0, got nan"):
+        optimizer.step([first], [first])
+    assert (first.asnumpy().tolist(), optimizer.state(first)) == ([1] * 3, {})

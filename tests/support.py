@@ -1,0 +1,81 @@
+"""Arrays in every form, comparison with float64, and forcing that proves which variant ran."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import dpnp
+import numpy as np
+import torch
+
+import dpprims as dp
+from dpprims.selector.tensor import LAYOUTS
+
+torch.set_num_threads(1)
+TOLERANCE = {"float16": 1.5e-3, "float32": 4e-6, "float64": 1e-12}  # of each element, or of the typical one
+FORMS = ("bfyx", "byxf", "yxfb", "fyxb", "padded", "stepped", "reversed")
+
+
+def random(*shape, dtype="float32", seed=None):
+    """Seeded by the shape unless told otherwise, so give arrays of one shape different seeds."""
+    return np.asarray(np.random.default_rng([*shape, seed or 0]).standard_normal(shape), dtype=dtype)
+
+
+def device(host, form=None):
+    """`host` on the device: dense in a named layout, or as a view whose surroundings are NaN or 77."""
+    if host is None:
+        return None
+    host = np.asarray(host)
+    if form is None or host.ndim == 0:
+        return dpnp.asarray(host, order="C")
+    if form in LAYOUTS:
+        order = [axis for axis in LAYOUTS[form] if axis < host.ndim] + list(range(len(form), host.ndim))
+        return dpnp.asarray(np.ascontiguousarray(host.transpose(order))).transpose(np.argsort(order).tolist())
+    shape, index = {
+        "padded": ([n + 3 for n in host.shape], tuple(slice(1, n + 1) for n in host.shape)),
+        "stepped": ([2 * n for n in host.shape], (slice(1, None, 2),) * host.ndim),
+        "reversed": (host.shape, (slice(None, None, -1),) * host.ndim),
+    }[form]
+    whole = np.full(shape, np.nan if host.dtype.kind == "f" else 77, host.dtype)
+    whole[index] = host
+    return dpnp.asarray(whole)[index]
+
+
+def exact(*hosts):
+    """As float64 tensors that record gradients."""
+    tensors = [None if h is None else torch.tensor(np.asarray(h, "float64"), requires_grad=True) for h in hosts]
+    return tensors if len(tensors) > 1 else tensors[0]
+
+
+def assert_close(got, expected, dtype=None):
+    """Each element within the tolerance of `got`'s type, relative to itself plus the root mean square of all."""
+    expected = np.asarray(expected.detach() if isinstance(expected, torch.Tensor) else expected, "float64")
+    got, tolerance = got.asnumpy(), TOLERANCE[dtype or got.dtype.name]
+    assert got.shape == expected.shape
+    finite = expected[np.isfinite(expected)]
+    typical = np.sqrt(np.mean(finite**2)) if finite.size else 0
+    np.testing.assert_allclose(got.astype("float64"), expected, rtol=tolerance, atol=tolerance * typical)
+
+
+@contextlib.contextmanager
+def forced(variant, *primitives):
+    with contextlib.ExitStack() as stack:
+        for primitive in primitives:
+            stack.enter_context(dp.force_kernel(primitive, variant))
+        profile = stack.enter_context(dp.profile())
+        yield
+    for primitive in primitives:
+        kernels = {record.kernel for record in profile.records if record.primitive == primitive}
+        # cpu_split launches only other variants' kernels.
+        assert variant in kernels or (variant == "cpu_split" and "cpu_columns" in kernels), profile
+
+
+def python(code, check=True, **environment):
+    """Run `code` in a new interpreter. A value of None removes a variable."""
+    merged = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env=merged, capture_output=True, text=True, timeout=240, close_fds=False)
+    assert done.returncode == 0 or not check, done.stderr
+    return done

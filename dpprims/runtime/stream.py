@@ -30,6 +30,7 @@ class Stream:
         self.lock = threading.RLock()
         self._pending: deque[tuple[dpctl.SyclEvent, Any]] = deque()
         self._kernels: dict[Signature, Any] = {}
+        self._lends_core, self._last_was_wide = self.device.is_cpu, False
         self._building = threading.Lock()
 
     def kernel(self, signature: Signature) -> Any:
@@ -41,7 +42,17 @@ class Stream:
 
     def submit(self, kernel: Any, arguments: list[Any], global_size: list[int], local_size: list[int]) -> None:
         """After all earlier work on the queue, ours or dpnp's, and before all later. The caller holds `lock`."""
-        done = self.queue.submit_async(kernel, arguments, global_size, local_size, self.order.submitted_events)
+        earlier = self.order.submitted_events
+        if self._lends_core:
+            # The CPU driver keeps one core for the calling thread, which works only while it waits for a launch that
+            # is ready to run. So launches that want every core are never queued behind, or ahead of, another.
+            wide = global_size != local_size
+            if wide or self._last_was_wide:
+                for event in earlier:
+                    event.wait()
+                earlier = []
+            self._last_was_wide = wide
+        done = self.queue.submit_async(kernel, arguments, global_size, local_size, earlier)
         pending = self._pending
         pending.append((done, arguments))  # keeps the memory alive, for far less than dpctl's host task costs
         self.order.add_event_pair(done, done)

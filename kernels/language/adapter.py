@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 import types
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -13,7 +15,8 @@ import dpctl
 import dpnp
 import dpnp.tensor
 import llvmlite.binding as llvm
-import numba  # noqa: F401  (imported before the patches, which are for numba-dpex alone)
+import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 from dpprims.kernels.language.arguments import KERNEL_NAME
 
@@ -53,8 +56,19 @@ data_models = dpex_kernel_target.target_context.data_model_manager
 typing_context = dpex_kernel_target.typing_context
 spirv_intrinsic = intrinsic(target="spirv", prefer_literal=True)
 # Under Python's error model, a division by zero silently ends the work-item.
-jit_kernel = _dpex.kernel(error_model="numpy")
+_jit_kernel = _dpex.kernel(error_model="numpy")
 jit_device_function = _dpex.device_func(error_model="numpy")
+_attributes = ContextVar[str]("attributes")
+# Stops the CPU driver from also vectorising across work-items, which makes its build many times longer for nothing.
+_ALONE = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x float> undef, i32 0}"
+
+
+def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> bytes:
+    """SPIR-V for a kernel that takes one tuple, and whose work-groups have one item if `alone`."""
+    _attributes.set(_ALONE if alone else "")
+    with global_compiler_lock:
+        result = _jit_kernel(function).get_compile_result(numba.void(parameters))
+    return bytes(result.kernel_device_ir_module.kernel_bitcode)
 
 
 def _simplify(library: Any) -> None:
@@ -81,7 +95,7 @@ _VECTOR_SELECT = r"""  %"\2.one" = insertelement <\5 x i1> undef, i1 \3, i32 0
 
 def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
     text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
-    text = re.sub(r"(spir_kernel void @)\S+?\(", rf"\1{KERNEL_NAME}(", text)
+    text = re.sub(r"(spir_kernel void @)\S+?(\(.*) {$", rf"\1{KERNEL_NAME}\2 {_attributes.get()} {{", text, flags=re.M)
     text = _SCALAR_SELECT.sub(_VECTOR_SELECT, text)
     text += "!opencl.ocl.version = !{!999999}\n!999999 = !{i32 2, i32 0}\n"  # makes built-ins SPIR-V instructions
     command = [

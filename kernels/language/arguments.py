@@ -35,6 +35,7 @@ class Signature:
     kernel: Any
     structure: tuple[Any, ...]
     parameters: tuple[tuple[str, str], ...]  # the kind and type of each real argument after the table
+    alone: bool  # whether each work-group is one item
 
 
 class Arguments:
@@ -44,7 +45,8 @@ class Arguments:
         self.table: list[int] = []
         self.sources: list[Source] = []
         structure = tuple(map(self._describe, launch.arguments))
-        self.signature = Signature(launch.kernel, structure, tuple((each.kind, each.dtype) for each in self.sources))
+        parameters = tuple((each.kind, each.dtype) for each in self.sources)
+        self.signature = Signature(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
 
     def _describe(self, argument: Any) -> tuple[Any, ...]:
         match argument:

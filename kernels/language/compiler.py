@@ -11,7 +11,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import default_manager, models
 from numba.core.imputils import lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
@@ -185,6 +184,4 @@ def compile_to_spirv(signature: Signature) -> bytes:
         call_kernel(real)
 
     parameters = types.Tuple([_parameter_type(*each) for each in (("memory", "int64"), *signature.parameters)])
-    with global_compiler_lock:
-        result = adapter.jit_kernel(entry).get_compile_result(types.void(parameters))
-    return bytes(result.kernel_device_ir_module.kernel_bitcode)
+    return adapter.compile_kernel(entry, parameters, signature.alone)

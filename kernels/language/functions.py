@@ -47,8 +47,8 @@ class DeviceFunction(Function):
 
 
 class InlineFunction(Function):
-    def __call__(self, *args: Any) -> Any:
-        return self.source(*args)
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.source(*args, **options)
 
 
 def device_function(source: F) -> F:

@@ -27,12 +27,23 @@ class Pointer:
         return builder().bitcast(self.ir, widened(self.ir.type.pointee, lanes).as_pointer(self.ir.type.addrspace))
 
 
-def read(pointer: Pointer, dtype: str, lanes: int = 1, count: Value | None = None) -> Value:
-    """`lanes` adjacent elements. With `count` (CPU only), the rest are zeros and their memory is not touched."""
+class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
+
+
+def read(pointer: Pointer, dtype: str, lanes: int = 1, count: Value | None = None, ordered: bool = False) -> Value:
+    """`lanes` adjacent elements. With `count` (CPU only), the rest are zeros and their memory is not touched.
+
+    `ordered` loads keep their order. Left free, the driver's scheduler draws a tile's loads together and spills it.
+    """
     address = pointer.to_vector(lanes)
     vector = address.type.pointee
     if count is None:
         stored = builder().load(address, align=ITEM_SIZES[dtype])
+        if ordered:
+            stored.__class__ = _VolatileLoad
     else:
         name = _masked("load", address)
         stored = call(name, vector, address, I32(ITEM_SIZES[dtype]), first_lanes(count, lanes).ir, vector(None))

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpprims.kernels.language.functions import device_function, inline
+from dpprims.kernels.language.programs import run
 from dpprims.kernels.language.values import constant
-from dpprims.kernels.language.views import View, at, load, prefetch, store
-from dpprims.selector import Device, ceil_div, round_up
+from dpprims.kernels.language.views import View, at, load, prefetch, shifted, store
+from dpprims.selector import Device, Program, ceil_div, round_up
 from dpprims.selector.expression import fma, maximum, minimum
 
+LINE = 16  # floats in a cache line
 Sums = tuple[Any, ...]  # row after row
 
 
@@ -34,9 +36,11 @@ class Tile:
             # Two FMAs and two loads a cycle, four cycles an FMA, and a little for each load that is not shared.
             return max(height * vectors, height + vectors, 8) / 2 + (height + vectors) / 16
 
+        # Wider tiles get a small discount: they pass over A fewer times.
         widths = range(device.registers // 8, 0, -1)
-        vectors = min(widths, key=lambda v: ceil_div(columns, v * device.lanes) * cycles(tallest(v), v) / tallest(v))
-        heights = [height for height in (8, 6, 4, 2, 1) if height <= tallest(vectors)]
+        vectors = min(widths, key=lambda v: ceil_div(columns, v * device.lanes) * cycles(tallest(v), v) / tallest(v) * (1 - v / 50))
+        # Few heights, so that all batch sizes share few kernels.
+        heights = (tallest(vectors), 4, 1) if rows <= 32 else (tallest(vectors),)
         return cls(min(heights, key=lambda h: round_up(rows, h) / h * cycles(h, vectors)), vectors, device.lanes)
 
 
@@ -70,20 +74,49 @@ def rows_of(matrix: View, first: Any, end: Any, count: int) -> tuple[View, ...]:
 def _add_outer_product(tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, k: Any, width: Any) -> Sums:
     starts = range(0, tile.columns, tile.lanes)
     counts = [None if width is None else maximum(width - start, 0) for start in starts]
-    vectors = [load(b, (k, start), tile.lanes, count) for start, count in zip(starts, counts, strict=True)]
+    vectors = [load(b, (k, start), tile.lanes, count, ordered=True) for start, count in zip(starts, counts, strict=True)]
     previous = iter(sums)
-    return tuple(fma(value, v, next(previous)) for value in (load(row, (k,)) for row in rows) for v in vectors)
+    return tuple(fma(value, v, next(previous)) for value in (load(row, (k,), ordered=True) for row in rows) for v in vectors)
 
 
 @device_function
 def multiply(
     tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, depth: int, width: int | None, ahead: View, pace: int
 ) -> Sums:
-    """Add `rows` times `b[:depth]`, while fetching every `pace`th element of the flat view `ahead`.
+    """Add `rows` times `b[:depth]`, while fetching the flat view `ahead`, `pace` elements a step.
 
     `b` has whole vectors if `width` is None, and else `width` adjacent columns.
     """
     for k in range(depth):
-        sums = _add_outer_product(tile, sums, rows, b, k, width)
         prefetch(ahead, (k * pace,))
+        prefetch(ahead, (k * pace + LINE,))
+        sums = _add_outer_product(tile, sums, rows, b, k, width)
     return sums
+
+
+@inline
+def _fetch_row(tile: Tile, operands: Any) -> None:
+    for operand in operands:
+        if isinstance(operand, View) and operand.kind.strides == (None, 1):
+            for column in range(0, tile.columns, LINE):
+                prefetch(operand, (0, column), level=1)
+
+
+@device_function
+def fetch_results(tile: Tile, operands: Any, rows: int) -> None:
+    """Start to fetch what `finish_tile` will touch, so that it arrives while the tile is multiplied."""
+    for row in range(rows):
+        _fetch_row(tile, shifted(operands, (row,)))
+
+
+@device_function
+def finish_tile(tile: Tile, epilogue: Program, operands: Any, sums: View, rows: int, columns: int) -> None:
+    """Give the epilogue each stored sum. The first two axes of `operands` start at the tile's corner."""
+    if columns >= tile.columns:
+        for row in range(rows):
+            for column in range(0, tile.columns, tile.lanes):
+                run(epilogue, operands, (row, column), (load(sums, (row, column), tile.lanes),), tile.lanes)
+    else:
+        for row in range(rows):
+            for column in range(0, columns, tile.lanes):
+                run(epilogue, operands, (row, column), (load(sums, (row, column), tile.lanes),), tile.lanes, columns - column)

@@ -81,16 +81,16 @@ def flipped(view: View) -> View:
 
 
 @inline
-def load(view: View, index: Index = (), lanes: int = 1, count: Any = None) -> Any:
+def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, ordered: bool = False) -> Any:
     """One element, or a vector of them. Given `count` (1 or more), only that many lanes are read and meaningful."""
     first, dtype = view.address(index), view.kind.dtype
     step = view.kind.strides[-1] if lanes > 1 else 0
     if dtype == POSITION:
         return first if step == 0 else first + lane_numbers(lanes, "int64") * view.steps[-1]
     if step == 0:
-        return memory.read(first, dtype)
+        return memory.read(first, dtype, ordered=ordered)
     if step == 1:
-        return memory.read(first, dtype, lanes, count)
+        return memory.read(first, dtype, lanes, count, ordered)
     return vector_of([memory.read(pointer, dtype) for pointer in _lane_addresses(view, first, lanes, count)])
 
 

@@ -51,8 +51,8 @@ def multiply_rows(c: Constants, a: View, b: View, operands: Any, blocks: Index) 
         for row in range(0, height, tile.rows):
             rows, sums = rows_of(at(a, index[:-1]), row, height, tile.rows), zero_sums(tile)
             for k in range(0, whole, tile.lanes):
-                sums = _add_products(tile, sums, rows, columns, k)
                 _fetch(following, k)
+                sums = _add_products(tile, sums, rows, columns, k)
             if whole < depth:
                 sums = _add_products(tile, sums, rows, columns, whole, depth - whole)
             _finish(c, sums, at(operands, index[:-1]), row, height, column, width - column)

@@ -12,22 +12,19 @@ from dpprims.kernels.language import (
     inline,
     item_id,
     kernel,
-    load,
-    run,
     share,
     shifted,
     size_of,
     unravel,
 )
-from dpprims.kernels.language.tile import Tile, load_sums, multiply, rows_of, store_sums, zero_sums
+from dpprims.kernels.language.tile import LINE, Tile, fetch_results, finish_tile, load_sums, multiply, rows_of, store_sums, zero_sums
 from dpprims.kernels.matmul import panels
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, facing_result, has_unit_stride, is_row_major_float32, matrix, sizes
-from dpprims.selector import ON_CPU, Constants, Dispatch, Params, Planner, Product, Variant, ceil_div, core_each, round_up
-from dpprims.selector.tensor import ITEM_SIZES
+from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Variant, ceil_div, core_each, round_up
 
 # Where a tile finds B.
 PACKED, COPIED, IN_PLACE = range(3)
-MAX_ROWS = 1536  # of a block, which bounds the scratch for its unfinished sums
+MAX_TILES = 256  # down a block, which bounds the scratch for its unfinished sums
 
 
 @inline
@@ -55,49 +52,48 @@ def _following(c: Constants, block: View, depth: int, columns: int) -> View:
     return carved(block, (Value.apply("quotient", columns - 1, c.tile.columns), depth), 1)
 
 
-@device_function
-def finish_tile(c: Constants, operands: Any, sums: View, top: int, rows: int, left: int, columns: int) -> None:
-    for row in range(rows):
-        line = at(operands, (top + row,))
-        for column in range(0, columns, c.tile.lanes):
-            given = (load(sums, (row, column), c.tile.lanes),)
-            run(c.epilogue, line, (left + column,), given, c.tile.lanes, columns - column)
-
-
 @kernel
 def multiply_blocks(
-    c: Constants, a: View, b: View, operands: Any, blocks: Index, width: int, step: int, pace: int, scratch: Any
+    c: Constants, a: View, b: View, operands: Any, width: int, strips: int, step: int, pace: int, scratch: Any
 ) -> None:
-    tile = c.tile
-    height, full_depth = a.shape[-2], a.shape[-1]
-    tiles_down, tiles_across = (height + tile.rows - 1) // tile.rows, (width + tile.columns - 1) // tile.columns
-    unfinished, copied = at(scratch, (item_id(),))
+    """The columns are cut into `strips`. Taken strip by strip and row by row, the tiles are shared out evenly."""
+    tile, batch, height = c.tile, a.shape[:-2], a.shape[-2]
+    down, across = (height + tile.rows - 1) // tile.rows, (width + tile.columns - 1) // tile.columns
+    first, last = share(size_of(batch) * across * down)
+    for number in range(first // (across * down) * strips, ((last - 1) // (across * down) + 1) * strips):
+        matrix, strip = number // strips, number % strips
+        panel = across * strip // strips
+        panels_here = across * (strip + 1) // strips - panel
+        before = (matrix * across + panel) * down
+        top, bottom = max((first - before) // panels_here, 0), min((last - before) // panels_here, down)
+        index, columns = unravel(matrix, batch), min(panels_here * tile.columns, width - panel * tile.columns)
+        for row in range(top * tile.rows, bottom * tile.rows, MAX_TILES * tile.rows):
+            end = min(row + MAX_TILES * tile.rows, bottom * tile.rows, height)
+            block = row, end, panel, columns
+            _multiply_block(c, at(a, index), at(b, index), at(operands, index), block, step, pace, at(scratch, (item_id(),)))
+
+
+@device_function
+def _multiply_block(c: Constants, a: View, b: View, operands: Any, place: Index, step: int, pace: int, scratch: Any) -> None:
+    tile, (top, bottom, panel, columns), (unfinished, copied) = c.tile, place, scratch
+    full_depth, left = a.shape[1], panel * tile.columns
     spacing = tile.rows * tile.columns if full_depth > step else 0
-    first, last = share(size_of(blocks))
-    for number in range(first, last):
-        index = unravel(number, blocks)
-        top = tiles_down * index[-2] // blocks[-2] * tile.rows
-        bottom = min(tiles_down * (index[-2] + 1) // blocks[-2] * tile.rows, height)
-        panel = tiles_across * index[-1] // blocks[-1]
-        left = panel * tile.columns
-        columns = min(tiles_across * (index[-1] + 1) // blocks[-1] * tile.columns, width) - left
-        my_a, my_b, mine = at(a, index[:-2]), at(b, index[:-2]), at(operands, index[:-2])
-        for k in range(0, max(full_depth, 1), step):
-            depth = min(step, full_depth - k)
-            block = _block_of_b(c, my_b, copied, k, depth, panel, columns)
-            ahead, place = _following(c, block, depth, columns), 0
-            for row in range(top, bottom, tile.rows):
-                rows = rows_of(shifted(my_a, (0, k)), row, bottom, tile.rows)
-                for column in range(0, columns, tile.columns):
-                    kept = carved(unfinished, (place,), tile.rows, tile.columns)
-                    sums = load_sums(tile, kept) if k else zero_sums(tile)
-                    my_panel = at(block, (column // tile.columns,))
-                    sums = multiply(tile, sums, rows, my_panel, depth, _width(c, columns - column), ahead, pace)
-                    store_sums(tile, kept, sums)
-                    if k + step >= full_depth:
-                        count = min(tile.columns, columns - column)
-                        finish_tile(c, mine, kept, row, min(tile.rows, bottom - row), left + column, count)
-                    ahead, place = shifted(ahead, (depth * pace,)), place + spacing
+    for k in range(0, max(full_depth, 1), step):
+        depth, is_last = min(step, full_depth - k), k + step >= full_depth
+        block = _block_of_b(c, b, copied, k, depth, panel, columns)
+        following, done = _following(c, block, depth, columns), 0
+        for row in range(top, bottom, tile.rows):
+            rows, count = rows_of(shifted(a, (0, k)), row, bottom, tile.rows), min(tile.rows, bottom - row)
+            for column in range(0, columns, tile.columns):
+                kept, results = carved(unfinished, (done * spacing,), tile.rows, tile.columns), shifted(operands, (row, left + column))
+                if is_last:
+                    fetch_results(tile, results, count)
+                sums = load_sums(tile, kept) if k else zero_sums(tile)
+                ahead, width = shifted(following, (done * depth * pace,)), _width(c, columns - column)
+                store_sums(tile, kept, multiply(tile, sums, rows, at(block, (column // tile.columns,)), depth, width, ahead, pace))
+                if is_last:
+                    finish_tile(tile, c.epilogue, results, kept, count, columns - column)
+                done += 1
 
 
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
@@ -124,28 +120,20 @@ def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None
     step = round_up(ceil_div(max(depth, 1), ceil_div(max(depth, 1), depth_step or step)), tile.lanes)
     most_panels = 1 if source == PACKED and depth > step else max(room // (step * tile.columns), 1)
 
-    cores = core_each(device, device.compute_units, product.size // 16 + product.nbytes).groups
-    blocks = (*batch, *_cut(size_of(batch), down, across, ceil_div(height, MAX_ROWS), ceil_div(across, most_panels), cores))
-    block_rows, block_panels = ceil_div(down, blocks[-2]), ceil_div(across, blocks[-1])
-    workers = min(cores, size_of(blocks))
+    dispatch = core_each(device, size_of(batch) * down * across, product.size // 16 + product.nbytes)
+    strips = ceil_div(across, most_panels)
+    if source != PACKED and down < across:  # or else two cores would fetch the same part of B
+        strips = min(round_up(strips, dispatch.groups), across)
+    block_rows, block_panels = min(down, MAX_TILES), ceil_div(across, strips)
+    workers = max(dispatch.groups, 2)  # an axis of size 1 has no stride, which would make this another kernel
     scratch = (
         planner.scratch((workers, (block_rows * block_panels if depth > step else 1) * tile.rows * tile.columns)),
-        planner.scratch((workers, block_panels, step, tile.columns) if source == COPIED else (workers, 1)),
+        planner.scratch((workers, max(block_panels, 2), step, tile.columns) if source == COPIED else (1, 1)),
     )
-    pace = min(ceil_div(tile.columns, block_rows), 64 // ITEM_SIZES[b.dtype]) if source == PACKED else 0
+    pace = min(ceil_div(tile.columns, block_rows), 2 * LINE) if source == PACKED else 0
     constants = Constants(tile=tile, source=source, epilogue=epilogue.program)
-    dispatch = Dispatch(workers)
-    planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, blocks, width, step, pace, scratch)
+    planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, width, strips, step, pace, scratch)
     epilogue.finish()
-
-
-def _cut(batch: int, down: int, across: int, least_down: int, least_across: int, cores: int) -> tuple[int, int]:
-    """How many blocks to make down and across, so that the cores get equal shares. Cuts across share nothing of B."""
-    if batch % cores == 0 or batch > 8 * cores:
-        return least_down, least_across
-    if across >= 0.95 * round_up(across, cores) and (least_across > 1 or down < 4 * across * cores) or down < cores:
-        return least_down, min(round_up(least_across, cores), across)
-    return min(round_up(least_down, cores), down), least_across
 
 
 VARIANT = Variant("cpu_tile", ON_CPU, plan, tunables={"depth_step": (128, 256, 512)})

@@ -56,12 +56,16 @@ def scale_grad_weights(shape: Shape, layout: str) -> Case:
         bias.sub_(bias_velocity.mul_(0.9).add_(dy.sum((0, 2, 3))), alpha=1e-3)
         return scale, bias
 
-    return Case(label(shape, layout), ours, eager_and_compiled(theirs, tdy, tx, tscale, tbias, *velocities), 2 * x.nbytes)
+    return Case(
+        label(shape, layout), ours, eager_and_compiled(theirs, tdy, tx, tscale, tbias, *velocities), 2 * x.nbytes
+    )
 
 
 def scale(shape: Shape, layout: str) -> Case:
     (x, tx), (factor, tfactor), (bias, tbias) = pair(*shape, layout=layout), pair(shape[1]), pair(shape[1])
-    peers = eager_and_compiled(lambda x, s, b: torch.addcmul(b, x, s).relu_(), tx, tfactor[:, None, None], tbias[:, None, None])
+    peers = eager_and_compiled(
+        lambda x, s, b: torch.addcmul(b, x, s).relu_(), tx, tfactor[:, None, None], tbias[:, None, None]
+    )
     return Case(label(shape, layout), lambda: dp.scale(x, factor, bias, activation="relu"), peers, 2 * x.nbytes)
 
 
@@ -75,7 +79,10 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "elu": (F.elu, lambda dy, x: _aten.elu_backward(dy, 1, 1, 1, False, x)),
     "softplus": (F.softplus, lambda dy, x: _aten.softplus_backward(dy, x, 1, 20)),
     "gelu": (F.gelu, _aten.gelu_backward),
-    "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), lambda dy, x: _aten.gelu_backward(dy, x, approximate="tanh")),
+    "gelu_tanh": (
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda dy, x: _aten.gelu_backward(dy, x, approximate="tanh"),
+    ),
     "silu": (F.silu, _aten.silu_backward),
     "mish": (F.mish, _aten.mish_backward),
     "hardswish": (F.hardswish, _aten.hardswish_backward),
@@ -90,7 +97,9 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 def activations() -> Iterator[Case]:
     large = [shape for shape in MAPS if math.prod(shape) >= 4 << 20] + [(11, 67, 83, 71)]
-    for (name, (forward, backward)), shape, layout in zip(ACTIVATIONS.items(), itertools.cycle(large), itertools.cycle(LAYOUTS)):
+    for (name, (forward, backward)), shape, layout in zip(
+        ACTIVATIONS.items(), itertools.cycle(large), itertools.cycle(LAYOUTS)
+    ):
         (x, tx), (dy, tdy) = pair(*shape, layout=layout, positive=name in ("log", "sqrt")), pair(*shape, layout=layout)
         ours = functools.partial(dp.activation, x, name)
         yield Case(label(shape, layout, name), ours, eager_and_compiled(forward, tx), 2 * x.nbytes)

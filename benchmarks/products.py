@@ -17,7 +17,9 @@ LAYERS = [
 ]  # fmt: skip
 
 
-def _case(layer: tuple[int, int, int], name: str, ours: Callable[[], object], peers: dict[str, Callable[[], object]]) -> Case:
+def _case(
+    layer: tuple[int, int, int], name: str, ours: Callable[[], object], peers: dict[str, Callable[[], object]]
+) -> Case:
     batch, inputs, outputs = layer
     nbytes = 4 * (batch * inputs + inputs * outputs + batch * outputs)
     return Case(label(layer, name), ours, peers, nbytes, 2 * batch * inputs * outputs)
@@ -47,5 +49,9 @@ def unpacked(batch: int, inputs: int, outputs: int) -> Iterator[Case]:
 
 SUITES = [
     Suite("fully_connected, packed", lambda: itertools.starmap(packed, LAYERS)),
-    Suite("fully_connected, unpacked, and its gradients", lambda: (c for layer in LAYERS for c in unpacked(*layer)), PYTORCH),
+    Suite(
+        "fully_connected, unpacked, and its gradients",
+        lambda: (c for layer in LAYERS for c in unpacked(*layer)),
+        PYTORCH,
+    ),
 ]

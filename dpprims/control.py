@@ -54,7 +54,9 @@ class Explanation:
     def __repr__(self) -> str:
         width = max(map(len, self.reasons))
         lines = [f"{'*' if name == self.chosen else ' '} {name:{width}}  {why}" for name, why in self.reasons.items()]
-        launches = [f"launches {each.kernel.__name__} of {each.variant}, {each.dispatch}" for each in self.plan.launches]
+        launches = [
+            f"launches {each.kernel.__name__} of {each.variant}, {each.dispatch}" for each in self.plan.launches
+        ]
         return "\n".join([self.problem, *lines, *self.plan.notes, *launches])
 
 
@@ -100,7 +102,9 @@ class Profile:
             rows.setdefault((record.primitive, record.kernel), []).append(record.seconds)
         lines = [f"{'primitive':30} {'kernel':16} {'launches':>8} {'total ms':>10} {'mean us':>10}"]
         for (primitive, kernel), times in sorted(rows.items(), key=lambda row: -sum(row[1])):
-            lines.append(f"{primitive:30} {kernel:16} {len(times):8} {1e3 * sum(times):10.3f} {1e6 * sum(times) / len(times):10.1f}")
+            lines.append(
+                f"{primitive:30} {kernel:16} {len(times):8} {1e3 * sum(times):10.3f} {1e6 * sum(times) / len(times):10.1f}"
+            )
         return "\n".join(lines)
 
 

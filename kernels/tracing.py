@@ -41,7 +41,9 @@ _BY_NAME: dict[str, Callable[..., Any]] = {name: operation(name) for name in _SA
     "isfinite": lambda x: abs(x) < math.inf,
 }
 _SYMBOLIC: dict[Any, Callable[..., Any]] = {
-    **{getattr(module, name): each for module in (math, np) for name, each in _BY_NAME.items() if hasattr(module, name)},
+    **{
+        getattr(module, name): each for module in (math, np) for name, each in _BY_NAME.items() if hasattr(module, name)
+    },
     max: lambda *args: functools.reduce(maximum, args[0] if len(args) == 1 else args),
     min: lambda *args: functools.reduce(minimum, args[0] if len(args) == 1 else args),
     float: lambda x: x.to("real"),
@@ -74,7 +76,9 @@ class _Globals(dict[str, Any]):
     """A function's globals and the built-ins, translated as they are looked up."""
 
     def __init__(self, real: dict[str, Any]) -> None:
-        super().__init__(__builtins__={"__import__": lambda *args: _Module(__import__(*args))}, __name__=real.get("__name__"))
+        super().__init__(
+            __builtins__={"__import__": lambda *args: _Module(__import__(*args))}, __name__=real.get("__name__")
+        )
         self._real = real
 
     def __missing__(self, name: str) -> Any:

@@ -23,7 +23,7 @@ class ParamsKey:
     input_layouts: frozenset[str] | None = None
     output_layouts: frozenset[str] | None = None
     weights_layouts: frozenset[str] | None = None
-    features: Feature = ~Feature.NONE  # noqa: RUF009
+    features: Feature = ~Feature.NONE
     requires: Capability = Capability.NONE
 
     def mismatches(self, params: Params, device: Device) -> Iterator[str]:

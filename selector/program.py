@@ -28,7 +28,9 @@ class Operands:
         self.real = real
         self._numbers: dict[Tensor | Number, int] = {}
 
-    def program(self, stores: Iterable[Store] = (), results: Sequence[Expr] = (), given: Sequence[Expr] = ()) -> Program:
+    def program(
+        self, stores: Iterable[Store] = (), results: Sequence[Expr] = (), given: Sequence[Expr] = ()
+    ) -> Program:
         """Code that writes `stores` and returns `results`, when the kernel supplies the values of `given`."""
         stores = tuple(stores)
         targets = [self._number(target) for target, _ in stores]

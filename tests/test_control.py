@@ -22,10 +22,17 @@ def test_every_primitive_has_a_reference(name):
 def test_explain_runs_nothing_and_gives_each_variants_fate():
     x, weights, optimizer = device(random(50, 3, 4, 5), "byxf"), dpnp.ones((70, 60), dtype="float32"), dp.SGD(1, 0.9)
     with dp.profile() as profile:
-        explanation = dp.explain(dp.fully_connected_grad_weights, device(random(50, 70)), x, weights, optimizer=optimizer)
+        explanation = dp.explain(
+            dp.fully_connected_grad_weights, device(random(50, 70)), x, weights, optimizer=optimizer
+        )
     assert (explanation.chosen, profile.records, optimizer.state(weights)) == ("cpu_tile", [], {})
     assert (weights.asnumpy() == 1).all()
-    for text in ("* cpu_tile", "cpu_dot    needs the second matrix", "ref        suitable at priority 100", "reorders a"):
+    for text in (
+        "* cpu_tile",
+        "cpu_dot    needs the second matrix",
+        "ref        suitable at priority 100",
+        "reorders a",
+    ):
         assert text in str(explanation)
 
 
@@ -86,7 +93,9 @@ def test_autotune_rejects_a_variant_that_is_wrong(tmp_path, monkeypatch):
 
     monkeypatch.setenv("DPPRIMS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(PRIMITIVES["activation"], "variants", list(PRIMITIVES["activation"].variants))
-    dp.register_variant("activation", replace(cpu_vector.VARIANT, name="wrong", plan=negated, priority=BEST, tunables={}))
+    dp.register_variant(
+        "activation", replace(cpu_vector.VARIANT, name="wrong", plan=negated, priority=BEST, tunables={})
+    )
     x = random(1237)
     assert dp.explain("activation", device(x), "abs").chosen == "wrong"
     with dp.autotune():

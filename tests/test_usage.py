@@ -57,5 +57,9 @@ def test_the_devices_command(monkeypatch):
 
 def test_every_package_is_in_the_wheel():
     listed = set(re.findall(r'^    "(dpprims[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.M))
-    folders = [init.parent.relative_to(ROOT) for top in ("dpprims", "kernels", "selector") for init in (ROOT / top).rglob("__init__.py")]
+    folders = [
+        init.parent.relative_to(ROOT)
+        for top in ("dpprims", "kernels", "selector")
+        for init in (ROOT / top).rglob("__init__.py")
+    ]
     assert listed == {"dpprims." * (folder.parts[0] != "dpprims") + ".".join(folder.parts) for folder in folders}

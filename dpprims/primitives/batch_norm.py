@@ -26,11 +26,15 @@ def _per_feature(name: str, operand: Description, x: Tensor) -> Expr:
 
 
 def _affine(x: Tensor, gamma: Description, beta: Description) -> Affine:
-    return Affine(*(None if each is None else _per_feature(name, each, x) for name, each in (("gamma", gamma), ("beta", beta))))
+    return Affine(
+        *(None if each is None else _per_feature(name, each, x) for name, each in (("gamma", gamma), ("beta", beta)))
+    )
 
 
 def _statistic(call: Call, x: Tensor, like: Description = None) -> Tensor:
-    result = call.result_like(like) if isinstance(like, Tensor) else call.result(x.shape[1:2], checks.statistics_type(x))
+    result = (
+        call.result_like(like) if isinstance(like, Tensor) else call.result(x.shape[1:2], checks.statistics_type(x))
+    )
     return checks.along("result", result, x)
 
 
@@ -72,7 +76,9 @@ def batch_norm(
 ) -> Array:
     """activation((x - mean) / sqrt(var + eps) * gamma + beta), with one value of each a feature."""
     formula, a, b = optional("batch_norm", activation)
-    return apply(_batch_norm, (x, mean, var, gamma, beta, checks.number("batch_norm", "eps", eps), a, b), (formula,), out)
+    return apply(
+        _batch_norm, (x, mean, var, gamma, beta, checks.number("batch_norm", "eps", eps), a, b), (formula,), out
+    )
 
 
 @primitive(reduction.VARIANTS)
@@ -124,7 +130,9 @@ def batch_norm_train(
     name = "batch_norm_train"
     formula, a, b = optional(name, activation)
     numbers = checks.number(name, "eps", eps), checks.number(name, "momentum", momentum, high=1)
-    return BatchNormResult(*apply(_batch_norm_train, (x, gamma, beta, running_mean, running_var, *numbers, a, b), (formula,)))
+    return BatchNormResult(
+        *apply(_batch_norm_train, (x, gamma, beta, running_mean, running_var, *numbers, a, b), (formula,))
+    )
 
 
 @primitive(reduction.VARIANTS)
@@ -145,13 +153,21 @@ def _batch_norm_grad(
     dy = checks.shaped("dy", dy, x.shape, x)
     call.features |= Feature.GRADIENT
     axes, count = _batch_axes(x)
-    centred, inverse, affine = lift(x) - _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x), _affine(x, gamma, beta)
+    centred, inverse, affine = (
+        lift(x) - _per_feature("mean", mean, x),
+        _per_feature("inv_std", inv_std, x),
+        _affine(x, gamma, beta),
+    )
     g = Fused(call, x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
     dbeta, dgamma = total(g), total(g * centred) * inverse
     gain = affine.gain(inverse)
     share = gain * fixed(-1 / max(count, 1))
     dx = fma(g, gain, fma(centred, share * inverse * dgamma, share * dbeta))
-    stores = (call.result_like(dy, x.dtype), dx), (_statistic(call, x, gamma), dgamma), (_statistic(call, x, beta), dbeta)
+    stores = (
+        (call.result_like(dy, x.dtype), dx),
+        (_statistic(call, x, gamma), dgamma),
+        (_statistic(call, x, beta), dbeta),
+    )
     return Loop(x.shape, stores, axes)
 
 

@@ -53,7 +53,9 @@ def _eltwise(
     if dtype == "bool" and mode in ("sub", "pow", "mod"):
         raise TypeError(f"{mode} needs numbers, got only bool")
     compute = "bool" if mode in ("and", "or") else "real" if dtype in FLOATS else dtype
-    value = functools.reduce(operation("fmod" if mode == "mod" else mode), (lift(each).to(compute) for each in operands))
+    value = functools.reduce(
+        operation("fmod" if mode == "mod" else mode), (lift(each).to(compute) for each in operands)
+    )
     order = next((tensor.order for tensor in arrays if tensor.shape == shape), None)
     y = call.result(shape, dtype if mode in ARITHMETIC else "bool", order)
     if activation and y.dtype not in FLOATS:

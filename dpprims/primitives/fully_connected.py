@@ -126,7 +126,13 @@ def fully_connected_grad_input(
 
 @primitive(matmul.VARIANTS)
 def _fully_connected_grad_weights(
-    call: Call, dy: Description, x: Description, weights: Description, bias: Description, *state: Description, rule: Rule | None
+    call: Call,
+    dy: Description,
+    x: Description,
+    weights: Description,
+    bias: Description,
+    *state: Description,
+    rule: Rule | None,
 ) -> Product:
     x = checks.floats("x", x, min_rank=2)
     weights = checks.floats("weights", weights, x, min_rank=2)

@@ -43,21 +43,30 @@ def resolve(caller: str, function: ActivationLike, a: Any = None, b: Any = None)
         return _PLAIN[function]
     grad = None
     if isinstance(function, Activation):
-        function, grad, a, b = function.function, function.grad, function.a if a is None else a, function.b if b is None else b
+        function, grad, a, b = (
+            function.function,
+            function.grad,
+            function.a if a is None else a,
+            function.b if b is None else b,
+        )
     given = [float(each) if isinstance(each, numbers.Real) else each for each in (a, b)]
     if callable(function):
         if a is None and b is not None:
             raise ValueError(f"{caller}: the activation has a b but no a")
         return _traced(caller, function, grad, sum(each is not None for each in given)), *given  # type: ignore[return-value]
     if not isinstance(function, str):
-        raise TypeError(f"{caller}: an activation is a name, an Activation or a function, got {type(function).__name__}")
+        raise TypeError(
+            f"{caller}: an activation is a name, an Activation or a function, got {type(function).__name__}"
+        )
     if function not in FORMULAS:
         raise ValueError(f"{caller}: there is no activation {function!r}: choose from {', '.join(FORMULAS)}")
     formula = FORMULAS[function]
     if grad is not None:
         raise ValueError(f"{caller}: {function} has a gradient of its own, and takes no grad=")
     if any(each is not None for each in given[len(formula.defaults) :]):
-        raise ValueError(f"{caller}: {function} takes {'only the parameter a' if formula.defaults else 'no parameters'}")
+        raise ValueError(
+            f"{caller}: {function} takes {'only the parameter a' if formula.defaults else 'no parameters'}"
+        )
     if function == "clamp" and a is None and b is None:
         raise ValueError(f"{caller}: clamp needs a lower bound a, an upper bound b, or both")
     for number, default in enumerate(formula.defaults):

@@ -57,7 +57,9 @@ class Optimizer:
         if isinstance(params, Mapping):
             if not isinstance(grads, Mapping) or params.keys() != grads.keys():
                 got = list(grads) if isinstance(grads, Mapping) else type(grads).__name__
-                raise ValueError(f"{type(self).__name__}: grads must have the keys of {path}, {list(params)}, got {got}")
+                raise ValueError(
+                    f"{type(self).__name__}: grads must have the keys of {path}, {list(params)}, got {got}"
+                )
             keys: Any = params
         elif isinstance(params, list | tuple):
             if not isinstance(grads, list | tuple) or len(params) != len(grads):
@@ -72,7 +74,9 @@ class Optimizer:
 
     def _identity(self, parameter: Any) -> tuple[Any, ...]:
         if isinstance(parameter, Packed):
-            raise TypeError(f"{type(self).__name__}: packed weights are a snapshot for inference, and cannot be trained")
+            raise TypeError(
+                f"{type(self).__name__}: packed weights are a snapshot for inference, and cannot be trained"
+            )
         if not isinstance(parameter, Array):
             raise TypeError(f"{type(self).__name__}: {not_an_array('a parameter', type(parameter))}")
         view = parameter.get_array()

@@ -111,7 +111,9 @@ class Prepared:
                 found = True
         return found
 
-    def run(self, executable: Executable, operands: tuple[Any, ...], values: Values, observer: Observer | None = None) -> Any:
+    def run(
+        self, executable: Executable, operands: tuple[Any, ...], values: Values, observer: Observer | None = None
+    ) -> Any:
         """One result, a tuple of several, or None."""
         arrays: dict[int | None, Array | None] = {None: None, len(operands) - 1: operands[-1]}
         for allocation in self._allocations:

@@ -33,7 +33,9 @@ def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     top, losses = largest(logits), call.slots.new(labels.shape, checks.statistics_type(logits))
     loss = log(total(exp(lift(logits) - top))) + (top - total(where(is_label, logits, 0.0)))
     mean = total(losses) * fixed(1 / labels.size if labels.size else math.nan)
-    call.then(Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS)
+    call.then(
+        Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS
+    )
     return Loop(logits.shape, ((losses, loss),), (CLASSES,))
 
 

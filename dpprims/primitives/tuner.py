@@ -26,7 +26,9 @@ def fastest(prepared: Prepared, operands: tuple[Any, ...]) -> Choice:
     for choice in candidates:
         results, seconds = _trial(prepared, choice, operands, HOPELESS * best_seconds)
         agrees = all(map(_agree, results, expected))
-        log.info("timed %s %s: %.1f us%s", choice.variant.name, choice.tuning, 1e6 * seconds, "" if agrees else ", wrong")
+        log.info(
+            "timed %s %s: %.1f us%s", choice.variant.name, choice.tuning, 1e6 * seconds, "" if agrees else ", wrong"
+        )
         if agrees and seconds < 0.97 * best_seconds:  # a tie within the noise goes to the higher priority
             best, best_seconds = choice, seconds
     return best
@@ -39,7 +41,10 @@ def _trial(prepared: Prepared, choice: Choice, operands: tuple[Any, ...], patien
     values: dict[int, Any] = {}
     look(operands, values)
     returned = prepared.run(executable, operands, values)
-    arrays = [*(returned if isinstance(returned, tuple) else [returned]), *(operands[slot] for slot in prepared.written)]
+    arrays = [
+        *(returned if isinstance(returned, tuple) else [returned]),
+        *(operands[slot] for slot in prepared.written),
+    ]
     results, seconds = [array.asnumpy() for array in arrays if array is not None], math.inf
     for _ in range(ROUNDS if patience else 0):
         start = time.perf_counter()
@@ -65,5 +70,7 @@ def _agree(got: np.ndarray[Any, Any], expected: np.ndarray[Any, Any]) -> bool:
     if got.dtype.kind != "f":
         return bool(np.array_equal(got, expected))
     finite = np.isfinite(expected)
-    error, size = (np.linalg.norm(x) for x in (got[finite].astype("f8") - expected[finite], expected[finite].astype("f8")))
+    error, size = (
+        np.linalg.norm(x) for x in (got[finite].astype("f8") - expected[finite], expected[finite].astype("f8"))
+    )
     return np.array_equal(got[~finite], expected[~finite], equal_nan=True) and error <= TOLERANCE[got.itemsize] * size

@@ -15,7 +15,9 @@ CPU_DRIVER = "libintelocl.so"
 def start() -> None:
     """Make the packaged CPU driver visible, beside the system's. After the first device query it would be too late."""
     listed = [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
-    packaged = [str(f.locate().resolve()) for f in importlib.metadata.files("intel-opencl-rt") or () if f.name == CPU_DRIVER]  # type: ignore[attr-defined]
+    packaged = [
+        str(f.locate().resolve()) for f in importlib.metadata.files("intel-opencl-rt") or () if f.name == CPU_DRIVER
+    ]  # type: ignore[attr-defined]
     os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(listed + packaged))
     with contextlib.suppress(dpctl.SyclDeviceCreationError):
         _warm_up_dpnp()

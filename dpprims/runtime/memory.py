@@ -74,7 +74,9 @@ class Pool:
     def _allocate(self, size: int) -> Any:
         device = self._queue.sycl_device
         if size > device.max_mem_alloc_size:
-            raise MemoryError(f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most")
+            raise MemoryError(
+                f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most"
+            )
         try:
             block = MemoryUSMDevice(size, queue=self._queue)
         except USMAllocationError as error:

@@ -2,7 +2,20 @@
 
 from typing import Any
 
-from dpprims.kernels.language import Index, View, at, flipped, inline, kernel, private, run, share, shifted, size_of, unravel
+from dpprims.kernels.language import (
+    Index,
+    View,
+    at,
+    flipped,
+    inline,
+    kernel,
+    private,
+    run,
+    share,
+    shifted,
+    size_of,
+    unravel,
+)
 from dpprims.kernels.language.vectors import transpose_square
 from dpprims.selector import BEST, ON_CPU, Constants, Device, Loop, Params, Planner, Variant, ceil_div, core_each
 
@@ -41,7 +54,9 @@ def map_squares(c: Constants, operands: Any, blocks: Index, height: int, width: 
 
 def _crossing_axis(loop: Loop) -> int | None:
     """The fastest axis of the largest input that is strided along the last."""
-    crossing = [t for t in loop.sources if t.strides[-1] not in (0, 1) and 1 in t.strides and t.dtype.startswith("float")]
+    crossing = [
+        t for t in loop.sources if t.strides[-1] not in (0, 1) and 1 in t.strides and t.dtype.startswith("float")
+    ]
     return max(crossing, key=lambda tensor: tensor.distinct).strides.index(1) if crossing else None
 
 

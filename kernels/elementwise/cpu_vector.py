@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dpprims.kernels.elementwise.rows import map_row, worth_streaming
+from dpprims.kernels.elementwise.rows import AHEAD, map_row, worth_streaming
 from dpprims.kernels.language import Index, at, kernel, next_index, share, size_of, unravel
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Shape, Variant, ceil_div, core_each
 from dpprims.selector.expression import PREDICATES, REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
@@ -15,14 +15,14 @@ WORTH_A_LAUNCH = 1 << 16  # elements
 
 
 @kernel
-def map_rows(c: Constants, operands: Any, rows: Index, width: int) -> None:
+def map_rows(c: Constants, operands: Any, rows: Index, width: int, ahead: int) -> None:
     size = size_of(rows) * width
     first, last = share((size + GRAIN - 1) // GRAIN)
     left = min(last * GRAIN, size) - first * GRAIN
     row, begin = unravel(first * GRAIN // width, rows), first * GRAIN % width
     while left > 0:
         end = min(width, begin + left)
-        map_row(c, at(operands, row), (), begin, end)
+        map_row(c, at(operands, row), (), begin, end, ahead)
         left -= end - begin
         row, begin = next_index(row, rows), 0
 
@@ -40,7 +40,7 @@ def _launch(loop: Loop, planner: Planner, stream: int = 0) -> None:
     streamed = 0 if stream and worth_streaming(loop) else -1
     constants = Constants(program=program, lanes=planner.device.lanes, streamed=streamed)
     dispatch = core_each(planner.device, ceil_div(loop.size, GRAIN), loop.nbytes)
-    planner.launch(map_rows, dispatch, constants, operands, loop.shape[:-1], loop.shape[-1])
+    planner.launch(map_rows, dispatch, constants, operands, loop.shape[:-1], loop.shape[-1], AHEAD)
 
 
 def precomputed(loop: Loop, shapes: dict[Expr, Shape], planner: Planner) -> Loop:
@@ -81,10 +81,14 @@ def _with_repeats_prepared(loop: Loop, planner: Planner) -> Loop:
     nodes, inner = repeated_along(loop, [0]), range(1, len(loop.shape))
     if loop.shape[0] < 4 or any(tensor.dtype not in FLOATS for tensor in loop.tensors):
         return loop
-    if loop.shape[-1] < SHORT_ROW and all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[0]):
+    # Rows of whole vectors run well enough that parameters are only worth writing out while they stay in cache.
+    short = loop.shape[-1] < SHORT_ROW and (loop.shape[-1] % 16 or len(nodes) * size_of(loop.shape[1:]) <= 4096)
+    if short and all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[0]):
         return precomputed(loop, dict.fromkeys(nodes, (1, *loop.shape[1:])), planner)
     shapes = {
-        node: tuple(size if any(t.strides[axis] for t in tensors_in([node])) else 1 for axis, size in enumerate(loop.shape))
+        node: tuple(
+            size if any(t.strides[axis] for t in tensors_in([node])) else 1 for axis, size in enumerate(loop.shape)
+        )
         for node in nodes
         if any(each.op in ("div", "sqrt") for each in walk([node]))
     }

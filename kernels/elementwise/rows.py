@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from dpprims.kernels.language import device_function, inline, misalignment, run
+from dpprims.kernels.language import device_function, fetch_inputs, inline, misalignment, run
 from dpprims.selector import Constants, Loop
 
+AHEAD = 512  # elements; far enough to hide the latency of memory
 STREAM_BYTES = 24 << 20  # work that moves more than this would push its own output out of a last-level cache
-STREAM_WIDTH = 512  # shorter rows would spend too much of their time on unaligned ends
+STREAM_WIDTH = 512  # shorter rows, unless they are whole vectors, would be mostly unaligned ends
 
 
 def worth_streaming(loop: Loop) -> bool:
     """Whether to write the first target of a collapsed loop past the caches, which saves reading its old contents."""
-    target = loop.targets[0]
-    fits = target.strides[-1] == 1 and loop.shape[-1] >= STREAM_WIDTH and target not in loop.sources
+    target, width = loop.targets[0], loop.shape[-1]
+    fits = target.strides[-1] == 1 and (width >= STREAM_WIDTH or width % 16 == 0) and target not in loop.sources
     return fits and loop.nbytes > STREAM_BYTES
 
 
@@ -23,14 +24,15 @@ def _lead_in(c: Constants, row: Any, begin: int) -> Any:
 
 
 @device_function
-def map_row(c: Constants, row: Any, given: Any, begin: int, end: int) -> None:
-    """Run `c.program` from `begin` to `end`, with the `c.lanes` and `c.streamed` of `run`."""
+def map_row(c: Constants, row: Any, given: Any, begin: int, end: int, ahead: int) -> None:
+    """Run `c.program` from `begin` to `end`, with the `c.lanes` and `c.streamed` of `run`, fetching `ahead`."""
     count = min(_lead_in(c, row, begin), end - begin)
     while True:
         if count > 0:
             run(c.program, row, (begin,), given, c.lanes, count)
             begin += count
         while begin + c.lanes <= end:
+            fetch_inputs(c.program, row, (begin,), ahead)
             run(c.program, row, (begin,), given, c.lanes, None, c.streamed)
             begin += c.lanes
         count = end - begin

@@ -31,7 +31,9 @@ def _import_numba_dpex() -> Any:
         with (
             mock.patch.object(dpctl, "tensor", dpnp.tensor, create=True),  # moved to dpnp
             mock.patch.object(dpnp, "erf", lambda x: x, create=True),  # moved to dpnp.scipy; only used as a table key
-            mock.patch("glob.glob", lambda path, **options: find(path.replace("Interface.so.0", "Interface.so"), **options)),
+            mock.patch(
+                "glob.glob", lambda path, **options: find(path.replace("Interface.so.0", "Interface.so"), **options)
+            ),
         ):
             import numba_dpex
 

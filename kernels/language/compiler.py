@@ -156,7 +156,9 @@ def _numba_function(function: DeviceFunction | InlineFunction) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
         emitting, (arg_types,) = _Emitter(context, builder, rehearsal=False), signature.args
-        return emitting.to_llvm(emitting.run(function, arg_types, cgutils.unpack_tuple(builder, args[0], len(arg_types))))
+        return emitting.to_llvm(
+            emitting.run(function, arg_types, cgutils.unpack_tuple(builder, args[0], len(arg_types)))
+        )
 
     def resolve(typing_context: Any, *arg_types: Any) -> Any:
         return _result_type(function, arg_types)(types.StarArgTuple.from_types(arg_types)), emit

@@ -35,7 +35,9 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
     return result
 
 
-def _for_float32(op: str, otherwise: Callable[[Value], Value] | None = None) -> Callable[[Callable[[Value], Any]], None]:
+def _for_float32(
+    op: str, otherwise: Callable[[Value], Value] | None = None
+) -> Callable[[Callable[[Value], Any]], None]:
     """Use the decorated function for float32, and the built-in for float64."""
 
     def register(narrow: Callable[[Value], Any]) -> None:
@@ -105,7 +107,9 @@ def _log_of_normal(x: Value, correction: Value | None = None, bias: Value | floa
     bits = x.bits_as("int32")
     exponent = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
     m = (bits - (exponent << 23)).bits_as("float32") - 1.0
-    rest = fma(m * m, _polynomial(m, _LOG), m) if correction is None else fma(m * m, _polynomial(m, _LOG), correction) + m
+    rest = (
+        fma(m * m, _polynomial(m, _LOG), m) if correction is None else fma(m * m, _polynomial(m, _LOG), correction) + m
+    )
     result = fma(exponent.to("float32") + bias, math.log(2), rest)
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value, constant
-from dpprims.kernels.language.views import Index, View, load, store
+from dpprims.kernels.language.views import Index, View, carved, load, prefetch, store
 from dpprims.selector import Program
+from dpprims.selector.tensor import POSITION
 
 
 @inline
@@ -28,6 +29,15 @@ def run(
     for target, step in program.stores:
         store(operands[target], index, values[step], lanes, count, target == streamed)
     return tuple(values[step] for step in program.results)
+
+
+@inline
+def fetch_inputs(program: Program, operands: Any, index: Index, distance: Any) -> None:
+    """Have a CPU fetch, of each input that runs along the last axis, what lies `distance` elements after `index`."""
+    for op, number, *_ in program.steps if distance is not None else ():
+        operand = operands[number] if op == "operand" else None
+        if isinstance(operand, View) and operand.kind.strides[-1] == 1 and operand.kind.dtype != POSITION:
+            prefetch(carved(operand, index, 1), (distance,))
 
 
 def _step(

@@ -38,7 +38,10 @@ class Tile:
 
         # Wider tiles get a small discount: they pass over A fewer times.
         widths = range(device.registers // 8, 0, -1)
-        vectors = min(widths, key=lambda v: ceil_div(columns, v * device.lanes) * cycles(tallest(v), v) / tallest(v) * (1 - v / 50))
+        vectors = min(
+            widths,
+            key=lambda v: ceil_div(columns, v * device.lanes) * cycles(tallest(v), v) / tallest(v) * (1 - v / 50),
+        )
         # Few heights, so that all batch sizes share few kernels.
         heights = (tallest(vectors), 4, 1) if rows <= 32 else (tallest(vectors),)
         return cls(min(heights, key=lambda h: round_up(rows, h) / h * cycles(h, vectors)), vectors, device.lanes)
@@ -74,9 +77,13 @@ def rows_of(matrix: View, first: Any, end: Any, count: int) -> tuple[View, ...]:
 def _add_outer_product(tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, k: Any, width: Any) -> Sums:
     starts = range(0, tile.columns, tile.lanes)
     counts = [None if width is None else maximum(width - start, 0) for start in starts]
-    vectors = [load(b, (k, start), tile.lanes, count, ordered=True) for start, count in zip(starts, counts, strict=True)]
+    vectors = [
+        load(b, (k, start), tile.lanes, count, ordered=True) for start, count in zip(starts, counts, strict=True)
+    ]
     previous = iter(sums)
-    return tuple(fma(value, v, next(previous)) for value in (load(row, (k,), ordered=True) for row in rows) for v in vectors)
+    return tuple(
+        fma(value, v, next(previous)) for value in (load(row, (k,), ordered=True) for row in rows) for v in vectors
+    )
 
 
 @device_function
@@ -119,4 +126,11 @@ def finish_tile(tile: Tile, epilogue: Program, operands: Any, sums: View, rows: 
     else:
         for row in range(rows):
             for column in range(0, columns, tile.lanes):
-                run(epilogue, operands, (row, column), (load(sums, (row, column), tile.lanes),), tile.lanes, columns - column)
+                run(
+                    epilogue,
+                    operands,
+                    (row, column),
+                    (load(sums, (row, column), tile.lanes),),
+                    tile.lanes,
+                    columns - column,
+                )

@@ -2,11 +2,37 @@
 
 from typing import Any
 
-from dpprims.kernels.language import Index, View, at, device_function, flipped, inline, kernel, load, prefetch, run, share, size_of, unravel
+from dpprims.kernels.language import (
+    Index,
+    View,
+    at,
+    device_function,
+    flipped,
+    inline,
+    kernel,
+    load,
+    prefetch,
+    run,
+    share,
+    size_of,
+    unravel,
+)
 from dpprims.kernels.language.tile import Sums, Tile, rows_of, zero_sums
 from dpprims.kernels.language.vectors import fold_lanes
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, matrix, sizes
-from dpprims.selector import BEST, FAIR, ON_CPU, Constants, Device, Params, Planner, Product, Variant, ceil_div, core_each
+from dpprims.selector import (
+    BEST,
+    FAIR,
+    ON_CPU,
+    Constants,
+    Device,
+    Params,
+    Planner,
+    Product,
+    Variant,
+    ceil_div,
+    core_each,
+)
 from dpprims.selector.expression import fma
 
 COLUMNS = 4
@@ -15,7 +41,9 @@ COLUMNS = 4
 @inline
 def _add_products(tile: Tile, sums: Sums, rows: Any, columns: Any, k: int, count: int | None = None) -> Sums:
     weights, previous = [load(column, (k,), tile.lanes, count) for column in columns], iter(sums)
-    return tuple(fma(x, w, next(previous)) for x in (load(row, (k,), tile.lanes, count) for row in rows) for w in weights)
+    return tuple(
+        fma(x, w, next(previous)) for x in (load(row, (k,), tile.lanes, count) for row in rows) for w in weights
+    )
 
 
 @inline
@@ -73,12 +101,17 @@ def plan(params: Params[Product], planner: Planner) -> None:
     product, device = params.work, planner.device
     height, width, _ = sizes(product)
     axes = Axes.of(product)
-    a, b = matrix(product.a, axes.of_a, planner, lambda view: view.dtype == "float32" and view.strides[-1] == 1), product.b.merged(axes.of_b)
+    a, b = (
+        matrix(product.a, axes.of_a, planner, lambda view: view.dtype == "float32" and view.strides[-1] == 1),
+        product.b.merged(axes.of_b),
+    )
     epilogue = Epilogue(product, axes, planner)
     tile = Tile(min(height if height < 3 else 4, device.registers // 8) or 1, COLUMNS, device.lanes)
     blocks = (*a.shape[:-2], ceil_div(width, COLUMNS))
     dispatch = core_each(device, size_of(blocks), product.size // 16 + product.nbytes)
-    planner.launch(multiply_rows, dispatch, Constants(tile=tile, epilogue=epilogue.program), a, b, epilogue.operands, blocks)
+    planner.launch(
+        multiply_rows, dispatch, Constants(tile=tile, epilogue=epilogue.program), a, b, epilogue.operands, blocks
+    )
     epilogue.finish()
 
 

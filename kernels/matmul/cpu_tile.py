@@ -17,9 +17,27 @@ from dpprims.kernels.language import (
     size_of,
     unravel,
 )
-from dpprims.kernels.language.tile import LINE, Tile, fetch_results, finish_tile, load_sums, multiply, rows_of, store_sums, zero_sums
+from dpprims.kernels.language.tile import (
+    LINE,
+    Tile,
+    fetch_results,
+    finish_tile,
+    load_sums,
+    multiply,
+    rows_of,
+    store_sums,
+    zero_sums,
+)
 from dpprims.kernels.matmul import panels
-from dpprims.kernels.matmul.matrices import Axes, Epilogue, facing_result, has_unit_stride, is_row_major_float32, matrix, sizes
+from dpprims.kernels.matmul.matrices import (
+    Axes,
+    Epilogue,
+    facing_result,
+    has_unit_stride,
+    is_row_major_float32,
+    matrix,
+    sizes,
+)
 from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Variant, ceil_div, core_each, round_up
 
 # Where a tile finds B.
@@ -70,11 +88,15 @@ def multiply_blocks(
         for row in range(top * tile.rows, bottom * tile.rows, MAX_TILES * tile.rows):
             end = min(row + MAX_TILES * tile.rows, bottom * tile.rows, height)
             block = row, end, panel, columns
-            _multiply_block(c, at(a, index), at(b, index), at(operands, index), block, step, pace, at(scratch, (item_id(),)))
+            _multiply_block(
+                c, at(a, index), at(b, index), at(operands, index), block, step, pace, at(scratch, (item_id(),))
+            )
 
 
 @device_function
-def _multiply_block(c: Constants, a: View, b: View, operands: Any, place: Index, step: int, pace: int, scratch: Any) -> None:
+def _multiply_block(
+    c: Constants, a: View, b: View, operands: Any, place: Index, step: int, pace: int, scratch: Any
+) -> None:
     tile, (top, bottom, panel, columns), (unfinished, copied) = c.tile, place, scratch
     full_depth, left = a.shape[1], panel * tile.columns
     spacing = tile.rows * tile.columns if full_depth > step else 0
@@ -85,12 +107,19 @@ def _multiply_block(c: Constants, a: View, b: View, operands: Any, place: Index,
         for row in range(top, bottom, tile.rows):
             rows, count = rows_of(shifted(a, (0, k)), row, bottom, tile.rows), min(tile.rows, bottom - row)
             for column in range(0, columns, tile.columns):
-                kept, results = carved(unfinished, (done * spacing,), tile.rows, tile.columns), shifted(operands, (row, left + column))
+                kept, results = (
+                    carved(unfinished, (done * spacing,), tile.rows, tile.columns),
+                    shifted(operands, (row, left + column)),
+                )
                 if is_last:
                     fetch_results(tile, results, count)
                 sums = load_sums(tile, kept) if k else zero_sums(tile)
                 ahead, width = shifted(following, (done * depth * pace,)), _width(c, columns - column)
-                store_sums(tile, kept, multiply(tile, sums, rows, at(block, (column // tile.columns,)), depth, width, ahead, pace))
+                store_sums(
+                    tile,
+                    kept,
+                    multiply(tile, sums, rows, at(block, (column // tile.columns,)), depth, width, ahead, pace),
+                )
                 if is_last:
                     finish_tile(tile, c.epilogue, results, kept, count, columns - column)
                 done += 1

@@ -7,7 +7,19 @@ from dpprims.kernels import elementwise
 from dpprims.kernels.language import View, constant, inline, item_count, item_id, kernel, load, run
 from dpprims.kernels.language.vectors import fold_lanes
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, copy, has_unit_stride, matrix, sizes
-from dpprims.selector import ON_REQUEST, Constants, Loop, Params, ParamsKey, Planner, Product, Tensor, Variant, item_each, round_up
+from dpprims.selector import (
+    ON_REQUEST,
+    Constants,
+    Loop,
+    Params,
+    ParamsKey,
+    Planner,
+    Product,
+    Tensor,
+    Variant,
+    item_each,
+    round_up,
+)
 from dpprims.selector.expression import fma, lift
 
 CHANNELS = 4

@@ -1,6 +1,18 @@
 """Packs a matrix into panels: (panel, depth, columns of one tile), so that a tile reads one run of memory."""
 
-from dpprims.kernels.language import View, at, device_function, flipped, inline, kernel, load, prefetch, share, shifted, store
+from dpprims.kernels.language import (
+    View,
+    at,
+    device_function,
+    flipped,
+    inline,
+    kernel,
+    load,
+    prefetch,
+    share,
+    shifted,
+    store,
+)
 from dpprims.kernels.language.tile import Tile
 from dpprims.kernels.language.vectors import transpose_square
 from dpprims.selector import Constants, Planner, Tensor, ceil_div, core_each, round_up

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from dpprims.kernels.elementwise.rows import AHEAD
 from dpprims.kernels.language import (
     Index,
     View,
     at,
     device_function,
+    fetch_inputs,
     first_index,
     inline,
     kernel,
@@ -37,8 +39,8 @@ from dpprims.selector import (
     round_up,
 )
 
-STRIP = 1024  # groups whose totals stay in the first-level cache
-ROWS = 8  # that are summed in registers; more would be more streams than a core prefetches
+STRIP = 2048  # groups whose totals stay in the first-level cache
+ROWS = 8  # that are summed in registers
 MAX_ROWS = 8192  # the totals are plain sums, whose error grows with their length
 
 
@@ -59,7 +61,7 @@ def _add(stage: Stage, totals: View, column: int, sums: Sums) -> None:
 
 
 @device_function
-def _sweep(stage: Stage, totals: View, strip: Any, reduced: Index, columns: int) -> None:
+def _sweep(stage: Stage, totals: View, strip: Any, reduced: Index, columns: int, ahead: int) -> None:
     for column in range(0, columns, stage.lanes):
         _put(stage, totals, column, identities(stage))
     shape = extent(stage, reduced)
@@ -67,11 +69,16 @@ def _sweep(stage: Stage, totals: View, strip: Any, reduced: Index, columns: int)
     for _ in range(size_of(shape[:-1])):
         plane = at(strip, index)
         for top in range(0, shape[-1], ROWS):
+            ahead_row, ahead_column = top + ahead, 0  # memory is far faster fetched row by row than as we read it
             for column in range(0, columns, stage.lanes):
                 earlier, count = _get(totals, 0, stage.earlier, column, stage.lanes), columns - column
                 given = run(stage.invariants, plane, (0, column), earlier, stage.lanes, count)
                 sums = identities(stage)
                 for row in range(top, min(top + ROWS, shape[-1])):
+                    fetch_inputs(stage.program, plane, (ahead_row, ahead_column), 0)
+                    ahead_column += stage.lanes
+                    if ahead_column >= columns:
+                        ahead_row, ahead_column = ahead_row + 1, 0
                     sums = combined(stage, sums, run(stage.program, plane, (row, column), given, stage.lanes, count))
                 _add(stage, totals, column, finished(stage, sums, shape))
         index = next_index(index, shape[:-1])
@@ -84,7 +91,9 @@ def _sweep_all(stages: Schedule, *args: Any) -> None:
 
 
 @kernel
-def reduce_columns(c: Constants, operands: Any, strips: Index, reduced: Index, width: int, strip_width: int) -> None:
+def reduce_columns(
+    c: Constants, operands: Any, strips: Index, reduced: Index, width: int, strip_width: int, ahead: int
+) -> None:
     totals = private(c.rows_of_totals, c.strip)
     first, last = share(size_of(strips))
     for number in range(first, last):
@@ -92,7 +101,7 @@ def reduce_columns(c: Constants, operands: Any, strips: Index, reduced: Index, w
         begin = index[-1] * strip_width
         columns = min(strip_width, width - begin)
         strip = shifted(at(operands, index[:-1]), (*first_index(reduced), begin))
-        _sweep_all(c.schedule, totals, strip, reduced, columns)
+        _sweep_all(c.schedule, totals, strip, reduced, columns, ahead)
         row = at(strip, first_index(reduced))
         for column in range(0, columns, c.lanes):
             given = _get(totals, 0, c.schedule.totals, column, c.lanes)
@@ -121,7 +130,10 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     strips = (*outer, ceil_div(width, strip_width))
     constants = Constants(schedule=stages, lanes=device.lanes, rows_of_totals=max(stages.totals, 1), strip=STRIP)
     dispatch = core_each(device, size_of(strips), loop.nbytes)
-    planner.launch(reduce_columns, dispatch, constants, operands, strips, loop.sizes(loop.reduced), width, strip_width)
+    ahead = max(ROWS, AHEAD // strip_width)
+    planner.launch(
+        reduce_columns, dispatch, constants, operands, strips, loop.sizes(loop.reduced), width, strip_width, ahead
+    )
 
 
 VARIANT = Variant("cpu_columns", ON_CPU, plan, priority, validate)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dpprims.kernels.elementwise.rows import worth_streaming
+from dpprims.kernels.elementwise.rows import AHEAD, worth_streaming
 from dpprims.kernels.language import Index, at, kernel, run, share, size_of, unravel
 from dpprims.kernels.reduction.accumulators import through_stages
 from dpprims.kernels.reduction.stages import schedule, split_stores
@@ -11,11 +11,11 @@ from dpprims.selector import FAIR, GOOD, ON_CPU, Constants, Device, Loop, Params
 
 
 @kernel
-def reduce_planes(c: Constants, operands: Any, kept: Index, reduced: Index) -> None:
+def reduce_planes(c: Constants, operands: Any, kept: Index, reduced: Index, ahead: Index) -> None:
     first, last = share(size_of(kept))
     for number in range(first, last):
         group = at(operands, unravel(number, kept))
-        run(c.schedule.finish, group, (), through_stages(c.schedule, c.sweep, group, reduced))
+        run(c.schedule.finish, group, (), through_stages(c.schedule, c.sweep, group, reduced, ahead))
 
 
 def priority(params: Params[Loop], device: Device) -> int:
@@ -30,7 +30,12 @@ def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     stages, operands = schedule(loop, planner.device.lanes, streamed)
     kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
     dispatch = core_each(planner.device, size_of(kept), loop.nbytes)
-    planner.launch(reduce_planes, dispatch, Constants(schedule=stages, sweep=sweep), operands, kept, reduced)
+    # While a group is stored from cache, memory would lie idle: fetch the next group then, if there is room for it.
+    ahead = (AHEAD, AHEAD)
+    if loop.nbytes < size_of(kept) * planner.device.cache_bytes // 2 and size_of(reduced) >= AHEAD:
+        following = loop.lead.strides[loop.kept[-1]]
+        ahead = (AHEAD, following) if each else (following, AHEAD) if reduced[-1] < AHEAD else ahead
+    planner.launch(reduce_planes, dispatch, Constants(schedule=stages, sweep=sweep), operands, kept, reduced, ahead)
 
 
 VARIANT = Variant("cpu_planes", ON_CPU, plan, priority, tunables={"stream": (0,)})

@@ -5,15 +5,19 @@ The launches are those of the other variants.
 """
 
 import math
+from dataclasses import replace
 
 from dpprims.kernels import elementwise
 from dpprims.kernels.elementwise.cpu_vector import precomputed, repeated_along
 from dpprims.kernels.reduction import cpu_columns, cpu_planes
 from dpprims.kernels.reduction.stages import levels, split_stores
 from dpprims.selector import BEST, FAIR, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant, ceil_div, round_up
-from dpprims.selector.expression import REDUCTIONS, SAMPLE_FRACTION, Expr, fixed, lift, total
+from dpprims.selector.expression import REDUCTIONS, Expr, lift, variable
+from dpprims.selector.loop import restride
+from dpprims.selector.program import Store
 
 FUSED = (cpu_planes.VARIANT, cpu_columns.VARIANT)
+SAMPLING = (cpu_planes.VARIANT, replace(cpu_columns.VARIANT, validate=None))  # an estimate may be a long plain sum
 HALF_AND_SINGLE = frozenset({"float16", "float32"})
 SMALL = 1 << 16  # elements, for which one launch beats several
 WIDE = 256  # elements of a row that keep the vectors full and the prefetcher fed
@@ -41,7 +45,7 @@ def priority(params: Params[Loop], device: Device) -> int:
         idle_cores = groups < 0.8 * round_up(groups, device.compute_units)
         wanted = idle_cores or (len(loop.reduced) > 1 and loop.shape[last] < WIDE // 2)
     else:
-        wanted = loop.shape[last] < WIDE * device.compute_units and groups < WIDE * 16 or rows > CHUNK
+        wanted = (loop.shape[last] < WIDE * device.compute_units and groups < WIDE * 16) or rows > CHUNK
     too_long = last not in loop.reduced and rows > CHUNK
     return BEST if too_long or (wanted and loop.size >= SMALL and rows >= 16) else FAIR + 1
 
@@ -49,14 +53,19 @@ def priority(params: Params[Loop], device: Device) -> int:
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop = _in_memory_order(params.work)
     while passes := levels(loop):
-        totals = _totals(loop, passes[0], planner)
+        totals = {node: planner.scratch(_group_shape(loop)) for node in passes[0]}
+        stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
+        each, once = split_stores(loop)
+        if passes[0][0].op == "estimate":
+            planner.include(stage, SAMPLING)
+        elif len(passes) > 1:
+            _reduce_in_chunks(stage, [], planner)
+        else:
+            _reduce_in_chunks(stage, once, planner)
+            loop = Loop(loop.shape, tuple(each), loop.reduced)
         loop = loop.replaced({node: lift(tensor) for node, tensor in totals.items()})
-    each, once = split_stores(loop)
-    if each:
-        planner.include(Loop(loop.shape, tuple(each)), elementwise.VARIANTS)
-    if once:
-        groups = Loop(loop.shape, tuple(once)).viewed(lambda tensor: tensor.view(_group_shape(loop), tensor.strides))
-        planner.include(groups, elementwise.VARIANTS)
+    if loop.stores:
+        planner.include(Loop(loop.shape, loop.stores), elementwise.VARIANTS)
 
 
 def _group_shape(loop: Loop) -> tuple[int, ...]:
@@ -67,25 +76,11 @@ def _rows(loop: Loop, first: int, count: int) -> Loop:
     return loop.viewed(lambda tensor: tensor.narrow(loop.reduced[0], first, count), loop.reduced)
 
 
-def _totals(loop: Loop, reductions: list[Expr], planner: Planner) -> dict[Expr, Tensor]:
-    totals = {node: planner.scratch(_group_shape(loop)) for node in reductions}
-    if reductions[0].op == "estimate":
-        rows = loop.shape[loop.reduced[0]]
-        sample = ceil_div(rows, SAMPLE_FRACTION)
-        weight = fixed(rows / sample / math.prod(loop.sizes(loop.reduced)))
-        stores = tuple((tensor, total(node.args[0] * weight)) for node, tensor in totals.items())
-        stage = _rows(Loop(loop.shape, stores, loop.reduced), 0, sample)
-        if priority(Params("sample", stage), planner.device) != BEST:
-            planner.include(stage, FUSED)
-            return totals
-    else:
-        stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
-    _reduce_in_chunks(stage, planner)
-    return totals
+def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
+    """Every store of `stage` is one reduction; `then` are stores, made once a group, that use those.
 
-
-def _reduce_in_chunks(stage: Loop, planner: Planner) -> None:
-    """Every store of `stage` is one reduction. Its first reduced axis becomes (chunks, rows of a chunk, together)."""
+    The first reduced axis becomes (chunks, rows of a chunk, rows taken together), and a few rows may be left over.
+    """
     axis, cores = stage.reduced[0], planner.device.compute_units
     rows, width = stage.shape[axis], math.prod(stage.shape[axis + 1 :])
     together = 1 if width >= 64 or rows < WIDE else 1 << (WIDE // width).bit_length() - 1
@@ -98,19 +93,27 @@ def _reduce_in_chunks(stage: Loop, planner: Planner) -> None:
     body = _rows(stage, 0, covered).viewed(lambda tensor: tensor.split(axis, factors), [axis + 1])
     partial_shape = _group_shape(body)
     partials = [planner.scratch(partial_shape) for _ in stage.stores]
-    targets, body = body.targets, Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
+    body = Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
     if together > 1 or len(stage.reduced) > 1:  # parameters are written out in full, so that the inner axes merge
         one_row = tuple(1 if each == axis else size for each, size in enumerate(partial_shape))
         body = precomputed(body, dict.fromkeys(repeated_along(body, [axis, axis + 1]), one_row), planner)
     planner.include(body, [cpu_columns.VARIANT])
 
-    values = [Expr.apply(node.op, partial) for node, partial in zip(stage.values, partials, strict=True)]
-    targets = [target.view(partial_shape, target.strides) for target in targets]
-    if covered < rows:
-        planner.include(_rows(stage, covered, rows - covered), FUSED)
-        values = [Expr.apply(REDUCTIONS[v.op], v, target) for v, target in zip(values, targets, strict=True)]
-    reduced = (axis, axis + 1, *(each + 2 for each in stage.reduced))
-    planner.include(Loop(partial_shape, tuple(zip(targets, values, strict=True)), reduced), FUSED)
+    def beside_partials(tensor: Tensor) -> Tensor:
+        return tensor.view(partial_shape, (*tensor.strides[:axis], 0, 0, *tensor.strides[axis:]))
+
+    # With no rows left over this gives the identity, so that all batch sizes share the kernels.
+    planner.include(_rows(stage, covered, rows - covered), FUSED)
+    sums = {node: variable(str(number)) for number, node in enumerate(stage.values)}
+    finish = Loop(stage.shape, (*stage.stores, *then)).replaced(sums)
+    finish = Loop(
+        partial_shape, restride(finish.stores, beside_partials), (axis, axis + 1, *(a + 2 for a in stage.reduced))
+    )
+    combined = {
+        sums[node]: Expr.apply(REDUCTIONS[node.op], Expr.apply(node.op, partial), beside_partials(target))
+        for (target, node), partial in zip(stage.stores, partials, strict=True)
+    }
+    planner.include(finish.replaced(combined), FUSED)
 
 
 VARIANT = Variant("cpu_split", ON_CPU, plan, priority, validate)

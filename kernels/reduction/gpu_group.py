@@ -24,7 +24,16 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.vectors import fold_sub_group
-from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, extent, finished, identities, through_stages
+from dpprims.kernels.reduction.accumulators import (
+    BLOCK,
+    Sums,
+    carried,
+    combined,
+    extent,
+    finished,
+    identities,
+    through_stages,
+)
 from dpprims.kernels.reduction.stages import Stage, schedule
 from dpprims.selector import Capability, Constants, LocalMemory, Loop, Params, ParamsKey, Planner, Variant, group_each
 

@@ -13,7 +13,7 @@ from dpprims.selector import EVERYTHING, FALLBACK, Constants, Loop, Params, Plan
 def reduce_groups(c: Constants, operands: Any, kept: Index, reduced: Index) -> None:
     for number in range(item_id(), size_of(kept), item_count()):
         group = at(operands, unravel(number, kept))
-        run(c.schedule.finish, group, (), through_stages(c.schedule, c.sweep, group, reduced))
+        run(c.schedule.finish, group, (), through_stages(c.schedule, c.sweep, group, reduced, (None, None)))
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:

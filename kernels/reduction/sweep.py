@@ -3,13 +3,23 @@
 from typing import Any
 
 from dpprims.kernels.elementwise.rows import map_row
-from dpprims.kernels.language import Index, at, device_function, first_index, inline, next_index, run, size_of
+from dpprims.kernels.language import (
+    Index,
+    at,
+    device_function,
+    fetch_inputs,
+    first_index,
+    inline,
+    next_index,
+    run,
+    size_of,
+)
 from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, extent, finished, folded, identities
 from dpprims.kernels.reduction.stages import Stage
 
 
 @device_function
-def _reduce(stage: Stage, given: Any, group: Any, reduced: Index) -> Sums:
+def _reduce(stage: Stage, given: Any, group: Any, reduced: Index, ahead: Any) -> Sums:
     shape = extent(stage, reduced)
     rows, width = shape[:-1], shape[-1]
     sums, block, room = identities(stage), identities(stage), BLOCK * stage.lanes
@@ -20,6 +30,7 @@ def _reduce(stage: Stage, given: Any, group: Any, reduced: Index) -> Sums:
             end = min(width, begin + BLOCK * stage.lanes)
             room -= end - begin
             while begin + stage.lanes <= end:
+                fetch_inputs(stage.program, row, (begin,), ahead)
                 block = combined(stage, block, run(stage.program, row, (begin,), given, stage.lanes))
                 begin += stage.lanes
             if begin < end:
@@ -32,14 +43,18 @@ def _reduce(stage: Stage, given: Any, group: Any, reduced: Index) -> Sums:
 
 
 @device_function
-def _store(stage: Stage, given: Any, group: Any, reduced: Index) -> Sums:
+def _store(stage: Stage, given: Any, group: Any, reduced: Index, ahead: Any) -> Sums:
     index = first_index(reduced[:-1])
     for _ in range(size_of(reduced[:-1])):
-        map_row(stage, at(group, index), given, 0, reduced[-1])
+        map_row(stage, at(group, index), given, 0, reduced[-1], ahead)
         index = next_index(index, reduced[:-1])
     return ()
 
 
 @inline
-def sweep(stage: Stage, totals: Sums, group: Any, reduced: Index) -> Sums:
-    return (_reduce if stage.ops else _store)(stage, run(stage.invariants, group, (), totals), group, reduced)
+def sweep(stage: Stage, totals: Sums, group: Any, reduced: Index, ahead: Any) -> Sums:
+    """`ahead` is the distance at which to prefetch: one for the reductions, one for the stores, or None."""
+    given = run(stage.invariants, group, (), totals)
+    return (
+        _reduce(stage, given, group, reduced, ahead[0]) if stage.ops else _store(stage, given, group, reduced, ahead[1])
+    )

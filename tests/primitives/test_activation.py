@@ -28,7 +28,13 @@ def reference(name):
 
 
 def domain(name, x):
-    return abs(x) + x.dtype.type(0.01) if name in ("sqrt", "log", "log2") else np.tanh(x / 3) * x.dtype.type(0.99) if name in ("asin", "acos") else x
+    return (
+        abs(x) + x.dtype.type(0.01)
+        if name in ("sqrt", "log", "log2")
+        else np.tanh(x / 3) * x.dtype.type(0.99)
+        if name in ("asin", "acos")
+        else x
+    )
 
 
 def check(name, x, form=None, dy_form=None):
@@ -40,7 +46,9 @@ def check(name, x, form=None, dy_form=None):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-@pytest.mark.parametrize(("variant", "dtype"), [("cpu_vector", "float32"), ("ref", "float64"), ("gpu_vector", "float16")])
+@pytest.mark.parametrize(
+    ("variant", "dtype"), [("cpu_vector", "float32"), ("ref", "float64"), ("gpu_vector", "float16")]
+)
 def test_every_function_and_its_gradient(name, variant, dtype):
     with forced(variant, "activation", "activation_grad"):
         check(name, domain(name, 3 * random(4, 5, 7, 9, dtype=dtype)))

@@ -20,7 +20,9 @@ def check(shape, form=None, dtype="float32", activation="silu", affine=True):
     expected = getattr(F, activation)(F.batch_norm(leaves[0], *running, *leaves[1:], training=True, momentum=0.3))
     expected.backward(exact(dy))
     x, dy, gamma, beta, mean, var = device(x, form), device(dy, form), *map(device, (gamma, beta, mean, var))
-    result = dp.batch_norm_train(x, gamma, beta, running_mean=mean, running_var=var, momentum=0.3, activation=activation)
+    result = dp.batch_norm_train(
+        x, gamma, beta, running_mean=mean, running_var=var, momentum=0.3, activation=activation
+    )
     assert (result.y.dtype, result.mean.dtype) == (dtype, kind)
     for got, wanted in zip((result.y, mean, var), (expected, *running), strict=True):
         assert_close(got, wanted)
@@ -40,7 +42,13 @@ def test_training_on_every_form(variant, form, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "form"),
-    [((8, 3, 97, 101), "byxf"), ((7, 40, 21, 23), "yxfb"), ((33, 70, 7, 7), "bfyx"), ((9001, 70), None), ((40, 2500), None)],
+    [
+        ((8, 3, 97, 101), "byxf"),
+        ((7, 40, 21, 23), "yxfb"),
+        ((33, 70, 7, 7), "bfyx"),
+        ((9001, 70), None),
+        ((40, 2500), None),
+    ],
 )
 def test_the_default_choice_on_large_tensors(shape, form):
     check(shape, form)
@@ -58,7 +66,13 @@ def test_float64():
 @pytest.mark.parametrize("variant", ["ref", "cpu_vector", "gpu_vector"])
 @pytest.mark.parametrize(("shape", "form"), [((3, 5, 7, 19), "padded"), ((8, 70, 13, 11), "byxf")])
 def test_inference(variant, shape, form):
-    hosts = random(*shape), random(shape[1]), abs(random(shape[1], seed=1)), random(shape[1], seed=2), random(shape[1], seed=3)
+    hosts = (
+        random(*shape),
+        random(shape[1]),
+        abs(random(shape[1], seed=1)),
+        random(shape[1], seed=2),
+        random(shape[1], seed=3),
+    )
     with forced(variant, "batch_norm"):
         got = dp.batch_norm(device(hosts[0], form), *map(device, hosts[1:]), eps=0.01, activation="relu")
     assert_close(got, F.batch_norm(*(each.detach() for each in exact(*hosts)), eps=0.01).relu())

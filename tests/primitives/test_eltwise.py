@@ -16,7 +16,9 @@ NAMES = {"max": "maximum", "min": "minimum", "mod": "fmod", "and": "logical_and"
 def check(mode, *inputs, forms=(None, None, None)):
     operands = [torch.tensor(each) if isinstance(each, np.ndarray) else each for each in inputs]
     expected = functools.reduce(getattr(torch, NAMES.get(mode, mode)), operands).numpy()
-    got = dp.eltwise(mode, *(device(x, form) if isinstance(x, np.ndarray) else x for x, form in zip(inputs, forms, strict=False)))
+    got = dp.eltwise(
+        mode, *(device(x, form) if isinstance(x, np.ndarray) else x for x, form in zip(inputs, forms, strict=False))
+    )
     assert got.dtype == expected.dtype
     if got.dtype.kind == "f":
         assert_close(got, expected)

@@ -27,7 +27,9 @@ def check(x_shape, weights_shape, x_form=None, weights_form=None, dtype="float32
 
 
 @pytest.mark.parametrize("variant", ["ref", "cpu_tile", "gpu_group"])
-@pytest.mark.parametrize(("x_form", "weights_form"), [*zip(FORMS, FORMS, strict=True), ("byxf", "bfyx"), ("bfyx", "byxf")])
+@pytest.mark.parametrize(
+    ("x_form", "weights_form"), [*zip(FORMS, FORMS, strict=True), ("byxf", "bfyx"), ("bfyx", "byxf")]
+)
 def test_every_form(variant, x_form, weights_form):
     with forced(variant, *ALL):
         check((7, 3, 5, 9), (19, 3, 5, 9), x_form, weights_form)
@@ -49,7 +51,9 @@ def test_dot_products_in_the_gradients():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("batch", "outputs", "inputs"), [(70, 333, 2500), (3, 1100, 700), (3200, 70, 40), (130, 10, 9000)])
+@pytest.mark.parametrize(
+    ("batch", "outputs", "inputs"), [(70, 333, 2500), (3, 1100, 700), (3200, 70, 40), (130, 10, 9000)]
+)
 def test_blocks_with_ragged_edges(batch, outputs, inputs, packed):
     check((batch, inputs), (outputs, inputs), packed=packed)
 
@@ -104,7 +108,9 @@ def test_the_image_layout_is_cldnns():
     np.testing.assert_array_equal(image, np.pad(host.reshape(3, 10), [(0, 0), (0, 2)]).reshape(3, 3, 4))
 
 
-@pytest.mark.parametrize(("variant", "form"), [("ref", None), ("cpu_tile", None), ("cpu_tile", "stepped"), ("gpu_group", None)])
+@pytest.mark.parametrize(
+    ("variant", "form"), [("ref", None), ("cpu_tile", None), ("cpu_tile", "stepped"), ("gpu_group", None)]
+)
 def test_fused_update_follows_pytorch(variant, form):
     hosts = random(13, 70), random(13)
     leaves, parameters = exact(*hosts), [device(each, form) for each in hosts]
@@ -124,7 +130,10 @@ def test_bad_input():
     x, weights = dpnp.ones((64, 1, 28, 28), dtype="float32"), dpnp.ones((10, 784), dtype="float32")
     with pytest.raises(ValueError) as error:
         dp.fully_connected(x, weights[:, :512])
-    assert str(error.value) == "fully_connected: weights must have 784 inputs to match x of shape (64, 1, 28, 28), got (10, 512)"
+    assert (
+        str(error.value)
+        == "fully_connected: weights must have 784 inputs to match x of shape (64, 1, 28, 28), got (10, 512)"
+    )
     with pytest.raises(ValueError, match="weights must be flat or match"):
         dp.fully_connected(x, weights.reshape(10, 4, 14, 14))
     with pytest.raises(ValueError, match=r"bias must have shape \(10,\) or \(64, 10\)"):

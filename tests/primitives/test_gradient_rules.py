@@ -25,10 +25,14 @@ def is_float(argument):
 @pytest.mark.parametrize("name", [name for name, record in PRIMITIVES.items() if record.gradient])
 def test_rule(name):
     arguments, options, reference = CASES[name]
-    leaves = [exact(each) if is_float(each) else torch.tensor(each) if hasattr(each, "dtype") else each for each in arguments]
+    leaves = [
+        exact(each) if is_float(each) else torch.tensor(each) if hasattr(each, "dtype") else each for each in arguments
+    ]
     y = reference(*leaves)
     dy = random(*y.shape, seed=7)
     y.backward(exact(dy))
-    got = PRIMITIVES[name].gradient(device(dy), *(device(a) if hasattr(a, "dtype") else a for a in arguments), **options)
+    got = PRIMITIVES[name].gradient(
+        device(dy), *(device(a) if hasattr(a, "dtype") else a for a in arguments), **options
+    )
     for gradient, argument, leaf in zip(got, arguments, leaves, strict=False):
         assert assert_close(gradient, leaf.grad) is None if is_float(argument) else gradient is None

@@ -23,7 +23,9 @@ def test_between_layouts(form, layout):
 def test_conversions_are_exact(variant, source, target):
     x = (random(67, 130) * np.geomspace(1e-9, 1e4, 130)).astype(source)
     with forced(variant, "reorder"):
-        np.testing.assert_array_equal(dp.reorder(device(x), "fb", dtype=target).asnumpy(), x.astype(target), strict=True)
+        np.testing.assert_array_equal(
+            dp.reorder(device(x), "fb", dtype=target).asnumpy(), x.astype(target), strict=True
+        )
 
 
 def test_every_float16_survives_a_round_trip():

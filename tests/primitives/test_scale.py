@@ -37,7 +37,13 @@ def test_every_elementwise_variant(variant):
 
 @pytest.mark.parametrize(
     ("shape", "form"),
-    [((8, 3, 97, 101), "byxf"), ((7, 40, 21, 23), "yxfb"), ((33, 70, 7, 7), "bfyx"), ((100003, 2), None), ((2, 1, 400, 331), None)],
+    [
+        ((8, 3, 97, 101), "byxf"),
+        ((7, 40, 21, 23), "yxfb"),
+        ((33, 70, 7, 7), "bfyx"),
+        ((100003, 2), None),
+        ((2, 1, 400, 331), None),
+    ],
 )
 def test_large_tensors_with_short_rows_or_few_features(shape, form):
     check(shape, form)
@@ -93,7 +99,9 @@ def test_a_long_sum_does_not_drift(variant):
 
 def test_bad_input():
     x = device(random(2, 3, 4))
-    with pytest.raises(ValueError, match=r"scale: scale must have shape \(3,\) to match x of shape \(2, 3, 4\), got \(4,\)"):
+    with pytest.raises(
+        ValueError, match=r"scale: scale must have shape \(3,\) to match x of shape \(2, 3, 4\), got \(4,\)"
+    ):
         dp.scale(x, device(random(4)))
     with pytest.raises(ValueError, match="bias must broadcast"):
         dp.scale(x, 2, device(random(2, 2)))

@@ -17,7 +17,8 @@ def check(logits, labels, form=None):
 
 @pytest.mark.parametrize("variant", ["ref", "cpu_planes", "cpu_columns", "gpu_group"])
 @pytest.mark.parametrize(
-    ("form", "dtype", "label_type"), [("bf", "float32", "int64"), ("fb", "float16", "int32"), ("stepped", "float32", "int32")]
+    ("form", "dtype", "label_type"),
+    [("bf", "float32", "int64"), ("fb", "float16", "int32"), ("stepped", "float32", "int32")],
 )
 def test_against_pytorch(variant, form, dtype, label_type):
     with forced(variant, "softmax_loss", "softmax_loss_grad"):

@@ -54,7 +54,9 @@ CALLS = {
 def test_200_batch_sizes_need_at_most_10_kernels(name, axes):
     signatures = set()
     for batch in range(1, 201):
-        x = dpnp.empty([(batch, 40, 3, 3)[axis] for axis in axes], dtype="float32").transpose([axes.index(a) for a in range(4)])
+        x = dpnp.empty([(batch, 40, 3, 3)[axis] for axis in axes], dtype="float32").transpose(
+            [axes.index(a) for a in range(4)]
+        )
         options = {"optimizer": dp.SGD(batch / 1000, 0.9)} if name.endswith("weights") else {}
         plan = dp.explain(name, *CALLS[name](x, dpnp.empty((batch, 100), dtype="float32"), batch), **options).plan
         signatures |= {Arguments(launch).signature for launch in plan.launches}

@@ -28,7 +28,11 @@ def test_a_block_is_not_reused_while_dpnp_still_reads_it():
 
 def test_a_view_keeps_its_block():
     x = dpnp.zeros(1000, dtype="float32")
-    views = [dp.eltwise("add", x, 1.0)[5:], dpnp.from_dlpack(dp.eltwise("add", x, 1.0)), copy.copy(dp.eltwise("add", x, 1.0))]
+    views = [
+        dp.eltwise("add", x, 1.0)[5:],
+        dpnp.from_dlpack(dp.eltwise("add", x, 1.0)),
+        copy.copy(dp.eltwise("add", x, 1.0)),
+    ]
     views.append(dp.eltwise("add", x, 1.0).to_device(dpctl.SyclQueue(x.sycl_context, x.sycl_device)))
     others = [dp.eltwise("add", x, 2.0) for _ in range(8)]
     assert [set(each.asnumpy()) for each in (*views, others[0])] == [{1}] * 4 + [{2}]
@@ -102,7 +106,13 @@ def test_work_runs_on_the_inputs_queue():
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [(np.s_[:], np.s_[:]), (np.s_[:-1], np.s_[1:]), (np.s_[1:], np.s_[:-1]), (np.s_[::-1], np.s_[:]), (np.s_[1::2], np.s_[::2])],
+    [
+        (np.s_[:], np.s_[:]),
+        (np.s_[:-1], np.s_[1:]),
+        (np.s_[1:], np.s_[:-1]),
+        (np.s_[::-1], np.s_[:]),
+        (np.s_[1::2], np.s_[::2]),
+    ],
 )
 def test_out_may_overlap_the_input(source, target):
     host = random(50000)

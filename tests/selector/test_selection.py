@@ -23,7 +23,11 @@ def gradient(dy, x, a=None):
 
 
 def layer(weights=None, bias=None):
-    return PRIMITIVES["fully_connected"].check((tensor(0, (2, 3)), weights or tensor(1, (4, 3)), bias, None, None), (None,)).params
+    return (
+        PRIMITIVES["fully_connected"]
+        .check((tensor(0, (2, 3)), weights or tensor(1, (4, 3)), bias, None, None), (None,))
+        .params
+    )
 
 
 PLAIN = gradient(tensor(0), tensor(1))
@@ -36,7 +40,11 @@ def without(feature):
 @pytest.mark.parametrize(
     ("key", "params", "reason"),
     [
-        (ParamsKey(input_types=frozenset({"float32"})), gradient(tensor(0, dtype="float16"), tensor(1)), "float16 input"),
+        (
+            ParamsKey(input_types=frozenset({"float32"})),
+            gradient(tensor(0, dtype="float16"), tensor(1)),
+            "float16 input",
+        ),
         (ParamsKey(output_types=frozenset({"float16"})), PLAIN, "float32 output"),
         (ParamsKey(weights_types=frozenset({"float32"})), layer(tensor(1, (4, 3), dtype="float16")), "float16 weights"),
         (ParamsKey(input_layouts=frozenset({"bfyx"})), gradient(tensor(0), tensor(1, layout="byxf")), "input in bfyx"),

@@ -4,26 +4,104 @@ from importlib.metadata import version as _version
 
 from dpprims.control import autotune, explain, force_kernel, profile, register_variant, variants
 from dpprims.primitives.activation import activation, activation_grad, activation_grad_params
+from dpprims.primitives.adam import Adam, AdamW
+from dpprims.primitives.attention import attention, attention_grad
 from dpprims.primitives.batch_norm import batch_norm, batch_norm_grad, batch_norm_train
+from dpprims.primitives.concatenate import concatenate, concatenate_grad, pad, pad_grad
+from dpprims.primitives.convolution import (
+    convolution,
+    convolution_grad_input,
+    convolution_grad_weights,
+    deconvolution,
+    deconvolution_grad,
+)
 from dpprims.primitives.eltwise import eltwise
+from dpprims.primitives.embed import embed, embed_grad
 from dpprims.primitives.fully_connected import fully_connected, fully_connected_grad_input, fully_connected_grad_weights
 from dpprims.primitives.fusion import Activation
+from dpprims.primitives.gemm import gemm, gemm_grad
+from dpprims.primitives.layer_norm import group_norm, group_norm_grad, layer_norm, layer_norm_grad
+from dpprims.primitives.lrn import lrn, lrn_grad
 from dpprims.primitives.operands import Packed
+from dpprims.primitives.pooling import pooling, pooling_grad
+from dpprims.primitives.reduce import reduce, reduce_grad
 from dpprims.primitives.reorder import layout_of, pack, reorder
 from dpprims.primitives.scale import scale, scale_grad_input, scale_grad_weights
 from dpprims.primitives.sgd import SGD
+from dpprims.primitives.softmax import log_softmax, log_softmax_grad, normalize, normalize_grad, softmax, softmax_grad
 from dpprims.primitives.softmax_loss import softmax_loss, softmax_loss_grad
+from dpprims.primitives.upsample import upsample, upsample_grad
 from dpprims.runtime import devices as _devices
 from dpprims.runtime.stream import release_memory, synchronize
 from dpprims.selector import NoKernelError
 
 __version__ = _version("dpprims")
 __all__ = [
-    "SGD", "Activation", "NoKernelError", "Packed",
-    "activation", "activation_grad", "activation_grad_params", "autotune", "batch_norm", "batch_norm_grad",
-    "batch_norm_train", "eltwise", "explain", "force_kernel", "fully_connected", "fully_connected_grad_input",
-    "fully_connected_grad_weights", "layout_of", "pack", "profile", "register_variant", "release_memory", "reorder",
-    "scale", "scale_grad_input", "scale_grad_weights", "softmax_loss", "softmax_loss_grad", "synchronize", "variants",
-]  # fmt: skip
+    "SGD",
+    "Activation",
+    "Adam",
+    "AdamW",
+    "NoKernelError",
+    "Packed",
+    "activation",
+    "activation_grad",
+    "activation_grad_params",
+    "attention",
+    "attention_grad",
+    "autotune",
+    "batch_norm",
+    "batch_norm_grad",
+    "batch_norm_train",
+    "concatenate",
+    "concatenate_grad",
+    "convolution",
+    "convolution_grad_input",
+    "convolution_grad_weights",
+    "deconvolution",
+    "deconvolution_grad",
+    "eltwise",
+    "embed",
+    "embed_grad",
+    "explain",
+    "force_kernel",
+    "fully_connected",
+    "fully_connected_grad_input",
+    "fully_connected_grad_weights",
+    "gemm",
+    "gemm_grad",
+    "group_norm",
+    "group_norm_grad",
+    "layer_norm",
+    "layer_norm_grad",
+    "layout_of",
+    "log_softmax",
+    "log_softmax_grad",
+    "lrn",
+    "lrn_grad",
+    "normalize",
+    "normalize_grad",
+    "pack",
+    "pad",
+    "pad_grad",
+    "pooling",
+    "pooling_grad",
+    "profile",
+    "reduce",
+    "reduce_grad",
+    "register_variant",
+    "release_memory",
+    "reorder",
+    "scale",
+    "scale_grad_input",
+    "scale_grad_weights",
+    "softmax",
+    "softmax_grad",
+    "softmax_loss",
+    "softmax_loss_grad",
+    "synchronize",
+    "upsample",
+    "upsample_grad",
+    "variants",
+]
 
 _devices.start()

@@ -80,13 +80,15 @@ fma = operation("fma")  # compilers never fuse a * b + c on their own
 maximum, minimum = operation("max"), operation("min")  # both propagate NaN
 sqrt, exp, expm1, log, log1p = map(operation, ("sqrt", "exp", "expm1", "log", "log1p"))
 
+quotient = operation("quotient")  # of integers that are not negative
+
 # Over the reduced axes of the loop that holds the expression.
-total, largest, smallest = map(operation, ("total", "largest", "smallest"))
+total, product, largest, smallest = map(operation, ("total", "product", "largest", "smallest"))
 # The mean of a sixteenth of the elements. It lies within four standard deviations of the true mean whatever the
 # data, so sums of squares about it do not cancel, and the variance takes one full pass instead of two.
 estimate = operation("estimate")
 SAMPLE_FRACTION = 16
-REDUCTIONS = {"total": "add", "estimate": "add", "largest": "max", "smallest": "min"}
+REDUCTIONS = {"total": "add", "product": "mul", "estimate": "add", "largest": "max", "smallest": "min"}
 
 PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "to_bool"})
 
@@ -102,7 +104,7 @@ class Expr(Symbol):
 
     op: str
     args: tuple[Expr, ...]
-    leaf: Any  # the Tensor or Number of an "operand", the text of a "constant", the name of a "variable"
+    leaf: Any  # the Tensor or Number of an "operand" or "take", the text of a "constant" or "variable"
 
     def __new__(cls, op: str, args: tuple[Expr, ...] = (), leaf: Any = None) -> Expr:
         node = super().__new__(cls)
@@ -129,7 +131,7 @@ def lift(value: Expr | Tensor | Number | float) -> Expr:
 
 def fixed(value: float) -> Expr:
     """A number that depends on a size: passed as an argument, so another size needs no other kernel."""
-    return lift(Number(NO_SLOT, value=float(value)))
+    return lift(Number(NO_SLOT, "int64" if isinstance(value, int) else "real", value))
 
 
 def variable(name: str) -> Expr:
@@ -137,9 +139,26 @@ def variable(name: str) -> Expr:
     return Expr("variable", leaf=name)
 
 
-def position(axis: int, shape: tuple[int, ...]) -> Expr:
-    """Each element's index along `axis`."""
-    return lift(Tensor(NO_SLOT, (shape[axis],), (1,), POSITION).along([axis], len(shape)))
+def affine(shape: tuple[int, ...], steps: Mapping[int, int], start: int = 0) -> Expr:
+    """`start` plus each element's index along the axes of `steps`, times their steps."""
+    sizes = tuple(size if axis in steps else 1 for axis, size in enumerate(shape))
+    strides = tuple(steps.get(axis, 0) for axis in range(len(shape)))
+    return lift(Tensor(NO_SLOT, sizes, strides, POSITION, start=start))
+
+
+def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
+    """`tensor`, read along some of its axes at computed indices. Those are clamped, so no read is out of bounds."""
+    if tensor.size == 0:
+        return lift(0.0)
+    offset, origin = lift(0), tensor
+    for axis, index in indices.items():
+        offset += minimum(maximum(index, 0), fixed(tensor.shape[axis] - 1)) * fixed(tensor.strides[axis])
+        origin = origin.narrow(axis, 0, 1)
+    return Expr("take", (offset,), origin)
+
+
+def within(index: Expr, size: int) -> Expr:
+    return (index >= 0) & (index < fixed(size))
 
 
 def walk(roots: Iterable[Expr], leaves: Container[Expr] = frozenset()) -> list[Expr]:
@@ -156,11 +175,13 @@ def walk(roots: Iterable[Expr], leaves: Container[Expr] = frozenset()) -> list[E
     return list(done)
 
 
-def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+def substitute(root: Expr, replacements: Mapping[Expr, Expr], view: Callable[[Tensor], Tensor] | None = None) -> Expr:
+    """With `replacements` made, and every other tensor seen through `view`."""
     new = dict(replacements)
     for node in walk([root], replacements):
         if node not in new:
-            new[node] = Expr(node.op, tuple(new[arg] for arg in node.args), node.leaf)
+            leaf = view(node.leaf) if view and isinstance(node.leaf, Tensor) else node.leaf
+            new[node] = Expr(node.op, tuple(new[arg] for arg in node.args), leaf)
     return new[root]
 
 
@@ -171,3 +192,6 @@ def tensors_in(roots: Iterable[Expr]) -> list[Tensor]:
 def frontier(roots: Iterable[Expr], inside: Container[Expr]) -> list[Expr]:
     """The outermost nodes under `roots` that are in the set `inside`, literals aside."""
     return [node for node in walk(roots, inside) if node in inside and node.op != "constant"]
+
+
+SUM = variable("sum")  # in an epilogue, what the kernel has summed

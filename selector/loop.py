@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dpprims.selector.expression import REDUCTIONS, Expr, lift, substitute, tensors_in, total, walk
+from dpprims.selector.expression import REDUCTIONS, SUM, Expr, lift, substitute, tensors_in, total, walk
 from dpprims.selector.program import Operands, Program, Store
-from dpprims.selector.tensor import Number, Shape, Tensor
+from dpprims.selector.tensor import NO_SLOT, Number, Shape, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,10 @@ class Loop:
         return bool(self.reduced) or any(node.op in REDUCTIONS for node in walk(self.values))
 
     @property
+    def gathers(self) -> bool:
+        return any(node.op == "take" for node in walk(self.values))
+
+    @property
     def targets(self) -> list[Tensor]:
         return [target for target, _ in self.stores]
 
@@ -65,7 +69,7 @@ class Loop:
     @property
     def lead(self) -> Tensor:
         """The tensor whose memory order the axes should follow: the first of the largest."""
-        return max(self.tensors, key=lambda tensor: tensor.distinct)
+        return max(self.tensors, key=lambda tensor: tensor.distinct * (tensor.slot != NO_SLOT))
 
     def sizes(self, axes: Iterable[int]) -> Shape:
         return tuple(self.shape[axis] for axis in axes)
@@ -123,12 +127,18 @@ class Product(Loop):
         object.__setattr__(self, "a", self.a.broadcast_to(self.shape))
         object.__setattr__(self, "b", self.b.broadcast_to(self.shape))
 
+    @classmethod
+    def of(
+        cls, shape: Shape, epilogue: Iterable[Store], reduced: Shape, a: Tensor, b: Tensor, rows: Shape, columns: Shape
+    ) -> Product:
+        """From stores in which `SUM` stands for the product."""
+        stores = tuple((target, substitute(value, {SUM: dot(a, b)})) for target, value in epilogue)
+        return cls(shape, stores, reduced, a=a, b=b, rows=rows, columns=columns)
+
 
 def dot(a: Tensor, b: Tensor) -> Expr:
     return total(lift(a) * lift(b))  # type: ignore[no-any-return]
 
 
 def restride(stores: Iterable[Store], view: Callable[[Tensor], Tensor]) -> tuple[Store, ...]:
-    stores = tuple(stores)
-    views = {lift(tensor): lift(view(tensor)) for tensor in tensors_in(value for _, value in stores)}
-    return tuple((view(target), substitute(value, views)) for target, value in stores)
+    return tuple((view(target), substitute(value, {}, view)) for target, value in stores)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dpprims.selector.expression import Expr, walk
 from dpprims.selector.tensor import Number, Tensor
 
 Store = tuple[Tensor, Expr]
-# An operation and the earlier steps it takes; or ("operand", number), ("given", number), ("constant", text).
-Step = tuple[str, *tuple[int | str, ...]]
+# An operation and its earlier steps; or ("operand", n), ("take", n, step of the offset), ("given", n), ("constant", text).
+Step = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Operands:
         def step(node: Expr) -> Step:
             if node in supplied:
                 return "given", supplied[node]
-            if node.op == "operand":
-                return "operand", self._number(node.leaf)
+            if node.op in ("operand", "take"):
+                return node.op, self._number(node.leaf), *(step_of[arg] for arg in node.args)
             if node.op == "constant":
                 return "constant", node.leaf
             return node.op, *(step_of[arg] for arg in node.args)

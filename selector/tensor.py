@@ -95,6 +95,7 @@ class Tensor:
         return replace(self, shape=tuple(shape), strides=tuple(strides), start=self.start + skip)
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
+        """Axes that are left out stay at their first index."""
         return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
@@ -107,10 +108,10 @@ class Tensor:
             shape[axis], strides[axis] = size, stride
         return self.view(shape, strides)
 
-    def narrow(self, axis: int, first: int, count: int) -> Tensor:
-        shape = list(self.shape)
-        shape[axis] = count
-        return self.view(shape, self.strides, first * self.strides[axis])
+    def narrow(self, axis: int, first: int, count: int, step: int = 1) -> Tensor:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, step * strides[axis]
+        return self.view(shape, strides, first * self.strides[axis])
 
     def split(self, axis: int, sizes: Shape) -> Tensor:
         """One axis as several, slowest first."""

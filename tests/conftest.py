@@ -43,7 +43,9 @@ def validate_every_kernel():
         spirv = original(signature)
         if shutil.which("spirv-val"):
             subprocess.run(["spirv-val", "-"], input=spirv, check=True, close_fds=False)
-            text = subprocess.run(["spirv-dis", "-"], input=spirv, check=True, capture_output=True).stdout
+            text = subprocess.run(
+                ["spirv-dis", "-"], input=spirv, check=True, capture_output=True, close_fds=False
+            ).stdout
             assert "float64" in str(signature) or b"OpTypeFloat 64" not in text, signature
         return spirv
 

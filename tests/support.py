@@ -49,10 +49,16 @@ def exact(*hosts):
     return tensors if len(tensors) > 1 else tensors[0]
 
 
-def assert_close(got, expected, dtype=None):
-    """Each element within the tolerance of `got`'s type, relative to itself plus the root mean square of all."""
+def assert_close(got, expected, terms=1):
+    """Each element within the tolerance of `got`'s type, relative to itself plus the root mean square of all.
+
+    The rounding of a float32 sum grows with the root of its `terms`; the tolerance allows for 256.
+    """
     expected = np.asarray(expected.detach() if isinstance(expected, torch.Tensor) else expected, "float64")
-    got, tolerance = got.asnumpy(), TOLERANCE[dtype or got.dtype.name]
+    got, tolerance = (
+        got.asnumpy(),
+        TOLERANCE[got.dtype.name] * (max(terms / 256, 1) ** 0.5 if got.dtype == "float32" else 1),
+    )
     assert got.shape == expected.shape
     finite = expected[np.isfinite(expected)]
     typical = np.sqrt(np.mean(finite**2)) if finite.size else 0
@@ -79,3 +85,23 @@ def python(code, check=True, **environment):
     done = subprocess.run(command, env=merged, capture_output=True, text=True, timeout=240, close_fds=False)
     assert done.returncode == 0 or not check, done.stderr
     return done
+
+
+def check_with_gradients(ours, our_gradients, theirs, *hosts, form=None, terms=1):
+    """`ours(*arrays)` and `our_gradients(dy, *arrays)` against `theirs` and its autograd in float64."""
+    leaves = [exact(host) for host in hosts]
+    expected = theirs(*leaves)
+    dy = random(*expected.shape, dtype=hosts[0].dtype, seed=99)
+    expected.backward(exact(dy))
+    arrays = [device(host, form) for host in hosts]
+    assert_close(ours(*arrays), expected, terms)
+    gradients = our_gradients(device(dy, form), *arrays)
+    for got, leaf in zip(gradients if isinstance(gradients, tuple | list) else [gradients], leaves, strict=False):
+        assert_close(got, leaf.grad, terms)
+
+
+def check_primitive(name, theirs, hosts, *args, form=None, terms=1, **options):
+    """For a primitive whose arrays come first, and whose gradient is `<name>_grad`."""
+    ours, gradients = getattr(dp, name), getattr(dp, f"{name}_grad")
+    functions = (lambda *arrays, function=function: function(*arrays, *args, **options) for function in (ours, gradients))
+    check_with_gradients(*functions, theirs, *hosts, form=form, terms=terms)

@@ -87,9 +87,9 @@ def activation_grad_params(
 
 
 def _gradient(dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None) -> tuple[Any, ...]:
-    learns = isinstance(a, Array) or isinstance(b, Array)
+    learns = hasattr(a, "get_array") or hasattr(b, "get_array")
     da, db = activation_grad_params(dy, x, function, a, b) if learns else (None, None)
     return activation_grad(dy, x, function, a, b), None, da, db
 
 
-_activation.gradient = _gradient
+_activation.differentiate_by(_gradient)

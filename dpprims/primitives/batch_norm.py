@@ -8,7 +8,7 @@ from dpprims.kernels.activations import Formula
 from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, optional
-from dpprims.primitives.normalization import Affine, moments
+from dpprims.primitives.normalization import Affine, input_gradient, moments
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
@@ -26,9 +26,7 @@ def _per_feature(name: str, operand: Description, x: Tensor) -> Expr:
 
 
 def _affine(x: Tensor, gamma: Description, beta: Description) -> Affine:
-    return Affine(
-        *(None if each is None else _per_feature(name, each, x) for name, each in (("gamma", gamma), ("beta", beta)))
-    )
+    return Affine.of(gamma, beta, lambda name, operand: checks.along(name, operand, x))
 
 
 def _statistic(call: Call, x: Tensor, like: Description = None) -> Tensor:
@@ -160,9 +158,7 @@ def _batch_norm_grad(
     )
     g = Fused(call, x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
     dbeta, dgamma = total(g), total(g * centred) * inverse
-    gain = affine.gain(inverse)
-    share = gain * fixed(-1 / max(count, 1))
-    dx = fma(g, gain, fma(centred, share * inverse * dgamma, share * dbeta))
+    dx = input_gradient(g, centred, inverse, affine.gain(inverse), count)
     stores = (
         (call.result_like(dy, x.dtype), dx),
         (_statistic(call, x, gamma), dgamma),
@@ -196,4 +192,4 @@ def _gradient(
     return batch_norm_grad(dy, x, forward.mean, forward.inv_std, gamma, beta, activation=activation)
 
 
-_batch_norm_train.gradient = _gradient
+_batch_norm_train.differentiate_by(_gradient)

@@ -4,6 +4,8 @@ import numbers
 import operator
 from typing import Any
 
+import numpy as np
+
 from dpprims.primitives.record import Description
 from dpprims.selector import Number, Shape, Tensor
 from dpprims.selector.expression import Expr, lift
@@ -78,7 +80,7 @@ def number(caller: str, name: str, value: Any, low: float = 0.0, high: float = f
     """Run-time numbers are not part of a prepared call, so they are checked at every one."""
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{caller}: {name} must be a number, got {type(value).__name__}")
-    if not low <= value <= high or value == float("inf"):
+    if not low <= float(value) <= high or value == float("inf"):
         rule = f"from {low:g} to {high:g}" if high < float("inf") else f"finite and at least {low:g}"
         raise ValueError(f"{caller}: {name} must be {rule}, got {value}")
     return float(value)
@@ -90,3 +92,17 @@ def integers(caller: str, name: str, values: Any) -> Shape:
         return tuple(map(operator.index, values))
     except TypeError:
         raise TypeError(f"{caller}: {name} must be a sequence of integers, got {values!r}") from None
+
+
+def integer(caller: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{caller}: {name} must be an integer, got {value!r}") from None
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"shapes {', '.join(map(str, shapes))} do not broadcast") from None

@@ -3,10 +3,9 @@
 import functools
 from typing import Any
 
-import numpy as np
-
 from dpprims.kernels import elementwise
 from dpprims.kernels.activations import Formula
+from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, optional
 from dpprims.primitives.operands import Array
@@ -45,10 +44,7 @@ def _eltwise(
     arrays, operands = [each for each in inputs if isinstance(each, Tensor)], [each for each in inputs if each]
     if not arrays or len(operands) < len(inputs):
         raise TypeError("inputs must be dpnp arrays and numbers, with at least one array")
-    try:
-        shape = np.broadcast_shapes(*(tensor.shape for tensor in arrays))
-    except ValueError:
-        raise ValueError(f"shapes {', '.join(str(tensor.shape) for tensor in arrays)} do not broadcast") from None
+    shape = checks.broadcast_shapes(*(tensor.shape for tensor in arrays))
     dtype = _common_type(mode, arrays, [each for each in inputs if isinstance(each, Number)])
     if dtype == "bool" and mode in ("sub", "pow", "mod"):
         raise TypeError(f"{mode} needs numbers, got only bool")

@@ -15,7 +15,7 @@ from dpprims.primitives.optimizer import Optimizer, apply_or_update
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Product, Shape, Tensor
-from dpprims.selector.expression import substitute, total, variable
+from dpprims.selector.expression import SUM, total
 from dpprims.selector.loop import dot, restride
 
 BATCH, OUTPUT = 0, 1
@@ -78,13 +78,10 @@ def _fully_connected(
     x = checks.floats("x", x, min_rank=2)
     weights = checks.floats("weights", weights, x, min_rank=2)
     space = _Space(x.shape, weights)
-    y, sums = call.result(space.shape[:2], x.dtype), variable("sums")
+    y = call.result(space.shape[:2], x.dtype)
     bias = _checked_bias(call, bias, y.shape, x)
-    value = Fused(call, y, activation, a, b)(sums if bias is None else sums + bias)
-    ((target, value),) = restride([(y, value)], space.of_y)
-    x, weights = space.of_x(x), space.of_weights(weights)
-    stores = ((target, substitute(value, {sums: dot(x, weights)})),)
-    return Product(space.shape, stores, space.inputs, a=x, b=weights, rows=(BATCH,), columns=(OUTPUT,))
+    stores = restride([(y, Fused(call, y, activation, a, b)(SUM if bias is None else SUM + bias))], space.of_y)
+    return Product.of(space.shape, stores, space.inputs, space.of_x(x), space.of_weights(weights), (BATCH,), (OUTPUT,))
 
 
 def fully_connected(
@@ -161,4 +158,4 @@ def _gradient(dy: Array, x: Array, weights: Array, bias: Any = None, *, activati
     return fully_connected_grad_input(dy, weights, x.shape), *fully_connected_grad_weights(dy, x, weights, bias)
 
 
-_fully_connected.gradient = _gradient
+_fully_connected.differentiate_by(_gradient)

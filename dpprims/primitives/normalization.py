@@ -1,8 +1,11 @@
 """The formulas that all the normalisations share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from dpprims.selector.expression import Expr, estimate, fixed, fma, maximum, total
+from dpprims.primitives.record import Description
+from dpprims.selector import Tensor
+from dpprims.selector.expression import Expr, estimate, fixed, fma, lift, maximum, total
 
 
 def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
@@ -12,10 +15,22 @@ def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
     return shift + rest, maximum(total((x - shift) ** 2) * weight - rest * rest, 0.0)
 
 
+def input_gradient(g: Expr, centred: Expr, inv_std: Expr, gain: Expr, count: int) -> Expr:
+    """Of `centred * gain` with respect to x, whose own statistics centred it. `gain` is `inv_std` times a constant."""
+    share = gain * fixed(-1 / max(count, 1))
+    return fma(g, gain, fma(centred, share * inv_std * inv_std * total(g * centred), share * total(g)))  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True, eq=False)
 class Affine:
     gamma: Expr | None
     beta: Expr | None
+
+    @classmethod
+    def of(cls, gamma: Description, beta: Description, aligned: Callable[[str, Description], Tensor]) -> "Affine":
+        return cls(
+            *(None if each is None else lift(aligned(name, each)) for name, each in (("gamma", gamma), ("beta", beta)))
+        )
 
     def gain(self, inv_std: Expr) -> Expr:
         return inv_std if self.gamma is None else inv_std * self.gamma

@@ -47,7 +47,7 @@ def look(operands: tuple[Any, ...], values: dict[int, Any]) -> list[Any]:
         kind = type(operand)
         if operand is None:
             looks.append(None)
-        elif kind is Array or kind is Packed or isinstance(operand, Array):
+        elif kind is Array or kind is Packed or isinstance(operand, dpnp.ndarray):
             array = operand.get_array()  # whose strides count elements, where dpnp's count bytes
             memory, offset = array.usm_data, array._element_offset  # usm_data is the allocation, whatever the view
             # A pending launch holds the block and not its lease, which would keep the block from the next result.
@@ -98,7 +98,7 @@ def not_an_array(name: str, kind: type) -> str:
 
 def description_of(caller: str, name: str, array: Any) -> Tensor:
     """For functions that take an array without launching anything on it."""
-    if not isinstance(array, Array | Packed):
+    if not isinstance(array, dpnp.ndarray | Packed):
         raise TypeError(f"{caller}: {not_an_array(name, type(array))}")
     tensor = describe(f"{caller}: {name}", 0, *look((array,), {}))
     assert isinstance(tensor, Tensor)

@@ -77,7 +77,7 @@ class Optimizer:
             raise TypeError(
                 f"{type(self).__name__}: packed weights are a snapshot for inference, and cannot be trained"
             )
-        if not isinstance(parameter, Array):
+        if not isinstance(parameter, dpnp.ndarray):
             raise TypeError(f"{type(self).__name__}: {not_an_array('a parameter', type(parameter))}")
         view = parameter.get_array()
         return view._pointer, view.shape, view.strides

@@ -126,7 +126,7 @@ class Prepared:
 def _in_step(call: Call, written: int, other: int) -> bool:
     """Whether the two may be one view: each element is then read no later than it is written, by the same work-item."""
     work = call.params.work
-    if call.followers or not isinstance(work, Loop) or isinstance(work, Product):
+    if call.followers or not isinstance(work, Loop) or isinstance(work, Product) or work.gathers:
         return False
     if any(target.slot == other for target in work.targets):
         return False

@@ -48,9 +48,12 @@ class Call:
         """Add a step after the main work."""
         self.followers.append((work, variants))
 
-    def require_range(self, name: str, indices: Tensor, limit: int) -> None:
-        """Have the device check, before anything is written, that all `indices` are in `range(limit)`."""
-        self.ranges.append((indices, limit, name))
+    def indices(self, name: str, operand: Description, limit: int) -> Tensor:
+        """An operand that the device checks to be all in `range(limit)`, before anything is written."""
+        if not isinstance(operand, Tensor) or operand.dtype not in ("int32", "int64"):
+            raise TypeError(f"{name} must be int32 or int64, in a dpnp array, got {operand}")
+        self.ranges.append((operand, limit, name))
+        return operand
 
     @property
     def works(self) -> list[Work]:
@@ -82,6 +85,15 @@ class Primitive:
         self._names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
         self._options = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+
+    def differentiate_by(self, function: Callable[..., Any]) -> None:
+        """`function` gives the gradients of the leading arguments: one, or a tuple."""
+
+        def gradient(*args: Any, **options: Any) -> tuple[Any, ...]:
+            gradients = function(*args, **options)
+            return gradients if isinstance(gradients, tuple) else (gradients,)
+
+        self.gradient = gradient
 
     def operand_name(self, slot: int, count: int) -> str:
         """Of a call with `count` operands."""
@@ -129,4 +141,4 @@ def primitive_named(name: str | Callable[..., Any]) -> Primitive:
     key = getattr(name, "__name__", name)
     if key not in PRIMITIVES:
         raise ValueError(f"there is no primitive {name!r}: choose from {', '.join(sorted(PRIMITIVES))}")
-    return PRIMITIVES[key]  # type: ignore[index]
+    return PRIMITIVES[str(key)]

@@ -34,7 +34,7 @@ def reorder(x: Array, layout: str | None = None, *, dtype: Any = None, out: Arra
     return apply(_reorder, (x,), (layout, None if dtype is None else np.dtype(dtype).name), out)
 
 
-_reorder.gradient = lambda dy, x, layout=None, *, dtype=None: (reorder(dy, dtype=x.dtype),)
+_reorder.differentiate_by(lambda dy, x, layout=None, *, dtype=None: (reorder(dy, dtype=x.dtype),))
 
 
 def layout_of(x: Array) -> str | None:

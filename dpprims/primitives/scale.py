@@ -126,4 +126,4 @@ def _gradient(
     return scale_grad_input(dy, factor, axis=axis), *scale_grad_weights(dy, x, factor, bias, axis=axis)
 
 
-_scale.gradient = _gradient
+_scale.differentiate_by(_gradient)

@@ -8,30 +8,29 @@ from dpprims.primitives.apply import apply
 from dpprims.primitives.eltwise import eltwise
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.softmax import exponentials
 from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import Expr, exp, fixed, largest, lift, log, position, total, where
+from dpprims.selector.expression import Expr, affine, fixed, largest, log, total, where
 
 CLASSES = 1
 
 
 def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tensor, Tensor, Expr]:
     """Both with the axes of the logits, and whether an element is its sample's label. No address depends on a label."""
-    logits, labels = checks.floats("logits", logits, min_rank=2), checks.array("labels", labels)
-    if labels.dtype not in ("int32", "int64"):
-        raise TypeError(f"labels must be int32 or int64, got {labels.dtype}")
+    logits = checks.floats("logits", logits, min_rank=2)
+    labels = call.indices("labels", labels, logits.shape[CLASSES])
     samples = [axis for axis in range(logits.rank) if axis != CLASSES]
     if labels.shape != (shape := tuple(logits.shape[axis] for axis in samples)):
         raise ValueError(f"labels must have shape {shape} to match logits of shape {logits.shape}, got {labels.shape}")
-    call.require_range("labels", labels, logits.shape[CLASSES])
     labels = labels.along(samples, logits.rank)
-    return logits, labels, position(CLASSES, logits.shape) == labels
+    return logits, labels, affine(logits.shape, {CLASSES: 1}) == labels
 
 
 @primitive(reduction.VARIANTS)
 def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
     top, losses = largest(logits), call.slots.new(labels.shape, checks.statistics_type(logits))
-    loss = log(total(exp(lift(logits) - top))) + (top - total(where(is_label, logits, 0.0)))
+    loss = log(total(exponentials(logits))) + (top - total(where(is_label, logits, 0.0)))
     mean = total(losses) * fixed(1 / labels.size if labels.size else math.nan)
     call.then(
         Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS
@@ -48,7 +47,7 @@ def softmax_loss(logits: Array, labels: Array, *, out: Array | None = None) -> A
 def _softmax_loss_grad(call: Call, logits: Description, labels: Description) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
     call.features |= Feature.GRADIENT
-    weight, grown = fixed(1 / max(labels.size, 1)), exp(lift(logits) - largest(logits))
+    weight, grown = fixed(1 / max(labels.size, 1)), exponentials(logits)
     gradient = grown * (weight / total(grown)) - where(is_label, weight, 0.0)
     return Loop(logits.shape, ((call.result_like(logits), gradient),), (CLASSES,))
 
@@ -58,4 +57,4 @@ def softmax_loss_grad(logits: Array, labels: Array, *, out: Array | None = None)
     return apply(_softmax_loss_grad, (logits, labels), (), out)
 
 
-_softmax_loss.gradient = lambda dy, logits, labels: (eltwise("mul", softmax_loss_grad(logits, labels), dy), None)
+_softmax_loss.differentiate_by(lambda dy, logits, labels: (eltwise("mul", softmax_loss_grad(logits, labels), dy), None))

@@ -62,6 +62,8 @@ def _crossing_axis(loop: Loop) -> int | None:
 
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work.collapsed
+    if loop.gathers:
+        return "does not read at computed indices"
     if any(target.strides[-1] != 1 for target in loop.targets):
         return "needs outputs with one unit stride in common"
     return "needs an input whose fastest axis is not the output's" if _crossing_axis(loop) is None else None

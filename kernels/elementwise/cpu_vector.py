@@ -6,7 +6,7 @@ from typing import Any
 from dpprims.kernels.elementwise.rows import AHEAD, map_row, worth_streaming
 from dpprims.kernels.language import Index, at, kernel, next_index, share, size_of, unravel
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Shape, Variant, ceil_div, core_each
-from dpprims.selector.expression import PREDICATES, REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
+from dpprims.selector.expression import PREDICATES, REDUCTIONS, Expr, frontier, lift, tensors_in, walk
 from dpprims.selector.tensor import FLOATS
 
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
@@ -47,9 +47,7 @@ def precomputed(loop: Loop, shapes: dict[Expr, Shape], planner: Planner) -> Loop
     """`loop`, with each float expression of `shapes` read from scratch of that shape, which is filled first."""
     scratch = {node: planner.scratch(shape) for node, shape in shapes.items()}
     for shape in dict.fromkeys(shapes.values()):
-        small = {lift(tensor): lift(tensor.view(shape, tensor.strides)) for tensor in loop.sources}
-        stores = tuple((scratch[node], substitute(node, small)) for node in shapes if shapes[node] == shape)
-        _launch(Loop(shape, stores), planner)
+        _launch(Loop(shape, tuple((scratch[node], node) for node in shapes if shapes[node] == shape)), planner)
     return loop.replaced({node: lift(tensor) for node, tensor in scratch.items()})
 
 

@@ -6,7 +6,7 @@ from dpprims.kernels.language import device_function, fetch_inputs, inline, misa
 from dpprims.selector import Constants, Loop
 
 AHEAD = 512  # elements; far enough to hide the latency of memory
-STREAM_BYTES = 24 << 20  # work that moves more than this would push its own output out of a last-level cache
+STREAM_BYTES = 40 << 20  # work that moves more than this would push its own output out of a last-level cache
 STREAM_WIDTH = 512  # shorter rows, unless they are whole vectors, would be mostly unaligned ends
 
 

@@ -61,7 +61,9 @@ class Arguments:
                 self.sources.append(Source("local", count, "float32"))
                 return "local", len(self.sources)
             case Number(slot, dtype, value) if slot == NO_SLOT:
-                self.table += struct.unpack("q", struct.pack("d" if dtype == "float64" else "f4x", value))
+                self.table += struct.unpack(
+                    "q", struct.pack({"float32": "f4x", "float64": "d", "int64": "q"}[dtype], value)
+                )
                 return "fixed", dtype
             case Number(slot, dtype):
                 return "number", self._source("number", slot, "int32" if dtype == "bool" else dtype), dtype
@@ -100,7 +102,7 @@ def enter(signature: Signature, real: tuple[Any, ...]) -> None:
             case "local", number:
                 return View.of(real[number], (0,), (1,), "float32")
             case "fixed", dtype:
-                return integer().to("int64" if dtype == "float64" else "int32").bits_as(dtype)
+                return integer().to("int32" if dtype == "float32" else "int64").bits_as(dtype)
             case "number", number, dtype:
                 return real[number].to(dtype)
             case "tensor", pointer, offset, dtype, known:

@@ -4,7 +4,7 @@ from typing import Any
 
 from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value, constant
-from dpprims.kernels.language.views import Index, View, carved, load, prefetch, store
+from dpprims.kernels.language.views import Index, View, carved, gather, load, prefetch, store
 from dpprims.selector import Program
 from dpprims.selector.tensor import POSITION
 
@@ -50,14 +50,17 @@ def _step(
     given: tuple[Any, ...],
     lanes: int,
     count: Any,
-) -> Value:
+) -> Any:
     if op == "constant":
         return _literal(args[0], program.real)
     if op == "given":
         return as_value(given[args[0]])
-    if op == "operand":
-        operand = operands[args[0]]
-        value: Value = load(operand, index, lanes, count) if isinstance(operand, View) else operand
+    if op in ("operand", "take"):
+        value = operands[args[0]]
+        if op == "take":
+            value = gather(value, index, values[args[1]], lanes, count)
+        elif isinstance(value, View):
+            value = load(value, index, lanes, count)
         return value.to(program.real) if value.is_float else value
     return Value.apply(op.replace("to_real", f"to_{program.real}"), *(values[step] for step in args))
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpprims.kernels.language.functions import device_function, inline
+from dpprims.kernels.language.indexing import next_index, unravel
 from dpprims.kernels.language.programs import run
 from dpprims.kernels.language.values import constant
-from dpprims.kernels.language.views import View, at, load, prefetch, shifted, store
+from dpprims.kernels.language.views import Index, View, at, load, prefetch, store
 from dpprims.selector import Device, Program, ceil_div, round_up
-from dpprims.selector.expression import fma, maximum, minimum
+from dpprims.selector.expression import fma, maximum, minimum, where
 
 LINE = 16  # floats in a cache line
 Sums = tuple[Any, ...]  # row after row
@@ -68,9 +69,18 @@ def _places(tile: Tile) -> list[tuple[int, int]]:
 
 
 @inline
-def rows_of(matrix: View, first: Any, end: Any, count: int) -> tuple[View, ...]:
-    """`count` rows from `first`. Those from `end` on repeat the last, so a ragged edge needs no code of its own."""
-    return tuple(at(matrix, (minimum(first + row, end - 1),)) for row in range(count))
+def rows_of(matrix: View, shape: Index, first: Any, end: Any, count: int) -> tuple[View, ...]:
+    """`count` rows from `first`, where rows run over the leading axes `shape`.
+
+    Those from `end` on repeat the last, so a ragged edge needs no code of its own.
+    """
+    indices = [unravel(minimum(first, end - 1), shape)]
+    for row in range(1, count):
+        following = next_index(indices[-1], shape)
+        indices.append(
+            tuple(where(first + row < end, new, old) for new, old in zip(following, indices[-1], strict=True))
+        )
+    return tuple(at(matrix, index) for index in indices)
 
 
 @inline
@@ -102,35 +112,36 @@ def multiply(
 
 
 @inline
-def _fetch_row(tile: Tile, operands: Any) -> None:
+def _fetch_row(tile: Tile, operands: Any, index: Index) -> None:
     for operand in operands:
-        if isinstance(operand, View) and operand.kind.strides == (None, 1):
+        if (
+            isinstance(operand, View)
+            and operand.kind.strides[-1] == 1
+            and any(s != 0 for s in operand.kind.strides[:-1])
+        ):
             for column in range(0, tile.columns, LINE):
-                prefetch(operand, (0, column), level=1)
+                prefetch(operand, (*index, column), level=1)
 
 
 @device_function
-def fetch_results(tile: Tile, operands: Any, rows: int) -> None:
+def fetch_results(tile: Tile, operands: Any, shape: Index, index: Index, rows: int) -> None:
     """Start to fetch what `finish_tile` will touch, so that it arrives while the tile is multiplied."""
-    for row in range(rows):
-        _fetch_row(tile, shifted(operands, (row,)))
+    for _ in range(rows):
+        _fetch_row(tile, operands, index)
+        index = next_index(index, shape)
 
 
 @device_function
-def finish_tile(tile: Tile, epilogue: Program, operands: Any, sums: View, rows: int, columns: int) -> None:
-    """Give the epilogue each stored sum. The first two axes of `operands` start at the tile's corner."""
-    if columns >= tile.columns:
-        for row in range(rows):
+def finish_tile(
+    tile: Tile, epilogue: Program, operands: Any, shape: Index, index: Index, rows: int, columns: int, sums: View
+) -> None:
+    """Give the epilogue the stored sums of `rows` rows from `index` of `shape`. `operands` start at the tile's column."""
+    for row in range(rows):
+        line = at(operands, index)
+        if columns >= tile.columns:
             for column in range(0, tile.columns, tile.lanes):
-                run(epilogue, operands, (row, column), (load(sums, (row, column), tile.lanes),), tile.lanes)
-    else:
-        for row in range(rows):
+                run(epilogue, line, (column,), (load(sums, (row, column), tile.lanes),), tile.lanes)
+        else:
             for column in range(0, columns, tile.lanes):
-                run(
-                    epilogue,
-                    operands,
-                    (row, column),
-                    (load(sums, (row, column), tile.lanes),),
-                    tile.lanes,
-                    columns - column,
-                )
+                run(epilogue, line, (column,), (load(sums, (row, column), tile.lanes),), tile.lanes, columns - column)
+        index = next_index(index, shape)

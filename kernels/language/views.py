@@ -94,6 +94,14 @@ def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, order
     return vector_of([memory.read(pointer, dtype) for pointer in _lane_addresses(view, first, lanes, count)])
 
 
+def gather(view: View, index: Index, offset: Value, lanes: int, count: Any) -> Any:
+    """Like `load`, but `offset` elements further on. That is one plain load unless the lanes' offsets differ."""
+    if offset.lanes == 1:
+        return load(view._replace(origin=view.origin + offset), index, lanes, count)
+    addresses = _lane_addresses(view, view.address(index), lanes, count)
+    return vector_of([memory.read(first + offset.lane(lane), view.kind.dtype) for lane, first in enumerate(addresses)])
+
+
 @inline
 def store(view: View, index: Index, value: Any, lanes: int = 1, count: Any = None, streaming: bool = False) -> None:
     first, dtype, vector = view.address(index), view.kind.dtype, as_value(value).spread(lanes)

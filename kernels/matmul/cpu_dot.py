@@ -74,10 +74,10 @@ def multiply_rows(c: Constants, a: View, b: View, operands: Any, blocks: Index) 
     for number in range(first, last):
         index = unravel(number, blocks)
         weights, column = flipped(at(b, index[:-1])), index[-1] * COLUMNS
-        columns = rows_of(weights, column, width, tile.vectors)
-        following = rows_of(weights, column + COLUMNS, width, tile.vectors)
+        columns = rows_of(weights, (width,), column, width, tile.vectors)
+        following = rows_of(weights, (width,), column + COLUMNS, width, tile.vectors)
         for row in range(0, height, tile.rows):
-            rows, sums = rows_of(at(a, index[:-1]), row, height, tile.rows), zero_sums(tile)
+            rows, sums = rows_of(at(a, index[:-1]), (height,), row, height, tile.rows), zero_sums(tile)
             for k in range(0, whole, tile.lanes):
                 _fetch(following, k)
                 sums = _add_products(tile, sums, rows, columns, k)

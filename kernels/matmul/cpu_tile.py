@@ -9,9 +9,11 @@ from dpprims.kernels.language import (
     at,
     carved,
     device_function,
+    first_index,
     inline,
     item_id,
     kernel,
+    next_index,
     share,
     shifted,
     size_of,
@@ -38,7 +40,7 @@ from dpprims.kernels.matmul.matrices import (
     matrix,
     sizes,
 )
-from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Variant, ceil_div, core_each, round_up
+from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Tensor, Variant, ceil_div, core_each, round_up
 
 # Where a tile finds B.
 PACKED, COPIED, IN_PLACE = range(3)
@@ -49,7 +51,7 @@ MAX_TILES = 256  # down a block, which bounds the scratch for its unfinished sum
 def _block_of_b(c: Constants, b: View, mine: View, k: int, depth: int, panel: int, columns: int) -> View:
     """As (panel, depth, column)."""
     if c.source == PACKED:
-        return shifted(b, (panel, k))  # type: ignore[no-any-return]
+        return shifted(b, (panel, k))
     block = shifted(b, (k, panel * c.tile.columns))
     if c.source == COPIED:
         panels.pack(c.tile, block, mine, depth, columns)
@@ -71,12 +73,10 @@ def _following(c: Constants, block: View, depth: int, columns: int) -> View:
 
 
 @kernel
-def multiply_blocks(
-    c: Constants, a: View, b: View, operands: Any, width: int, strips: int, step: int, pace: int, scratch: Any
-) -> None:
-    """The columns are cut into `strips`. Taken strip by strip and row by row, the tiles are shared out evenly."""
-    tile, batch, height = c.tile, a.shape[:-2], a.shape[-2]
-    down, across = (height + tile.rows - 1) // tile.rows, (width + tile.columns - 1) // tile.columns
+def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, blocking: Index, scratch: Any) -> None:
+    """The columns are cut into strips. Taken strip by strip and row by row, the tiles are shared out evenly."""
+    tile, (batch, rows, _, width), strips = c.tile, shapes, blocking[0]
+    down, across = (size_of(rows) + tile.rows - 1) // tile.rows, (width + tile.columns - 1) // tile.columns
     first, last = share(size_of(batch) * across * down)
     for number in range(first // (across * down) * strips, ((last - 1) // (across * down) + 1) * strips):
         matrix, strip = number // strips, number % strips
@@ -86,60 +86,76 @@ def multiply_blocks(
         top, bottom = max((first - before) // panels_here, 0), min((last - before) // panels_here, down)
         index, columns = unravel(matrix, batch), min(panels_here * tile.columns, width - panel * tile.columns)
         for row in range(top * tile.rows, bottom * tile.rows, MAX_TILES * tile.rows):
-            end = min(row + MAX_TILES * tile.rows, bottom * tile.rows, height)
-            block = row, end, panel, columns
-            _multiply_block(
-                c, at(a, index), at(b, index), at(operands, index), block, step, pace, at(scratch, (item_id(),))
-            )
+            place = row, min(row + MAX_TILES * tile.rows, bottom * tile.rows, size_of(rows)), panel, columns
+            matrices = at(a, index), at(b, index), at(operands, index), at(scratch, (item_id(),))
+            _multiply_block(c, matrices, shapes, blocking, place)
 
 
 @device_function
-def _multiply_block(
-    c: Constants, a: View, b: View, operands: Any, place: Index, step: int, pace: int, scratch: Any
-) -> None:
-    tile, (top, bottom, panel, columns), (unfinished, copied) = c.tile, place, scratch
-    full_depth, left = a.shape[1], panel * tile.columns
+def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, place: Index) -> None:
+    a, b, operands, (unfinished, copied) = matrices
+    tile, (_, row_shape, depth_shape, _), (_, step, pace), (top, bottom, panel, columns) = (
+        c.tile,
+        shapes,
+        blocking,
+        place,
+    )
+    full_depth = size_of(depth_shape)
     spacing = tile.rows * tile.columns if full_depth > step else 0
     for k in range(0, max(full_depth, 1), step):
         depth, is_last = min(step, full_depth - k), k + step >= full_depth
         block = _block_of_b(c, b, copied, k, depth, panel, columns)
         following, done = _following(c, block, depth, columns), 0
+        start = unravel(k, depth_shape) if depth else first_index(depth_shape)
         for row in range(top, bottom, tile.rows):
-            rows, count = rows_of(shifted(a, (0, k)), row, bottom, tile.rows), min(tile.rows, bottom - row)
+            rows = rows_of(a, row_shape, row, bottom, tile.rows)
+            index, count = unravel(row, row_shape), min(tile.rows, bottom - row)
             for column in range(0, columns, tile.columns):
-                kept, results = (
-                    carved(unfinished, (done * spacing,), tile.rows, tile.columns),
-                    shifted(operands, (row, left + column)),
-                )
+                kept = carved(unfinished, (done * spacing,), tile.rows, tile.columns)
+                results = shifted(operands, (*first_index(row_shape), panel * tile.columns + column))
                 if is_last:
-                    fetch_results(tile, results, count)
+                    fetch_results(tile, results, row_shape, index, count)
                 sums = load_sums(tile, kept) if k else zero_sums(tile)
-                ahead, width = shifted(following, (done * depth * pace,)), _width(c, columns - column)
-                store_sums(
-                    tile,
-                    kept,
-                    multiply(tile, sums, rows, at(block, (column // tile.columns,)), depth, width, ahead, pace),
-                )
+                outer, inner, covered = start[:-1], start[-1], 0
+                while covered < depth:  # once for each run of the depth's last axis
+                    length = min(depth_shape[-1] - inner, depth - covered)
+                    runs, b_run = (
+                        shifted(at(rows, outer), (inner,)),
+                        shifted(at(block, (column // tile.columns,)), (covered,)),
+                    )
+                    ahead = shifted(following, ((done * depth + covered) * pace,))
+                    sums = multiply(tile, sums, runs, b_run, length, _width(c, columns - column), ahead, pace)
+                    outer, inner, covered = next_index(outer, depth_shape[:-1]), 0, covered + length
+                store_sums(tile, kept, sums)
                 if is_last:
-                    finish_tile(tile, c.epilogue, results, kept, count, columns - column)
+                    finish_tile(tile, c.epilogue, results, row_shape, index, count, columns - column, kept)
                 done += 1
 
 
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
-    product, device = facing_result(params.work), planner.device
-    height, width, depth = sizes(product)
-    axes, tile = Axes.of(product), Tile.fitting(device, height, width)
-    a = matrix(product.a, axes.of_a, planner, is_row_major_float32)
-    b = matrix(product.b, axes.of_b, planner, lambda view: has_unit_stride(view, -1) or has_unit_stride(view, -2))
-    epilogue = Epilogue(product, axes, planner)
-    batch = a.shape[:-2]
+    product = facing_result(params.work)
+    axes = Axes.of(product)
+    launch(product, axes, matrix(product.a, axes.of_a, planner, is_row_major_float32), planner, depth_step)
+
+
+def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step: int = 0) -> None:
+    """`a` is the product's first matrix with the axes `axes.of_a`."""
+    device, (height, width, depth) = planner.device, sizes(product)
+    tile, epilogue = Tile.fitting(device, height, width), Epilogue(product, axes, planner)
+    batch, rows, deep = (
+        a.shape[: len(axes.batch)],
+        a.shape[len(axes.batch) : -len(axes.depth)],
+        a.shape[-len(axes.depth) :],
+    )
     down, across = ceil_div(height, tile.rows), ceil_div(width, tile.columns)
     if down * across * size_of(batch) == 0:
         return
 
     room = device.cache_bytes // 4 // 4  # floats in a block of B; the next block and A's rows need room too
-    if b.packed and not batch:
-        source, step, b = PACKED, room // tile.columns, panels.packed(b, tile, planner)
+    keeps = product.b.packed and product.b.distinct == size_of(batch) * depth * width
+    b = panels.packed(product.b, axes.of_b, tile, planner) if keeps else panels.packable(product.b, axes.of_b, planner)
+    if keeps:
+        source, step = PACKED, room // tile.columns
     elif not has_unit_stride(b, -1):
         source, step = COPIED, room // tile.columns
     elif depth * width <= room // 8:
@@ -148,6 +164,8 @@ def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None
         source, step = (IN_PLACE, 16) if down == 1 else (COPIED, 256)
     step = round_up(ceil_div(max(depth, 1), ceil_div(max(depth, 1), depth_step or step)), tile.lanes)
     most_panels = 1 if source == PACKED and depth > step else max(room // (step * tile.columns), 1)
+    if depth <= step and depth * width <= 2 * room:  # all of B stays in cache, so A need pass only once
+        most_panels = across
 
     dispatch = core_each(device, size_of(batch) * down * across, product.size // 16 + product.nbytes)
     strips = ceil_div(across, most_panels)
@@ -161,7 +179,8 @@ def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None
     )
     pace = min(ceil_div(tile.columns, block_rows), 2 * LINE) if source == PACKED else 0
     constants = Constants(tile=tile, source=source, epilogue=epilogue.program)
-    planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, width, strips, step, pace, scratch)
+    shapes, blocking = (batch, rows, deep, width), (strips, step, pace)
+    planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)
     epilogue.finish()
 
 

@@ -51,7 +51,7 @@ def multiply_image(c: Constants, x: View, image: View, operands: Any) -> None:
 def plan(params: Params[Product], planner: Planner) -> None:
     product = params.work
     batch, outputs, depth = sizes(product)
-    axes = replace(Axes.of(product), depth=product.reduced)  # the image is always in logical order
+    axes = replace(Axes.of(product), depth=(product.reduced,))  # the image is always in logical order
     weights = product.b.transpose([*product.columns, *product.reduced])
 
     def fill(planner: Planner, image: Tensor) -> None:

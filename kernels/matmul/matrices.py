@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 
 from dpprims.kernels import elementwise
 from dpprims.selector import Loop, Number, Planner, Product, Program, Shape, Tensor
-from dpprims.selector.expression import lift, variable
+from dpprims.selector.expression import SUM, lift
 from dpprims.selector.loop import dot
-
-SUM = variable("sum")
 
 
 def _in_order_of(tensor: Tensor, axes: Shape) -> Shape:
@@ -18,12 +16,15 @@ def _in_order_of(tensor: Tensor, axes: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Axes:
-    """The product's axes in four classes, each in the order that lets its largest operand stay where it is."""
+    """The product's axes in four classes, each in the order that lets its largest operand stay where it is.
+
+    Each inner tuple becomes one axis. Rows and depth may keep several, as the windows of a convolution must.
+    """
 
     batch: tuple[Shape, ...]
-    rows: Shape
+    rows: tuple[Shape, ...]
     columns: Shape
-    depth: Shape
+    depth: tuple[Shape, ...]
 
     @classmethod
     def of(cls, product: Product) -> "Axes":
@@ -34,22 +35,22 @@ class Axes:
 
         return cls(
             tuple((axis,) for axis in product.kept if axis not in product.rows + product.columns),
-            _in_order_of(largest(result, a), product.rows),
+            (_in_order_of(largest(result, a), product.rows),),
             _in_order_of(largest(b, result), product.columns),
-            _in_order_of(largest(b, a), product.reduced),
+            (_in_order_of(largest(b, a), product.reduced),),
         )
 
     @property
     def of_a(self) -> tuple[Shape, ...]:
-        return *self.batch, self.rows, self.depth
+        return *self.batch, *self.rows, *self.depth
 
     @property
     def of_b(self) -> tuple[Shape, ...]:
-        return *self.batch, self.depth, self.columns
+        return *self.batch, sum(self.depth, ()), self.columns
 
     @property
     def of_result(self) -> tuple[Shape, ...]:
-        return *self.batch, self.rows, self.columns
+        return *self.batch, *self.rows, self.columns
 
 
 def sizes(product: Product) -> tuple[int, int, int]:
@@ -103,7 +104,9 @@ class Epilogue:
         stores = product.replaced({dot(product.a, product.b): SUM}).viewed(lambda tensor: tensor.transpose(order))
         groups = tuple(tuple(map(order.index, group)) for group in groups)
         fused = stores.merged(groups)
-        if not fused or not all(has_unit_stride(target, -1) for target in fused.targets):
+        if not fused or not all(
+            has_unit_stride(tensor, -1) for tensor in fused.tensors if tensor.distinct == fused.size
+        ):
             planner.note("reorders the result")
             sums = planner.scratch(stores.shape)
             self._rest = stores.replaced({SUM: lift(sums)})

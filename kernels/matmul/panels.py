@@ -1,5 +1,8 @@
 """Packs a matrix into panels: (panel, depth, columns of one tile), so that a tile reads one run of memory."""
 
+import math
+from collections.abc import Sequence
+
 from dpprims.kernels.language import (
     View,
     at,
@@ -11,11 +14,14 @@ from dpprims.kernels.language import (
     prefetch,
     share,
     shifted,
+    size_of,
     store,
+    unravel,
 )
 from dpprims.kernels.language.tile import Tile
 from dpprims.kernels.language.vectors import transpose_square
-from dpprims.selector import Constants, Planner, Tensor, ceil_div, core_each, round_up
+from dpprims.kernels.matmul.matrices import has_unit_stride, matrix
+from dpprims.selector import Constants, Planner, Shape, Tensor, ceil_div, core_each, round_up
 
 AHEAD = 8  # rows; each is a new page, where the processor's own prefetcher starts again
 
@@ -49,19 +55,31 @@ def pack(tile: Tile, b: View, panels: View, depth: int, columns: int) -> None:
 
 @kernel
 def pack_panels(c: Constants, b: View, panels: View) -> None:
-    first, last = share(panels.shape[0])
-    for panel in range(first, last):
-        columns = min(c.tile.columns, b.shape[1] - panel * c.tile.columns)
-        pack(c.tile, shifted(b, (0, panel * c.tile.columns)), shifted(panels, (panel,)), b.shape[0], columns)
+    first, last = share(size_of(panels.shape[:-2]))
+    for number in range(first, last):
+        index = unravel(number, panels.shape[:-2])
+        left = index[-1] * c.tile.columns
+        source, target = shifted(at(b, index[:-1]), (0, left)), shifted(at(panels, index[:-1]), index[-1:])
+        pack(c.tile, source, target, b.shape[-2], min(c.tile.columns, b.shape[-1] - left))
 
 
-def packed(b: Tensor, tile: Tile, planner: Planner) -> Tensor:
-    """The whole matrix `b` in panels, of its own type."""
-    depth, columns = b.shape
-    shape = (ceil_div(columns, tile.columns), round_up(depth, tile.lanes), tile.columns)
+def packable(b: Tensor, groups: Sequence[Shape], planner: Planner) -> Tensor:
+    """As (*batch, depth, columns), with a unit stride along one of the last two."""
+    return matrix(b, groups, planner, lambda view: has_unit_stride(view, -1) or has_unit_stride(view, -2))
+
+
+def packed(b: Tensor, groups: Sequence[Shape], tile: Tile, planner: Planner) -> Tensor:
+    """All of `b` in panels, of its own type."""
+    *batch, depth, columns = (math.prod(b.shape[axis] for axis in group) for group in groups)
+    shape = (*batch, ceil_div(columns, tile.columns), round_up(depth, tile.lanes), tile.columns)
 
     def fill(planner: Planner, panels: Tensor) -> None:
-        dispatch = core_each(planner.device, shape[0], b.nbytes)
-        planner.launch(pack_panels, dispatch, Constants(tile=Tile(1, tile.vectors, tile.lanes)), b, panels)
+        constants, dispatch = (
+            Constants(tile=Tile(1, tile.vectors, tile.lanes)),
+            core_each(planner.device, math.prod(shape[:-2]), b.nbytes),
+        )
+        planner.launch(pack_panels, dispatch, constants, packable(b, groups, planner), panels)
 
-    return planner.reordered(b, f"panels {shape} of strides {b.strides}", shape, b.dtype, fill)
+    source = b.transpose([axis for group in groups for axis in group])
+    layout = f"panels {shape} from {source.start} of {source.shape} by {source.strides}"
+    return planner.reordered(b, layout, shape, b.dtype, fill)

@@ -31,7 +31,8 @@ def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
     dispatch = core_each(planner.device, size_of(kept), loop.nbytes)
     # While a group is stored from cache, memory would lie idle: fetch the next group then, if there is room for it.
-    ahead = (AHEAD, AHEAD)
+    next_row = loop.lead.strides[-2] if len(reduced) > 1 and reduced[-1] <= 8 * AHEAD else AHEAD
+    ahead = (next_row, AHEAD)
     if loop.nbytes < size_of(kept) * planner.device.cache_bytes // 2 and size_of(reduced) >= AHEAD:
         following = loop.lead.strides[loop.kept[-1]]
         ahead = (AHEAD, following) if each else (following, AHEAD) if reduced[-1] < AHEAD else ahead

@@ -35,7 +35,19 @@ from dpprims.kernels.reduction.accumulators import (
     through_stages,
 )
 from dpprims.kernels.reduction.stages import Stage, schedule
-from dpprims.selector import Capability, Constants, LocalMemory, Loop, Params, ParamsKey, Planner, Variant, group_each
+from dpprims.selector import (
+    Capability,
+    Constants,
+    Device,
+    LocalMemory,
+    Loop,
+    Params,
+    ParamsKey,
+    Planner,
+    Variant,
+    group_each,
+)
+from dpprims.selector.expression import walk
 
 
 @inline
@@ -84,6 +96,10 @@ def reduce_together(c: Constants, operands: Any, kept: Index, reduced: Index, bo
             run(c.schedule.finish, group, (), totals)
 
 
+def validate(params: Params[Loop], device: Device) -> str | None:
+    return "has no sub-group product" if any(node.op == "product" for node in walk(params.work.values)) else None
+
+
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop, device = params.work.collapsed, planner.device
     stages, operands = schedule(loop)
@@ -93,4 +109,6 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     planner.launch(reduce_together, dispatch, Constants(schedule=stages, sweep=_sweep), operands, kept, reduced, board)
 
 
-VARIANT = Variant("gpu_group", ParamsKey(requires=Capability.SUB_GROUPS | Capability.LOCAL_MEMORY), plan)
+VARIANT = Variant(
+    "gpu_group", ParamsKey(requires=Capability.SUB_GROUPS | Capability.LOCAL_MEMORY), plan, validate=validate
+)

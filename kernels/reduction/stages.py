@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from dpprims.selector import Loop, Number, Operands, Program, Tensor
-from dpprims.selector.expression import REDUCTIONS, Expr, frontier, walk
+from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, walk
 from dpprims.selector.program import Store
+from dpprims.selector.tensor import NO_SLOT
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,31 @@ def _varies(tensor: Tensor, loop: Loop) -> bool:
     return any(tensor.strides[axis] for axis in loop.reduced)
 
 
+def _exponentials_kept(
+    passes: list[list[Expr]], each: list[Store], steady: set[Expr]
+) -> tuple[list[Store], list[Store]]:
+    """A store for the last reduction to make on its way, and the stores that then remain.
+
+    Softmax sums exponentials and then scales them. They wait in the result, if nothing else of that size is read again.
+    """
+    terms = [node.args[0] for level in passes[-1:] for node in level if node.args[0].op == "exp"]
+    if len(each) != 1 or not terms or each[0][0].dtype != "float32":
+        return [], each
+    ((target, value),) = each
+    others = [node.leaf for node in walk([value], steady | {terms[0]}) if node not in steady]
+    if any(isinstance(leaf, Tensor) and leaf.slot != NO_SLOT for leaf in others) or terms[0] not in set(
+        walk([value], steady)
+    ):
+        return [], each
+    kept = substitute(value, {node: node for node in steady} | {terms[0]: lift(target)})
+    return [(target, terms[0])], [] if value is terms[0] else [(target, kept)]
+
+
 def schedule(loop: Loop, lanes: int = 1, streamed: bool = False) -> tuple[Schedule, tuple[Tensor | Number, ...]]:
     """`streamed` asks for the first of the stores for each element to bypass the caches."""
     steady: set[Expr] = set()
     for node in walk(loop.values):
-        varies = _varies(node.leaf, loop) if isinstance(node.leaf, Tensor) else not steady.issuperset(node.args)
+        varies = (isinstance(node.leaf, Tensor) and _varies(node.leaf, loop)) or not steady.issuperset(node.args)
         if node.op in REDUCTIONS or not varies:
             steady.add(node)
     operands, stages, totals = Operands(loop.real), [], list[Expr]()
@@ -72,9 +93,11 @@ def schedule(loop: Loop, lanes: int = 1, streamed: bool = False) -> tuple[Schedu
         )
         totals.extend(reductions)
 
-    for level in levels(loop):
-        add_stage(level, [])
-    each, once = split_stores(loop)
+    passes, (each, once) = levels(loop), split_stores(loop)
+    early, each = _exponentials_kept(passes, each, steady)
+    streamed = streamed and not early
+    for level in passes:
+        add_stage(level, early if level is passes[-1] else [])
     if each:
         add_stage([], each)
     return Schedule(tuple(stages), operands.program(once, given=totals), len(totals)), operands.arguments

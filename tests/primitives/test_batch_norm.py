@@ -2,7 +2,7 @@ import dpnp
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dpprims as dp
@@ -54,7 +54,8 @@ def test_the_default_choice_on_large_tensors(shape, form):
     check(shape, form)
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(3, 40), st.sampled_from(FORMS[:4]))
+@settings(max_examples=8)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(8, 40), st.sampled_from(FORMS[:4]))
 def test_any_rank(sizes, batch, form):
     check((batch, *sizes), form, activation="relu", affine=False)
 

@@ -14,6 +14,10 @@ CASES = {
     "scale": ((X, FEATURE, OTHER), {"activation": "tanh"}, lambda x, s, b: torch.tanh(x * s + b)),
     "batch_norm_train": ((X, FEATURE, OTHER), {}, lambda x, g, b: F.batch_norm(x, None, None, g, b, training=True)),
     "fully_connected": ((X, random(5, 5), FEATURE), {"activation": "silu"}, lambda *args: F.silu(F.linear(*args))),
+    "convolution": ((X[None], random(4, 6, 2), random(4)), {"activation": "tanh"}, lambda *args: F.conv1d(*args).tanh()),
+    "group_norm": ((X, 1, FEATURE, OTHER), {}, F.group_norm),
+    "embed": ((torch.arange(4).numpy(), X), {}, F.embedding),
+    "softmax": ((X,), {}, lambda x: x.softmax(-1)),
     "softmax_loss": ((X, torch.arange(6).numpy() % 5), {}, F.cross_entropy),
 }
 
@@ -22,7 +26,7 @@ def is_float(argument):
     return getattr(argument, "dtype", None) == "float32"
 
 
-@pytest.mark.parametrize("name", [name for name, record in PRIMITIVES.items() if record.gradient])
+@pytest.mark.parametrize("name", CASES)
 def test_rule(name):
     arguments, options, reference = CASES[name]
     leaves = [

@@ -6,11 +6,21 @@ import dpprims as dp
 from tests.support import assert_close, device, exact, random
 
 
-@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.8, "weight_decay": 0.1, "nesterov": True}])
-def test_sgd_follows_pytorch(options):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9}),
+        ("SGD", {"momentum": 0.8, "weight_decay": 0.1, "nesterov": True}),
+        ("Adam", {}),
+        ("Adam", {"betas": (0.5, 0.9), "eps": 0.01, "weight_decay": 0.1}),
+        ("AdamW", {"weight_decay": 0.1}),
+    ],
+)
+def test_steps_follow_pytorch(name, options):
     hosts = random(3, 5, 4, 7), random(19)
     leaves, params = exact(*hosts), {"layer": {"w": device(hosts[0], "byxf")}, "b": device(hosts[1], "stepped")}
-    theirs, ours = torch.optim.SGD(leaves, 0.1, **options), dp.SGD(0.1, **options)
+    theirs, ours = getattr(torch.optim, name)(leaves, 0.1, **options), getattr(dp, name)(0.1, **options)
     for step in range(1, 5):
         grads = [random(*host.shape, seed=step) for host in hosts]
         theirs.param_groups[0]["lr"] = ours.lr = 0.1 / step
@@ -54,3 +64,14 @@ def test_a_bad_step_changes_nothing():
     with pytest.raises(ValueError, match="lr must be finite and at least 0, got nan"):
         optimizer.step([first], [first])
     assert (first.asnumpy().tolist(), optimizer.state(first)) == ([1] * 3, {})
+
+
+def test_adam_fused_into_a_gradient_takes_the_same_steps():
+    x, dy = device(random(9, 20)), device(random(9, 7))
+    fused, stepped = ([device(random(7, 20)), device(random(7))] for _ in range(2))
+    optimizer = dp.AdamW(0.1, weight_decay=0.1)
+    for _ in range(3):
+        dp.fully_connected_grad_weights(dy, x, *fused, optimizer=optimizer)
+        optimizer.step(stepped, dp.fully_connected_grad_weights(dy, x, *stepped))
+    for got, expected in zip(fused, stepped, strict=True):
+        assert_close(got, expected.asnumpy())

@@ -40,13 +40,15 @@ def test_a_view_keeps_its_block():
 
 def test_a_fresh_result_takes_no_page_faults():
     x = dpnp.ones(1 << 24, dtype="float32")
-    dp.activation(x, "relu")
+    for _ in range(2):
+        dp.activation(x, "relu")
     dp.synchronize()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     addresses = {dp.activation(x, "relu").get_array()._pointer for _ in range(8)}
-    dp.release_memory()
+    dp.synchronize()
     assert len(addresses) == 1
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 1000
+    dp.release_memory()
 
 
 def test_many_threads():

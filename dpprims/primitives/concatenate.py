@@ -1,0 +1,156 @@
+"""Joining arrays, and padding one: copies between views."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from dpprims.kernels import elementwise, reduction
+from dpprims.primitives import checks, windows
+from dpprims.primitives.apply import apply
+from dpprims.primitives.operands import Array
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector.expression import lift, total
+
+PAD_MODES = ("constant", "reflect", "edge")
+
+
+def _copies(call: Call, pairs: Iterable[tuple[Tensor, Any]]) -> Loop:
+    """Write each value to its target, in order. The first is the main work."""
+    first, *rest = (Loop(target.shape, ((target, lift(value)),)) for target, value in pairs)
+    for loop in rest:
+        call.then(loop, elementwise.VARIANTS)
+    return first
+
+
+def _joined(operands: Sequence[Description], axis: int) -> tuple[list[Tensor], int, Shape]:
+    arrays = [checks.array(f"arrays[{number}]", each) for number, each in enumerate(operands)]
+    first, axis = arrays[0], checks.axis_of(axis, arrays[0].rank)
+    for each in arrays:
+        if each.dtype != first.dtype:
+            raise TypeError(f"the arrays must have one type, got {first.dtype} and {each.dtype}")
+        if each.rank != first.rank or each.narrow(axis, 0, 1).shape != first.narrow(axis, 0, 1).shape:
+            raise ValueError(
+                f"the arrays must agree on every axis but {axis}, got shapes {first.shape} and {each.shape}"
+            )
+    return arrays, axis, first.narrow(axis, 0, sum(each.shape[axis] for each in arrays)).shape
+
+
+def _parts(whole: Tensor, arrays: list[Tensor], axis: int) -> list[Tensor]:
+    sizes = [each.shape[axis] for each in arrays]
+    return [whole.narrow(axis, end - size, size) for end, size in zip(itertools.accumulate(sizes), sizes, strict=True)]
+
+
+def _listed(caller: str, arrays: Any) -> tuple[Any, ...]:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(f"{caller}: arrays must be a list of dpnp arrays, got {type(arrays).__name__}")
+    if not arrays:
+        raise ValueError(f"{caller}: arrays is empty")
+    return tuple(arrays)
+
+
+@primitive(elementwise.VARIANTS)
+def _concatenate(call: Call, *arrays: Description, axis: int) -> Loop:
+    tensors, axis, shape = _joined(arrays, axis)
+    y = call.result(shape, tensors[0].dtype, max(tensors, key=lambda tensor: tensor.shape[axis] > 1).order)
+    return _copies(call, zip(_parts(y, tensors, axis), tensors, strict=True))
+
+
+def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None) -> Array:
+    """The arrays, one after another along `axis`."""
+    return apply(_concatenate, _listed("concatenate", arrays), (axis,), out)
+
+
+@primitive(elementwise.VARIANTS)
+def _concatenate_grad(call: Call, dy: Description, *arrays: Description, axis: int) -> Loop:
+    tensors, axis, shape = _joined(arrays, axis)
+    parts = _parts(checks.shaped("dy", dy, shape, tensors[0]), tensors, axis)
+    call.features |= Feature.GRADIENT
+    return _copies(call, zip(map(call.result_like, tensors), parts, strict=True))
+
+
+def concatenate_grad(dy: Array, arrays: Sequence[Array], axis: int = 0) -> list[Array]:
+    """The part of `dy` that belongs to each array."""
+    parts = apply(_concatenate_grad, (dy, *_listed("concatenate_grad", arrays)), (axis,))
+    return list(parts) if len(arrays) > 1 else [parts]
+
+
+class _Padding:
+    def __init__(self, x: Tensor, widths: Any, mode: str) -> None:
+        if mode not in PAD_MODES:
+            raise ValueError(f"there is no mode {mode!r}: choose from {', '.join(PAD_MODES)}")
+        listed = widths if isinstance(widths, tuple) and any(isinstance(each, tuple) for each in widths) else (widths,)
+        if len(listed) not in (1, x.rank):
+            raise ValueError(
+                f"widths must be a number, (before, after), or such a pair for each of {x.rank} axes, got {widths}"
+            )
+        self.widths = [windows.per_axis("widths", each, 2, least=0) for each in listed * (x.rank // len(listed))]
+        for size, pair in zip(x.shape, self.widths, strict=True):
+            if max(pair) > max({"reflect": size - 1, "edge": size * max(pair)}.get(mode, max(pair)), 0):
+                raise ValueError(f"an axis of size {size} is too short to {mode}-pad by {pair}")
+        self.x, self.mode = x, mode
+        self.shape = tuple(size + sum(pair) for size, pair in zip(x.shape, self.widths, strict=True))
+
+    def inside(self, padded: Tensor, first_axis: int = 0) -> Tensor:
+        """Without the padding of the axes from `first_axis` on."""
+        for axis in range(first_axis, self.x.rank):
+            padded = padded.narrow(axis, self.widths[axis][0], self.x.shape[axis])
+        return padded
+
+    def borders(self, padded: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each border's axis, the border, and what it repeats. Later ones take in the earlier, and so the corners."""
+        for axis, (size, (before, after)) in enumerate(zip(self.x.shape, self.widths, strict=True)):
+            slab = self.inside(padded, axis + 1)
+            for first, count, mirror, edge in (
+                (0, before, 2 * before, before),
+                (before + size, after, before + size - 2, before + size - 1),
+            ):
+                source = slab.narrow(axis, mirror, count, -1) if self.mode == "reflect" else slab.narrow(axis, edge, 1)
+                if count:
+                    yield axis, slab.narrow(axis, first, count), source
+
+
+@primitive(elementwise.VARIANTS)
+def _pad(call: Call, x: Description, value: Description, *, widths: Any, mode: str) -> Loop:
+    x = checks.array("x", x)
+    if not isinstance(value, Number):
+        raise TypeError("value must be a number")
+    padding = _Padding(x, widths, mode)
+    y = call.result(padding.shape, x.dtype, x.order)
+    borders = ((border, value if mode == "constant" else source) for _, border, source in padding.borders(y))
+    return _copies(call, [(padding.inside(y), x), *borders])
+
+
+def pad(x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out: Array | None = None) -> Array:
+    """As NumPy's pad: `widths` is (before, after) for each axis, and `mode` is "constant", "reflect" or "edge"."""
+    return apply(_pad, (x, value), (*windows.hashable("pad", widths=widths), mode), out)
+
+
+@primitive(elementwise.VARIANTS)
+def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode: str) -> Loop:
+    x = checks.floats("x", x)
+    padding = _Padding(x, widths, mode)
+    dy = checks.shaped("dy", dy, padding.shape, x)
+    call.features |= Feature.GRADIENT
+    dx = call.result_like(x)
+    if mode == "constant":
+        return _copies(call, [(dx, padding.inside(dy))])
+    sums = call.slots.new(dy.shape, checks.statistics_type(x), x.order)
+    for axis, border, source in reversed(list(padding.borders(sums))):
+        if mode == "reflect":
+            call.then(Loop(border.shape, ((source, lift(source) + border),)), elementwise.VARIANTS)
+        else:
+            call.then(Loop(border.shape, ((source, total(border) + source),), (axis,)), reduction.FUSED_VARIANTS)
+    call.then(Loop(dx.shape, ((dx, lift(padding.inside(sums))),)), elementwise.VARIANTS)
+    return _copies(call, [(sums, dy)])
+
+
+def pad_grad(
+    dy: Array, x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out: Array | None = None
+) -> Array:
+    """The gradient of `pad`."""
+    return apply(_pad_grad, (dy, x), (*windows.hashable("pad_grad", widths=widths), mode), out)
+
+
+_concatenate.differentiate_by(lambda *args, **options: (concatenate_grad(*args, **options),))
+_pad.differentiate_by(pad_grad)

@@ -1,0 +1,312 @@
+"""Convolution, its transpose, and their gradients."""
+
+from typing import Any
+
+from dpprims.kernels import convolution as kernels
+from dpprims.kernels import reduction
+from dpprims.kernels.activations import Formula
+from dpprims.primitives import checks, windows
+from dpprims.primitives.activation import activation_grad
+from dpprims.primitives.apply import apply
+from dpprims.primitives.fusion import ActivationLike, Fused, optional
+from dpprims.primitives.operands import Array, Packed
+from dpprims.primitives.optimizer import Optimizer, apply_or_update
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.updates import Gradients, Rule
+from dpprims.selector import Feature, Loop, Shape, Tensor
+from dpprims.selector.expression import SUM, Expr, total
+from dpprims.selector.window import Convolution, Slide, WeightsGradient
+
+
+def _geometry(caller: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> tuple[Any, ...]:
+    return windows.hashable(caller, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+class _Layer:
+    """A convolution from a wide side to a narrow one. A deconvolution runs the same layer backwards."""
+
+    def __init__(self, weights: Tensor, geometry: tuple[Any, ...]) -> None:
+        stride, padding, dilation, self.groups = geometry
+        self.weights, self.rank = weights, windows.spatial_rank("weights", weights.shape)
+        if not isinstance(self.groups, int) or self.groups < 1 or weights.shape[0] % self.groups:
+            raise ValueError(
+                f"groups must be a divisor of the first axis of weights {weights.shape}, got {self.groups}"
+            )
+        if 0 in weights.shape[2:]:
+            raise ValueError(f"weights must have at least one tap, got shape {weights.shape}")
+        self.padding = windows.paddings(padding, self.rank)
+        steps = windows.per_axis("stride", stride, self.rank), windows.per_axis("dilation", dilation, self.rank)
+        self.slides = tuple(map(Slide, windows.as_image(weights).shape[2:], *steps, (pair[0] for pair in self.padding)))
+
+    def _spatial(self, shape: Shape, features: int, name: str) -> Shape:
+        if len(shape) != self.weights.rank or shape[1] != features or min(shape) < 0:
+            raise ValueError(
+                f"{name} must have {self.weights.rank} axes and {features} features to match "
+                f"weights of shape {self.weights.shape} and groups={self.groups}, got {shape}"
+            )
+        return (1, *shape[2:])[-2:]
+
+    def narrow_shape(self, wide: Shape) -> Shape:
+        sizes = self._spatial(wide, self.weights.shape[1] * self.groups, "x")
+        room = [
+            size + sum(pair) - slide.span for size, pair, slide in zip(sizes, self.padding, self.slides, strict=True)
+        ]
+        if min(room) < 0:
+            raise ValueError(
+                f"the window of weights {self.weights.shape} is larger than x of shape {wide} with its padding"
+            )
+        counts = [each // slide.stride + 1 for each, slide in zip(room, self.slides, strict=True)]
+        return wide[0], self.weights.shape[0], *counts[-self.rank :]
+
+    def wide_shape(self, narrow: Shape, output_padding: Any) -> Shape:
+        sizes = self._spatial(narrow, self.weights.shape[0], "x")
+        extras = windows.per_axis("output_padding", output_padding, self.rank, least=0)
+        if any(extra >= max(slide.stride, slide.dilation) for extra, slide in zip(extras, self.slides, strict=True)):
+            raise ValueError(f"output_padding must be less than the stride or the dilation, got {output_padding}")
+        counts = [
+            s.reach(n) - sum(pair) + extra
+            for s, n, pair, extra in zip(self.slides, sizes, self.padding, extras, strict=True)
+        ]
+        if min(*counts, *sizes) < 1:
+            raise ValueError(f"x of shape {narrow} leaves no output after the padding is taken off")
+        return narrow[0], self.weights.shape[1] * self.groups, *counts[-self.rank :]
+
+    def grouped(self, tensor: Tensor, axis: int = 1) -> Tensor:
+        return windows.as_image(tensor).split(axis, (self.groups, tensor.shape[axis] // self.groups))
+
+    def convolving(self, x: Tensor, y: Tensor, value: Expr, transposed: bool = False) -> Convolution:
+        weights = self.grouped(self.weights, 0).transpose((0, 2, 1, 3, 4) if transposed else range(5))
+        result = Loop(y.shape, ((y, value),)).viewed(self.grouped)
+        return Convolution(self.grouped(x), weights, self.slides, result, transposed)
+
+    def weights_gradient(self, wide: Tensor, narrow: Tensor, gradients: Gradients) -> WeightsGradient:
+        stores = gradients.stores(self.weights, SUM, lambda tensor: self.grouped(tensor, 0))
+        return WeightsGradient(self.grouped(wide), self.grouped(narrow), self.slides, Loop(stores[0][0].shape, stores))
+
+
+def _bias(call: Call, bias: Description, y: Tensor) -> Tensor | None:
+    call.features |= Feature.NO_BIAS if bias is None else Feature.BIAS_PER_FEATURE
+    if bias is not None and checks.floats("bias", bias, y).shape != y.shape[1:2]:
+        raise ValueError(f"bias must have shape {y.shape[1:2]}, got {checks.array('bias', bias).shape}")
+    return None if bias is None else checks.along("bias", bias, y)
+
+
+def _bias_gradient(call: Call, bias: Description, dy: Tensor, gradients: Gradients) -> None:
+    if _bias(call, bias, dy) is None:
+        gradients.skip()
+        return
+    stores = gradients.stores(checks.array("bias", bias), total(dy), lambda tensor: tensor.along([1], dy.rank))
+    call.then(Loop(dy.shape, stores, (0, *range(2, dy.rank))), reduction.VARIANTS)
+
+
+@primitive(kernels.VARIANTS)
+def _convolution(
+    call: Call,
+    x: Description,
+    weights: Description,
+    bias: Description,
+    residual: Description,
+    a: Description,
+    b: Description,
+    *,
+    geometry: tuple[Any, ...],
+    activation: Formula | None,
+) -> Convolution:
+    x = checks.floats("x", x)
+    layer = _Layer(checks.floats("weights", weights, x), geometry)
+    y, value = call.result(layer.narrow_shape(x.shape), x.dtype, windows.image_order(x)), SUM
+    if shift := _bias(call, bias, y):
+        value += shift
+    if residual is not None:
+        value += checks.shaped("residual", residual, y.shape, x)
+    return layer.convolving(x, y, Fused(call, y, activation, a, b)(value))
+
+
+def convolution(
+    x: Array,
+    weights: Array | Packed,
+    bias: Array | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    residual: Array | None = None,
+    activation: ActivationLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation(x correlated with weights + bias + residual), over one or two spatial axes.
+
+    `weights` are (outputs, inputs / groups, *window). Each axis's `padding` is a number or (before, after).
+    """
+    formula, a, b = optional("convolution", activation)
+    geometry = _geometry("convolution", stride, padding, dilation, groups)
+    return apply(_convolution, (x, weights, bias, residual, a, b), (geometry, formula), out)
+
+
+@primitive(kernels.VARIANTS)
+def _convolution_grad_input(
+    call: Call, dy: Description, weights: Description, *, x_shape: Shape, geometry: tuple[Any, ...]
+) -> Convolution:
+    dy = checks.floats("dy", dy)
+    layer = _Layer(checks.floats("weights", weights, dy), geometry)
+    checks.shaped("dy", dy, layer.narrow_shape(x_shape), dy)
+    call.features |= Feature.GRADIENT
+    return layer.convolving(dy, call.result(x_shape, dy.dtype, windows.image_order(dy)), SUM, transposed=True)
+
+
+def convolution_grad_input(
+    dy: Array,
+    weights: Array | Packed,
+    x_shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    out: Array | None = None,
+) -> Array:
+    """The gradient of `convolution` with respect to an `x` of shape `x_shape`."""
+    name = "convolution_grad_input"
+    options = checks.integers(name, "x_shape", x_shape), _geometry(name, stride, padding, dilation, groups)
+    return apply(_convolution_grad_input, (dy, weights), options, out)
+
+
+@primitive(kernels.WEIGHTS_VARIANTS)
+def _convolution_grad_weights(
+    call: Call,
+    dy: Description,
+    x: Description,
+    weights: Description,
+    bias: Description,
+    *state: Description,
+    geometry: tuple[Any, ...],
+    rule: Rule | None,
+) -> WeightsGradient:
+    x = checks.floats("x", x)
+    layer, gradients = _Layer(checks.floats("weights", weights, x), geometry), Gradients(call, rule, state)
+    dy = checks.shaped("dy", dy, layer.narrow_shape(x.shape), x)
+    work = layer.weights_gradient(x, dy, gradients)
+    _bias_gradient(call, bias, dy, gradients)
+    return work
+
+
+def convolution_grad_weights(
+    dy: Array,
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    optimizer: Optimizer | None = None,
+) -> Any:
+    """(dweights, dbias) of `convolution`. Given `optimizer`, updates both in place instead."""
+    geometry = _geometry("convolution_grad_weights", stride, padding, dilation, groups)
+    return apply_or_update(_convolution_grad_weights, (dy, x, weights, bias), (geometry,), optimizer, weights, bias)
+
+
+def _gradient(
+    dy: Array,
+    x: Array,
+    weights: Array,
+    bias: Any = None,
+    *,
+    residual: Any = None,
+    activation: Any = None,
+    **geometry: Any,
+) -> tuple[Any, ...]:
+    if activation is not None:
+        dy = activation_grad(dy, convolution(x, weights, bias, residual=residual, **geometry), activation)
+    dx = convolution_grad_input(dy, weights, x.shape, **geometry)
+    return dx, *convolution_grad_weights(dy, x, weights, bias, **geometry)
+
+
+_convolution.differentiate_by(_gradient)
+
+
+@primitive(kernels.VARIANTS)
+def _deconvolution(
+    call: Call,
+    x: Description,
+    weights: Description,
+    bias: Description,
+    a: Description,
+    b: Description,
+    *,
+    geometry: tuple[Any, ...],
+    output_padding: Any,
+    activation: Formula | None,
+) -> Convolution:
+    x = checks.floats("x", x)
+    layer = _Layer(checks.floats("weights", weights, x), geometry)
+    y = call.result(layer.wide_shape(x.shape, output_padding), x.dtype, windows.image_order(x))
+    shift = _bias(call, bias, y)
+    return layer.convolving(x, y, Fused(call, y, activation, a, b)(SUM + shift if shift else SUM), transposed=True)
+
+
+def deconvolution(
+    x: Array,
+    weights: Array | Packed,
+    bias: Array | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: ActivationLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation(the transposed convolution of x + bias). `weights` are (inputs, outputs / groups, *window)."""
+    formula, a, b = optional("deconvolution", activation)
+    geometry = _geometry("deconvolution", stride, padding, dilation, groups)
+    options = geometry, *windows.hashable("deconvolution", output_padding=output_padding), formula
+    return apply(_deconvolution, (x, weights, bias, a, b), options, out)
+
+
+@primitive(kernels.VARIANTS)
+def _deconvolution_grad(
+    call: Call,
+    dy: Description,
+    x: Description,
+    weights: Description,
+    bias: Description,
+    *,
+    geometry: tuple[Any, ...],
+    output_padding: Any,
+) -> Convolution:
+    x = checks.floats("x", x)
+    layer, gradients = _Layer(checks.floats("weights", weights, x), geometry), Gradients(call, None, ())
+    dy = checks.shaped("dy", dy, layer.wide_shape(x.shape, output_padding), x)
+    work = layer.convolving(dy, call.result_like(x), SUM)
+    call.then(layer.weights_gradient(dy, x, gradients), kernels.WEIGHTS_VARIANTS)
+    _bias_gradient(call, bias, dy, gradients)
+    return work
+
+
+def deconvolution_grad(
+    dy: Array,
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: ActivationLike | None = None,
+) -> Any:
+    """(dx, dweights, dbias) of `deconvolution`."""
+    name = "deconvolution_grad"
+    if activation is not None:
+        steps = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
+        dy = activation_grad(dy, deconvolution(x, weights, bias, groups=groups, **steps), activation)
+    options = _geometry(name, stride, padding, dilation, groups), *windows.hashable(name, output_padding=output_padding)
+    return apply(_deconvolution_grad, (dy, x, weights, bias), options)
+
+
+_deconvolution.differentiate_by(deconvolution_grad)

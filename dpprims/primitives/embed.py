@@ -1,0 +1,46 @@
+"""Looking up the rows of a table."""
+
+from dpprims.kernels import elementwise, scatter
+from dpprims.primitives import checks
+from dpprims.primitives.apply import apply
+from dpprims.primitives.operands import Array
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Tensor
+from dpprims.selector.expression import lift, take
+
+
+def _checked(call: Call, indices: Description, table: Description) -> tuple[Tensor, Tensor]:
+    table = checks.floats("table", table)
+    if table.rank != 2:
+        raise ValueError(f"table must be (rows, width), got shape {table.shape}")
+    return call.indices("indices", indices, table.shape[0]), table
+
+
+@primitive(elementwise.VARIANTS)
+def _embed(call: Call, indices: Description, table: Description) -> Loop:
+    indices, table = _checked(call, indices, table)
+    y = call.result((*indices.shape, table.shape[1]), table.dtype)
+    rows = take(table, {0: lift(indices.along(range(indices.rank), y.rank))})
+    return Loop(y.shape, ((y, rows),)) if indices.rank else Loop((1, *y.shape), ((y, rows),))
+
+
+def embed(indices: Array, table: Array, *, out: Array | None = None) -> Array:
+    """table[indices]. Waits for the indices to be checked."""
+    return apply(_embed, (indices, table), (), out)
+
+
+@primitive(scatter.VARIANTS)
+def _embed_grad(call: Call, dy: Description, indices: Description, table: Description) -> scatter.Scatter:
+    indices, table = _checked(call, indices, table)
+    call.features |= Feature.GRADIENT
+    return scatter.Scatter(
+        checks.shaped("dy", dy, (*indices.shape, table.shape[1]), table), indices, call.result_like(table)
+    )
+
+
+def embed_grad(dy: Array, indices: Array, table: Array, *, out: Array | None = None) -> Array:
+    """The gradient of the table: each row of `dy` added to the row that its index names, always in the same order."""
+    return apply(_embed_grad, (dy, indices, table), (), out)
+
+
+_embed.differentiate_by(lambda *args: (None, embed_grad(*args)))

@@ -1,0 +1,87 @@
+"""The batched, broadcasting matrix product."""
+
+from typing import Any
+
+from dpprims.kernels import matmul
+from dpprims.kernels.activations import Formula
+from dpprims.primitives import checks
+from dpprims.primitives.activation import activation_grad
+from dpprims.primitives.apply import apply
+from dpprims.primitives.fusion import ActivationLike, Fused, optional
+from dpprims.primitives.operands import Array, Packed
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Product, Tensor
+from dpprims.selector.expression import SUM, Expr
+from dpprims.selector.loop import restride
+
+
+class _Space:
+    """(*batch, row, column, depth). As in matmul, a 1-D operand has only the depth, and the result loses that axis."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        if a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
+            raise ValueError(
+                f"a of shape {a.shape} has {a.shape[-1]} columns, which b of shape {b.shape} must have as rows"
+            )
+        batch = checks.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        row, column, depth = range(len(batch), len(batch) + 3)
+        self.rank = depth + 1
+        self.a_axes = [*range(row - max(a.rank - 2, 0), row), *[row, depth][-a.rank :]]
+        self.b_axes = [*range(row - max(b.rank - 2, 0), row), *[depth, column][: b.rank]]
+        self.y_axes = [*range(row), *[row][: a.rank - 1], *[column][: b.rank - 1]]
+        self.shape = (*batch, a.shape[-2] if a.rank > 1 else 1, b.shape[-1] if b.rank > 1 else 1, a.shape[-1])
+        self.y_shape = tuple(self.shape[axis] for axis in self.y_axes)
+
+    def product(self, target: Tensor, value: Expr, axes: list[int], first: Tensor, second: Tensor) -> Product:
+        """`target` lies along `axes`, and is summed over whichever others it lacks."""
+        stores = restride(Loop(target.shape, ((target, value),)).stores, lambda tensor: tensor.along(axes, self.rank))
+        sizes = stores[0][0].shape
+        kept = [axis for axis in axes if sizes[axis] == self.shape[axis]]
+        # A batch axis that only one side varies along is just more of its rows or columns.
+        rows = tuple(axis for axis in kept if second.shape[axis] == 1)
+        columns = tuple(axis for axis in kept if first.shape[axis] == 1 and axis not in rows and axis >= self.rank - 3)
+        return Product.of(
+            self.shape, stores, tuple(a for a in range(self.rank) if a not in kept), first, second, rows, columns
+        )
+
+
+def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _Space]:
+    a = checks.floats("a", a, min_rank=1)
+    b = checks.floats("b", b, a, min_rank=1)
+    return a, b, _Space(a, b)
+
+
+@primitive(matmul.VARIANTS)
+def _gemm(call: Call, a: Description, b: Description, *parameters: Description, activation: Formula | None) -> Product:
+    a, b, space = _checked(a, b)
+    y = call.result(space.y_shape, a.dtype if a.dtype == b.dtype else "float32")
+    value = Fused(call, y, activation, *parameters)(SUM)
+    return space.product(y, value, space.y_axes, a.along(space.a_axes, space.rank), b.along(space.b_axes, space.rank))
+
+
+def gemm(a: Array, b: Array | Packed, *, activation: ActivationLike | None = None, out: Array | None = None) -> Array:
+    """activation(a @ b), with the batch axes and 1-D operands of NumPy's matmul."""
+    formula, *parameters = optional("gemm", activation)
+    return apply(_gemm, (a, b, *parameters), (formula,), out)
+
+
+@primitive(matmul.VARIANTS)
+def _gemm_grad(call: Call, dy: Description, a: Description, b: Description) -> Product:
+    a, b, space = _checked(a, b)
+    dy = checks.shaped("dy", dy, space.y_shape, a).along(space.y_axes, space.rank)
+    call.features |= Feature.GRADIENT
+    da = space.product(call.result_like(a), SUM, space.a_axes, dy, b.along(space.b_axes, space.rank))
+    call.then(
+        space.product(call.result_like(b), SUM, space.b_axes, a.along(space.a_axes, space.rank), dy), matmul.VARIANTS
+    )
+    return da
+
+
+def gemm_grad(dy: Array, a: Array, b: Array, *, activation: ActivationLike | None = None) -> Any:
+    """(da, db) of `gemm`, each summed over the batch axes that it was broadcast along."""
+    if activation is not None:
+        dy = activation_grad(dy, gemm(a, b), activation)
+    return apply(_gemm_grad, (dy, a, b))
+
+
+_gemm.differentiate_by(gemm_grad)

@@ -1,0 +1,81 @@
+"""Local response normalisation across features."""
+
+from typing import Any
+
+from dpprims.kernels import reduction
+from dpprims.primitives import checks
+from dpprims.primitives.apply import apply
+from dpprims.primitives.operands import Array
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Number, Tensor
+from dpprims.selector.expression import Expr, affine, exp, fma, lift, log, take, total, where, within
+
+
+class _Neighbours:
+    """The axes of `x`, then one over the features around each."""
+
+    def __init__(self, x: Tensor, size: int, *numbers: Number) -> None:
+        if size < 1:
+            raise ValueError(f"size must be at least 1, got {size}")
+        reach = max(x.shape[1] - 1, 0)
+        self.before, self.after = min(size // 2, reach), min((size - 1) // 2, reach)
+        self.x, self.shape = x, (*x.shape, self.before + self.after + 1)
+        self.gain, self.beta, k = map(lift, numbers)
+        self.base = fma(self.gain, self.sum(x, self.before, power=2), k)
+        self.factor = exp(-self.beta * log(self.base))
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.along(range(self.x.rank), self.x.rank + 1)
+
+    def sum(self, tensor: Tensor, before: int, power: int = 1) -> Expr:
+        feature = affine(self.shape, {1: 1, self.x.rank: 1}, -before)
+        value = take(self.of(tensor), {1: feature})
+        return total(where(within(feature, self.x.shape[1]), value * value if power == 2 else value, 0.0))  # type: ignore[no-any-return]
+
+    def loop(self, *stores: tuple[Tensor, Expr]) -> Loop:
+        return Loop(self.shape, tuple((self.of(target), value) for target, value in stores), (self.x.rank,))
+
+
+def _numbers(caller: str, size: Any, alpha: float, beta: float, k: float) -> tuple[tuple[float, ...], tuple[int]]:
+    size = checks.integer(caller, "size", size)
+    gain = checks.number(caller, "alpha", alpha) / max(size, 1)
+    return (gain, checks.number(caller, "beta", beta), checks.number(caller, "k", k)), (size,)
+
+
+@primitive(reduction.WINDOW_VARIANTS)
+def _lrn(call: Call, x: Description, gain: Number, beta: Number, k: Number, *, size: int) -> Loop:
+    x = checks.floats("x", x, min_rank=2)
+    window = _Neighbours(x, size, gain, beta, k)
+    return window.loop((call.result_like(x), window.factor * window.of(x)))
+
+
+def lrn(
+    x: Array, size: int, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, out: Array | None = None
+) -> Array:
+    """x * (k + alpha / size * the sum of x**2 over `size` neighbouring features) ** -beta"""
+    numbers, options = _numbers("lrn", size, alpha, beta, k)
+    return apply(_lrn, (x, *numbers), options, out)
+
+
+@primitive(reduction.WINDOW_VARIANTS)
+def _lrn_grad(call: Call, dy: Description, x: Description, gain: Number, beta: Number, k: Number, *, size: int) -> Loop:
+    x = checks.floats("x", x, min_rank=2)
+    dy = checks.shaped("dy", dy, x.shape, x)
+    call.features |= Feature.GRADIENT
+    window = _Neighbours(x, size, gain, beta, k)
+    direct, shared = (call.slots.new(x.shape, checks.statistics_type(x), x.order) for _ in range(2))
+    dx = fma(-2.0 * window.gain * window.beta * window.of(x), window.sum(shared, window.after), window.of(direct))
+    call.then(window.loop((call.result_like(dy, x.dtype), dx)), reduction.WINDOW_VARIANTS)
+    scaled = window.factor * window.of(dy)
+    return window.loop((direct, scaled), (shared, scaled * window.of(x) / window.base))
+
+
+def lrn_grad(
+    dy: Array, x: Array, size: int, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, out: Array | None = None
+) -> Array:
+    """The gradient of `lrn`."""
+    numbers, options = _numbers("lrn_grad", size, alpha, beta, k)
+    return apply(_lrn_grad, (dy, x, *numbers), options, out)
+
+
+_lrn.differentiate_by(lrn_grad)

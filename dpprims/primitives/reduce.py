@@ -1,0 +1,71 @@
+"""Sums, means, products and extremes over axes."""
+
+import math
+from typing import Any
+
+from dpprims.kernels import reduction
+from dpprims.primitives import checks, windows
+from dpprims.primitives.apply import apply
+from dpprims.primitives.operands import Array
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Tensor
+from dpprims.selector.expression import fixed, largest, lift, product, smallest, total, where
+
+MODES = {"sum": total, "mean": total, "prod": product, "max": largest, "min": smallest}
+
+
+class _Reduction:
+    def __init__(self, x: Tensor, mode: str, axis: Any, keepdims: bool) -> None:
+        if mode not in list(MODES):
+            raise ValueError(f"there is no mode {mode!r}: choose from {', '.join(MODES)}")
+        listed = range(x.rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+        self.axes = tuple(sorted({checks.axis_of(each, x.rank) for each in listed}))
+        if len(self.axes) < len(listed):
+            raise ValueError(f"axis {axis} names an axis twice")
+        count = math.prod(x.shape[each] for each in self.axes)
+        if count == 0 and mode in ("max", "min"):
+            raise ValueError(f"the {mode} over an empty axis of shape {x.shape} is not defined")
+        self.weight = fixed(1 / count if count else math.nan)
+        self.kept = [each for each in range(x.rank) if keepdims or each not in self.axes]
+        self.shape = tuple(1 if each in self.axes else x.shape[each] for each in self.kept)
+        self.order = [self.kept.index(each) for each in x.order if each in self.kept]
+
+
+@primitive(reduction.VARIANTS)
+def _reduce(call: Call, x: Description, *, mode: str, axis: Any, keepdims: bool) -> Loop:
+    x = checks.floats("x", x)
+    r = _Reduction(x, mode, axis, keepdims)
+    y, value = call.result(r.shape, x.dtype, r.order).along(r.kept, x.rank), MODES[mode](x)
+    return Loop(x.shape, ((y, value * r.weight if mode == "mean" else value),), r.axes)
+
+
+def reduce(x: Array, mode: str, axis: Any = None, *, keepdims: bool = False, out: Array | None = None) -> Array:
+    """The "sum", "mean", "prod", "max" or "min" over one axis, several, or with None all."""
+    return apply(_reduce, (x,), (mode, *windows.hashable("reduce", axis=axis), bool(keepdims)), out)
+
+
+@primitive(reduction.VARIANTS)
+def _reduce_grad(call: Call, dy: Description, x: Description, *, mode: str, axis: Any, keepdims: bool) -> Loop:
+    x = checks.floats("x", x)
+    r, value = _Reduction(x, mode, axis, keepdims), lift(x)
+    dx = lift(checks.shaped("dy", dy, r.shape, x).along(r.kept, x.rank))
+    call.features |= Feature.GRADIENT
+    if mode == "mean":
+        dx *= r.weight
+    elif mode == "prod":  # the product of the others, without dividing by a zero
+        nonzero, is_zero = where(value == 0, 1.0, value), (value == 0).to("real")
+        dx = where(total(is_zero) > is_zero, 0.0, dx * product(nonzero) / nonzero)
+    elif mode != "sum":
+        wins = (value == MODES[mode](value)).to("real")
+        dx = wins * (dx / total(wins))
+    return Loop(x.shape, ((call.result_like(x), dx),), r.axes)
+
+
+def reduce_grad(
+    dy: Array, x: Array, mode: str, axis: Any = None, *, keepdims: bool = False, out: Array | None = None
+) -> Array:
+    """The gradient of `reduce`. Equal extremes share it equally."""
+    return apply(_reduce_grad, (dy, x), (mode, *windows.hashable("reduce_grad", axis=axis), bool(keepdims)), out)
+
+
+_reduce.differentiate_by(reduce_grad)

@@ -1,0 +1,109 @@
+"""Softmax, its logarithm and normalisation to unit length: formulas along one axis, with their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dpprims.kernels import reduction
+from dpprims.primitives import checks
+from dpprims.primitives.apply import apply
+from dpprims.primitives.operands import Array
+from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import Feature, Loop, Number
+from dpprims.selector.expression import Expr, exp, fma, largest, lift, log, maximum, sqrt, total, where
+
+
+def exponentials(x: Any) -> Expr:
+    """Of `x` less its maximum, so that none overflows."""
+    return exp(lift(x) - largest(x))  # type: ignore[no-any-return]
+
+
+def _softmax_of(x: Any) -> Expr:
+    return exponentials(x) * (1.0 / total(exponentials(x)))  # type: ignore[no-any-return]
+
+
+def _softmax_gradient(dy: Any, x: Any) -> Expr:
+    return _softmax_of(x) * (lift(dy) - total(exponentials(x) * dy) / total(exponentials(x)))
+
+
+def _forward(call: Call, x: Description, axis: int, formula: Callable[[Expr], Any]) -> Loop:
+    x = checks.floats("x", x)
+    return Loop(x.shape, ((call.result_like(x), formula(lift(x))),), (checks.axis_of(axis, x.rank),))
+
+
+def _backward(call: Call, dy: Description, x: Description, axis: int, formula: Callable[[Expr, Expr], Any]) -> Loop:
+    x = checks.floats("x", x)
+    dy = checks.shaped("dy", dy, x.shape, x)
+    call.features |= Feature.GRADIENT
+    return Loop(
+        x.shape, ((call.result_like(dy, x.dtype), formula(lift(dy), lift(x))),), (checks.axis_of(axis, x.rank),)
+    )
+
+
+@primitive(reduction.VARIANTS)
+def _softmax(call: Call, x: Description, *, axis: int) -> Loop:
+    return _forward(call, x, axis, _softmax_of)
+
+
+def softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """exp(x) / sum(exp(x)) along `axis`."""
+    return apply(_softmax, (x,), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _softmax_grad(call: Call, dy: Description, x: Description, *, axis: int) -> Loop:
+    return _backward(call, dy, x, axis, _softmax_gradient)
+
+
+def softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """y * (dy - sum(dy * y)), where y is the softmax of the forward input `x`."""
+    return apply(_softmax_grad, (dy, x), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _log_softmax(call: Call, x: Description, *, axis: int) -> Loop:
+    return _forward(call, x, axis, lambda x: (x - largest(x)) - log(total(exponentials(x))))
+
+
+def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """x - log(sum(exp(x))) along `axis`."""
+    return apply(_log_softmax, (x,), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _log_softmax_grad(call: Call, dy: Description, x: Description, *, axis: int) -> Loop:
+    return _backward(call, dy, x, axis, lambda dy, x: fma(exponentials(x), -total(dy) / total(exponentials(x)), dy))
+
+
+def log_softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """dy - softmax(x) * sum(dy)"""
+    return apply(_log_softmax_grad, (dy, x), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _normalize(call: Call, x: Description, eps: Number, *, axis: int) -> Loop:
+    return _forward(call, x, axis, lambda x: x * (1.0 / maximum(sqrt(total(x * x)), eps)))
+
+
+def normalize(x: Array, axis: int = 1, *, eps: float = 1e-12, out: Array | None = None) -> Array:
+    """x / max(the Euclidean length of x along `axis`, eps)"""
+    return apply(_normalize, (x, checks.number("normalize", "eps", eps)), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _normalize_grad(call: Call, dy: Description, x: Description, eps: Number, *, axis: int) -> Loop:
+    def formula(dy: Expr, x: Expr) -> Any:
+        length = sqrt(total(x * x))
+        inverse = 1.0 / maximum(length, eps)
+        return fma(x, where(length < eps, 0.0, -total(dy * x) * inverse * inverse), dy) * inverse
+
+    return _backward(call, dy, x, axis, formula)
+
+
+def normalize_grad(dy: Array, x: Array, axis: int = 1, *, eps: float = 1e-12, out: Array | None = None) -> Array:
+    """The gradient of `normalize`."""
+    return apply(_normalize_grad, (dy, x, checks.number("normalize_grad", "eps", eps)), (axis,), out)
+
+
+_softmax.differentiate_by(softmax_grad)
+_log_softmax.differentiate_by(log_softmax_grad)
+_normalize.differentiate_by(normalize_grad)

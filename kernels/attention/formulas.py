@@ -1,0 +1,56 @@
+"""The work of attention, and what happens to each row of scores between its matrix products."""
+
+import math
+from dataclasses import dataclass
+
+from dpprims.selector import Loop, Shape, Tensor
+from dpprims.selector.expression import Expr, affine, exp, fma, largest, lift, total, where
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Given `gradients` (dq, dk, dv), those are the results and `y` is the incoming gradient."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    scale: Expr
+    causal: bool
+    y: Tensor
+    gradients: tuple[Tensor, ...] = ()
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.q, self.k, self.v, *filter(None, [self.mask]), *[self.y] * bool(self.gradients)]
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return list(self.gradients) or [self.y]
+
+    @property
+    def shape(self) -> Shape:
+        """Of the scores: (batch, heads, query, key)."""
+        return *self.q.shape[:3], self.k.shape[2]
+
+    def _exponentials(self, scores: Tensor) -> tuple[Expr, Expr]:
+        """Of each logit less its row's largest, and one over their sum. Both are 0 in a row that is all masked."""
+        logits = self.scale * scores
+        if self.mask:
+            logits = where(self.mask, logits, -math.inf) if self.mask.dtype == "bool" else logits + self.mask
+        if self.causal:
+            logits = where(affine(self.shape, {2: 1, 3: -1}) >= 0, logits, -math.inf)
+        grown = exp(logits - where(largest(logits) == -math.inf, 0.0, largest(logits)))
+        return grown, where(total(grown) == 0, 0.0, 1.0 / total(grown))
+
+    def weights(self, scores: Tensor, factors: Tensor) -> Loop:
+        """Turns q @ k.T into the softmax in place, but for one factor a row."""
+        grown, factor = self._exponentials(scores)
+        return Loop(self.shape, ((scores, grown), (factors, factor)), (3,))
+
+    def score_gradients(self, weights: Tensor, factors: Tensor, slopes: Tensor) -> Loop:
+        """After `weights`: finishes the softmax, and turns dy @ v.T in `slopes` into the gradient of q @ k.T."""
+        softmax, mean = lift(weights) * factors, total(lift(weights) * slopes) * factors
+        return Loop(
+            self.shape, ((weights, softmax), (slopes, softmax * fma(self.scale, slopes, -self.scale * mean))), (3,)
+        )

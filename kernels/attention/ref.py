@@ -1,0 +1,41 @@
+"""The definition, step by step, through the whole matrix of scores."""
+
+from dpprims.kernels.attention.formulas import Attention
+from dpprims.kernels.reduction import ref
+from dpprims.selector import EVERYTHING, FALLBACK, Loop, Params, Planner, Tensor, Variant
+from dpprims.selector.expression import lift, total
+
+QUERY, KEY, WIDTH = 2, 3, 4
+
+
+def plan(params: Params[Attention], planner: Planner) -> None:
+    work = params.work
+    dtype = "float64" if work.q.dtype == "float64" else "float32"
+
+    def multiply(*factors: tuple[Tensor, int, int], into: tuple[Tensor, int, int]) -> None:
+        """Each tensor comes with the places of its last two axes. The one that `into` lacks is summed."""
+        target, *sources = (tensor.along((0, 1, *axes), 5) for tensor, *axes in (into, *factors))
+        (summed,) = {QUERY, KEY, WIDTH} - set(into[1:])
+        shape = tuple(
+            max((each.shape[axis] for each in (target, *sources)), key=lambda size: size != 1) for axis in range(5)
+        )
+        value = total(lift(sources[0]) * sources[1])
+        planner.include(
+            Loop(shape, ((target, value * sources[2] if sources[2:] else value),), (summed,)), [ref.VARIANT]
+        )
+
+    scores, factors = planner.scratch(work.shape, dtype), planner.scratch((*work.shape[:3], 1), dtype)
+    multiply((work.q, QUERY, WIDTH), (work.k, KEY, WIDTH), into=(scores, QUERY, KEY))
+    planner.include(work.weights(scores, factors), [ref.VARIANT])
+    if not work.gradients:
+        multiply((scores, QUERY, KEY), (work.v, KEY, WIDTH), (factors, QUERY, KEY), into=(work.y, QUERY, WIDTH))
+        return
+    (dq, dk, dv), slopes = work.gradients, planner.scratch(work.shape, dtype)
+    multiply((work.y, QUERY, WIDTH), (work.v, KEY, WIDTH), into=(slopes, QUERY, KEY))
+    planner.include(work.score_gradients(scores, factors, slopes), [ref.VARIANT])
+    multiply((slopes, QUERY, KEY), (work.k, KEY, WIDTH), into=(dq, QUERY, WIDTH))
+    multiply((slopes, QUERY, KEY), (work.q, QUERY, WIDTH), into=(dk, KEY, WIDTH))
+    multiply((scores, QUERY, KEY), (work.y, QUERY, WIDTH), into=(dv, KEY, WIDTH))
+
+
+VARIANT = Variant("ref", EVERYTHING, plan, FALLBACK)

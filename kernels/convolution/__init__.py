@@ -1,0 +1,27 @@
+"""Variants that run a `Convolution`, forward or transposed, and a `WeightsGradient`."""
+
+from dpprims.kernels.convolution import (
+    cpu_depthwise,
+    cpu_direct,
+    cpu_pointwise,
+    cpu_winograd,
+    cpu_winograd_weights,
+    gathered,
+)
+
+VARIANTS = [
+    cpu_pointwise.VARIANT,
+    cpu_depthwise.VARIANT,
+    cpu_winograd.LARGE_TILES,
+    cpu_winograd.SMALL_TILES,
+    cpu_direct.VARIANT,
+    gathered.GPU,
+    gathered.REF,
+]
+WEIGHTS_VARIANTS = [
+    cpu_depthwise.WEIGHTS_VARIANT,
+    cpu_winograd_weights.VARIANT,
+    cpu_direct.WEIGHTS_VARIANT,
+    gathered.GPU,
+    gathered.REF,
+]

@@ -1,0 +1,82 @@
+"""The CPU kernels run along features. Tensors that lie otherwise are reordered on the way in and out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from dpprims.kernels import elementwise
+from dpprims.kernels.matmul.matrices import copy
+from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
+from dpprims.selector.expression import SUM, lift
+from dpprims.selector.window import Convolution, Slide, WeightsGradient
+
+ORDER = (0, 3, 4, 1, 2)  # of (batch, group, feature, y, x) in memory
+
+
+def runs_along_features(tensor: Tensor) -> bool:
+    features = tensor.merged([[1, 2]])
+    return features is not None and (features.strides == (1,) or features.size == 1)
+
+
+def ready(x: Tensor, planner: Planner) -> Tensor:
+    """As float32 with adjacent features."""
+    if runs_along_features(x) and x.dtype == "float32":
+        return x
+    planner.note(f"reorders a {x.dtype} input to byxf")
+    reordered = planner.scratch(x.shape, order=ORDER)
+    copy(x, reordered, planner)
+    return reordered
+
+
+def windows(x: Tensor, slides: Sequence[Slide], outputs: Shape, planner: Planner) -> Tensor:
+    """(batch, group, feature, y, x, tap y, tap x), as a view of `x` or of a copy with its padding written out."""
+    reach = [slide.reach(count) for slide, count in zip(slides, outputs, strict=True)]
+    if all(slide.before <= 0 and r - slide.before <= n for slide, r, n in zip(slides, reach, x.shape[3:], strict=True)):
+        padded = ready(x, planner).narrow(3, -slides[0].before, reach[0]).narrow(4, -slides[1].before, reach[1])
+    else:
+        planner.note("copies the input with its padding")
+        padded = inside = planner.scratch((*x.shape[:3], *reach), order=ORDER)
+        for axis, slide in enumerate(slides, 3):
+            first = min(max(slide.before, 0), padded.shape[axis])
+            count = max(min(x.shape[axis] + slide.before, padded.shape[axis]) - first, 0)
+            for border in (
+                inside.narrow(axis, 0, first),
+                inside.narrow(axis, first + count, padded.shape[axis] - first - count),
+            ):
+                planner.include(Loop(border.shape, ((border, lift(0.0)),)), elementwise.VARIANTS)
+            x, inside = x.narrow(axis, first - slide.before, count), inside.narrow(axis, first, count)
+        copy(x, inside, planner)
+    along_y, along_x = padded.strides[3:]
+    steps = (
+        along_y * slides[0].stride,
+        along_x * slides[1].stride,
+        along_y * slides[0].dilation,
+        along_x * slides[1].dilation,
+    )
+    return padded.view((*x.shape[:3], *outputs, slides[0].size, slides[1].size), (*padded.strides[:3], *steps))
+
+
+def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], None]) -> None:
+    """`run` each forward part of `work`, which is not empty and has a result with adjacent features."""
+    result = work.result
+    if work.transposed:
+        work = replace(work, x=ready(work.x, planner))
+    fits = all(runs_along_features(t) for t in result.tensors if t in result.targets or t.distinct == result.size)
+    if not fits:
+        planner.note("reorders the result from byxf")
+        sums = planner.scratch(result.shape, order=ORDER)
+        work = replace(work, result=Loop(result.shape, ((sums, SUM),)))
+    for phase in work.phases():
+        if phase.weights.size:
+            run(phase)
+        else:
+            planner.include(phase.result.replaced({SUM: lift(0.0)}), elementwise.VARIANTS)
+    if not fits:
+        planner.include(result.replaced({SUM: lift(sums)}), elementwise.VARIANTS)
+
+
+def not_empty(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
+    return (
+        "does not take empty tensors"
+        if any(tensor.size == 0 for tensor in params.work.sources + params.work.targets)
+        else None
+    )

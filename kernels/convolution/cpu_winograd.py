@@ -1,0 +1,252 @@
+"""3x3 convolutions by Winograd, in one launch.
+
+A core transforms a block of tiles into its own scratch, multiplies that by each panel of the transformed weights on the
+register tile, and transforms the products straight back into the epilogue.
+"""
+
+import functools
+import math
+from typing import Any
+
+from dpprims.kernels import elementwise
+from dpprims.kernels.convolution.channels_last import in_phases, ready
+from dpprims.kernels.convolution.winograd import F2, F4, Scheme, Transform, both_sides, transform_patch, validate
+from dpprims.kernels.language import (
+    Index,
+    View,
+    at,
+    carved,
+    device_function,
+    inline,
+    item_id,
+    kernel,
+    load,
+    private,
+    run,
+    share,
+    shifted,
+    size_of,
+    store,
+    unravel,
+)
+from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, zero_sums
+from dpprims.kernels.matmul.matrices import copy
+from dpprims.selector import (
+    BEST,
+    FAIR,
+    GOOD,
+    ON_CPU,
+    Constants,
+    Device,
+    Loop,
+    Params,
+    Planner,
+    Tensor,
+    Variant,
+    ceil_div,
+    core_each,
+    round_up,
+)
+from dpprims.selector.expression import SUM, lift
+from dpprims.selector.window import Convolution
+
+
+@inline
+def _transform_back(c: Constants, products: View, column: int, pixels: View) -> None:
+    size, lanes = len(c.scheme.inputs), c.tile.lanes
+    for y, x, value in both_sides(
+        c.scheme.outputs, lambda i, j: load(products, (i * size + j, column), lanes, ordered=True)
+    ):
+        store(pixels, (y, x, column), value, lanes)
+
+
+@inline
+def _of_tile(scratch: View, tile: int) -> View:
+    """scratch[:, tile]"""
+    return View.of(scratch.address((0, tile)), (scratch.shape[0], scratch.shape[2]), (scratch.steps[0], 1), "float32")
+
+
+@inline
+def _in_vectors(points: View, lanes: int) -> View:
+    """(point, feature) as (vector, point, lane)."""
+    return View.of(points.origin, (0, *points.shape), (lanes, *points.steps), "float32")
+
+
+@device_function
+def _finish(c: Constants, products: View, operands: Any, rows: int, width: int, columns: int) -> None:
+    """`operands` are (y, x, output) from the tile's corner."""
+    lanes, pixels = c.tile.lanes, private(c.scheme.side, c.scheme.side, c.tile.columns)
+    for column in range(0, columns, lanes):
+        _transform_back(c, products, column, pixels)
+    for y in range(min(rows, c.scheme.side)):
+        for x in range(min(width, c.scheme.side)):
+            if columns == c.tile.columns:
+                for column in range(0, c.tile.columns, lanes):
+                    run(c.epilogue, operands, (y, x, column), (load(pixels, (y, x, column), lanes),), lanes)
+            else:
+                for column in range(0, columns, lanes):
+                    run(
+                        c.epilogue,
+                        operands,
+                        (y, x, column),
+                        (load(pixels, (y, x, column), lanes),),
+                        lanes,
+                        columns - column,
+                    )
+
+
+@kernel
+def convolve_tiles(
+    c: Constants,
+    x: View,
+    weights: View,
+    operands: Any,
+    shape: Index,
+    before: Index,
+    blocks: int,
+    pace: int,
+    scratch: Any,
+) -> None:
+    """`x` and `operands` are (group, batch, y, x, feature), and `weights` (group, panel, point, input, column)."""
+    tile, side, (groups, batch, height, width, outputs), depth = c.tile, c.scheme.side, shape, x.shape[4]
+    tiles = batch, (height + side - 1) // side, (width + side - 1) // side
+    down = (size_of(tiles) + tile.rows - 1) // tile.rows
+    inputs, products = at(scratch, (item_id(),))
+    first, last = share(groups * blocks * weights.shape[1])
+    for number in range(first, last):
+        group, block, panel = unravel(number, (groups, blocks, weights.shape[1]))
+        begin = down * block // blocks * tile.rows
+        count = min(down * (block + 1) // blocks * tile.rows, size_of(tiles)) - begin
+        if panel == 0 or number == first:
+            for t in range(count):
+                image, row, column = unravel(begin + t, tiles)
+                target = _in_vectors(_of_tile(inputs, t), tile.lanes)
+                transform_patch(
+                    c.transform, at(x, (group, image)), row * side - before[0], column * side - before[1], target
+                )
+        for point in range(c.scheme.points):
+            b, following = at(weights, (group, panel, point)), carved(weights, (group, panel, point + 1), 1)
+            for t in range(0, count, tile.rows):
+                rows = rows_of(at(inputs, (point,)), (count,), t, count, tile.rows)
+                ahead = shifted(following, (t // tile.rows * depth * pace,))
+                sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead, pace)
+                store_sums(tile, carved(products, (point, t), tile.rows, tile.columns), sums)
+        left = panel * tile.columns
+        for t in range(count):
+            image, row, column = unravel(begin + t, tiles)
+            corner = shifted(at(operands, (group, image)), (row * side, column * side, left))
+            _finish(
+                c,
+                _of_tile(products, t),
+                corner,
+                height - row * side,
+                width - column * side,
+                min(tile.columns, outputs - left),
+            )
+
+
+def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
+    groups, outputs, inputs = weights.shape[:3]
+    panels = ceil_div(outputs, tile.columns)
+    shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row keeps the points off a power of two
+
+    def fill(planner: Planner, target: Tensor) -> None:
+        taps = planner.scratch((groups, panels * tile.columns, inputs, 3, 3), order=(0, 2, 3, 4, 1))
+        copy(weights, taps.narrow(1, 0, outputs), planner)
+        spare = taps.narrow(1, outputs, taps.shape[1] - outputs)
+        planner.include(Loop(spare.shape, ((spare, lift(0.0)),)), elementwise.VARIANTS)
+
+        def tap(row: int, column: int) -> Any:
+            return lift(
+                taps.narrow(3, row, 1).narrow(4, column, 1).split(1, (panels, tile.columns)).transpose((0, 1, 3, 2))
+            )
+
+        points = target.narrow(3, 0, inputs)
+        stores = tuple(
+            (points.narrow(2, row * len(scheme.inputs) + column, 1).transpose((0, 1, 3, 4)), value)
+            for row, column, value in both_sides(scheme.weights, tap)
+        )
+        planner.include(Loop((groups, panels, inputs, tile.columns), stores), elementwise.VARIANTS)
+
+    return planner.reordered(weights, f"winograd {shape} by {weights.strides}", shape, "float32", fill)
+
+
+def _by_pixel(tensor: Tensor) -> Tensor:
+    return tensor.transpose((1, 0, 3, 4, 2))
+
+
+def _tile_count(scheme: Scheme, work: Convolution) -> int:
+    batch, _, _, height, width = work.result.shape
+    return batch * ceil_div(height, scheme.side) * ceil_div(width, scheme.side)
+
+
+def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
+    def launch(work: Convolution) -> None:
+        device, (groups, outputs, inputs, _, _), tiles = planner.device, work.weights.shape, _tile_count(scheme, work)
+        tile = Tile.fitting(device, tiles, outputs)
+        x, result = _by_pixel(ready(work.x, planner)), work.result.viewed(_by_pixel)
+        weights = _transformed_weights(work.weights, scheme, tile, planner)
+        down, panels, padded = ceil_div(tiles, tile.rows), weights.shape[1], round_up(inputs, tile.lanes)
+        cores = core_each(device, groups * down * panels, result.size * inputs).groups
+        # Weights that stay in cache leave little room for tiles. Those that do not are worth passing few times.
+        row_bytes = 4 * scheme.points * tile.rows * (padded + tile.columns)
+        if weights.nbytes // groups <= device.cache_bytes * 5 // 8:
+            most = max(device.cache_bytes // 4 // row_bytes, 2)
+        else:
+            most = max(device.cache_bytes * 3 // 4 // row_bytes, 6 if inputs < 256 else 11)
+        blocks = ceil_div(down, block or most)
+        if groups * blocks * panels < 8 * cores and groups * panels % cores:
+            blocks = min(round_up(blocks, cores), down)
+        rows, workers = ceil_div(down, blocks) * tile.rows, max(cores, 2)
+        scratch = tuple(  # each point's plane has a spare line, so that they fall into different cache sets
+            planner.scratch((workers, scheme.points, rows * size + LINE))
+            .narrow(2, 0, rows * size)
+            .split(2, (rows, size))
+            for size in (padded, tile.columns)
+        )
+        epilogue, operands = result.as_program(given=[SUM])
+        constants = Constants(
+            scheme=scheme, transform=Transform(scheme.inputs, tile.lanes), tile=tile, epilogue=epilogue
+        )
+        before, pace = (
+            tuple(slide.before for slide in work.slides),
+            min(ceil_div(tile.columns * tile.rows, rows), 2 * LINE),
+        )
+        dispatch = core_each(device, min(cores, groups * blocks * panels), result.size * inputs)
+        planner.launch(
+            convolve_tiles, dispatch, constants, x, weights, operands, result.shape, before, blocks, pace, scratch
+        )
+
+    in_phases(params.work, planner, launch)
+
+
+def _cycles(scheme: Scheme | None, work: Convolution, device: Device) -> float:
+    """A rough cost of one group on one core, in FMAs of a vector. No scheme is the direct convolution."""
+    _, outputs, inputs, _, _ = work.weights.shape
+    points, tiles = (
+        (scheme.points, _tile_count(scheme, work))
+        if scheme
+        else (9, work.result.size // work.result.shape[1] // outputs)
+    )
+    tile = Tile.fitting(device, tiles, outputs)
+    weights = points * inputs * round_up(outputs, tile.columns) // device.lanes
+    products = weights * round_up(tiles, tile.rows)
+    transforms = (
+        tiles * points * 14 * (ceil_div(inputs, device.lanes) + ceil_div(outputs, device.lanes)) if scheme else 0
+    )
+    fetching = weights * (7 if weights * device.lanes * 4 < 16 << 20 else 14)  # from the last cache, or from memory
+    preparing = 0 if work.weights.packed else 2 * fetching if scheme else fetching
+    return math.hypot(products, fetching) + transforms + preparing
+
+
+def priority(scheme: Scheme, params: Params[Convolution], device: Device) -> int:
+    cost = {each: _cycles(each, params.work, device) for each in (F4, F2, None)}
+    return FAIR + 1 if cost[scheme] > cost[None] else BEST if cost[scheme] == min(cost.values()) else GOOD
+
+
+def _variant(name: str, scheme: Scheme) -> Variant:
+    steps = functools.partial(plan, scheme), functools.partial(priority, scheme)
+    return Variant(name, ON_CPU, *steps, validate, {"block": (2, 4, 8, 16)})
+
+
+LARGE_TILES, SMALL_TILES = _variant("cpu_winograd_4x4", F4), _variant("cpu_winograd_2x2", F2)

@@ -1,0 +1,148 @@
+"""Winograd's transforms: a 3x3 convolution of an m x m tile takes (m + 2)**2 products where the definition takes 9 m**2.
+
+With G, B and A from the tables, the tile is A [(G g G') * (B d B')] A'. The points are 0, +-1, +-2 and infinity.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dpprims.kernels.convolution.channels_last import not_empty
+from dpprims.kernels.language import View, at, device_function, inline, load, store
+from dpprims.selector import Device, Params
+from dpprims.selector.expression import fma, maximum, minimum, where
+from dpprims.selector.window import Convolution, WeightsGradient
+
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    inputs: Matrix  # B
+    weights: Matrix  # G
+    outputs: Matrix  # A
+
+    @property
+    def side(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def points(self) -> int:
+        return len(self.inputs) ** 2
+
+
+F4 = Scheme(
+    (
+        (4, 0, -5, 0, 1, 0),
+        (0, -4, -4, 1, 1, 0),
+        (0, 4, -4, -1, 1, 0),
+        (0, -2, -1, 2, 1, 0),
+        (0, 2, -1, -2, 1, 0),
+        (0, 4, 0, -5, 0, 1),
+    ),
+    (
+        (1 / 4, 0, 0),
+        (-1 / 6, -1 / 6, -1 / 6),
+        (-1 / 6, 1 / 6, -1 / 6),
+        (1 / 24, 1 / 12, 1 / 6),
+        (1 / 24, -1 / 12, 1 / 6),
+        (0, 0, 1),
+    ),
+    ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
+)
+F2 = Scheme(
+    ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)),
+    ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
+    ((1, 1, 1, 0), (0, 1, -1, 1)),
+)
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix, strict=True))
+
+
+def _combination(terms: Sequence[tuple[float, Any]]) -> Any:
+    (factor, result), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    result = result if factor == 1 else result * float(factor)
+    for factor, value in rest:
+        result = (
+            result + value if factor == 1 else result - value if factor == -1 else fma(value, float(factor), result)
+        )
+    return result
+
+
+def _times(matrix: Matrix, vector: Sequence[Any]) -> list[Any]:
+    """Rows that differ only in the signs of their odd terms share the sums of their even and of their odd ones."""
+    results: dict[tuple[float, ...], Any] = {}
+    for row in matrix:
+        twin = tuple(-factor if place % 2 else factor for place, factor in enumerate(row))
+        halves = [
+            [(factor, vector[place]) for place, factor in enumerate(row) if factor and place % 2 == odd]
+            for odd in (0, 1)
+        ]
+        if row in results:
+            continue
+        if twin in matrix and all(halves):
+            even, odd = map(_combination, halves)
+            results[row], results[twin] = even + odd, even - odd
+        else:
+            results[row] = _combination(halves[0] + halves[1])
+    return [results[row] for row in matrix]
+
+
+def both_sides(matrix: Matrix, element: Any) -> Any:
+    """Each (row, column, value) of matrix @ patch @ matrix', where the patch is `element(row, column)`."""
+    size = range(len(matrix[0]))
+    columns = [_times(matrix, [element(row, column) for row in size]) for column in size]
+    for row, line in enumerate(zip(*columns, strict=True)):
+        for column, value in enumerate(_times(matrix, line)):
+            yield row, column, value
+
+
+@dataclass(frozen=True)
+class Transform:
+    matrix: Matrix
+    lanes: int
+
+    @property
+    def size(self) -> int:
+        return len(self.matrix[0])
+
+
+@inline
+def _transform_vector(
+    transform: Transform, image: View, top: Any, left: Any, feature: int, count: Any, target: View
+) -> None:
+    """With no `count`, the patch is inside the image and the vector whole. Otherwise what lies outside reads as zeros."""
+
+    def element(row: int, column: int) -> Any:
+        y, x, lanes = top + row, left + column, count
+        if count is not None:
+            lanes = where((y >= 0) & (y < image.shape[0]) & (x >= 0) & (x < image.shape[1]), count, 0)
+            y, x = minimum(maximum(y, 0), image.shape[0] - 1), minimum(maximum(x, 0), image.shape[1] - 1)
+        return load(image, (y, x, feature), transform.lanes, lanes, ordered=True)
+
+    for row, column, value in both_sides(transform.matrix, element):
+        store(target, (row * len(transform.matrix) + column,), value, transform.lanes)
+
+
+@device_function
+def transform_patch(transform: Transform, image: View, top: int, left: int, target: View) -> None:
+    """From `image[y, x, feature]` to `target[vector of features, point, lane]`."""
+    features, size = image.shape[2], transform.size
+    inside = top >= 0 and left >= 0 and top + size <= image.shape[0] and left + size <= image.shape[1]
+    for feature in range(0, features, transform.lanes):
+        vector = at(target, (feature // transform.lanes,))
+        if inside and feature + transform.lanes <= features:
+            _transform_vector(transform, image, top, left, feature, None, vector)
+        else:
+            _transform_vector(transform, image, top, left, feature, features - feature, vector)
+
+
+def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
+    work = params.work
+    if any((slide.size, slide.stride, slide.dilation) != (3, 1, 1) for slide in work.slides):
+        return "needs a 3x3 window with no stride or dilation"
+    if work.x.shape[2] < 2 or (isinstance(work, WeightsGradient) and work.dy.shape[2] < 2):
+        return "needs more than one feature a group"
+    return not_empty(params, device)

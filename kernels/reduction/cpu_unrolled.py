@@ -1,0 +1,38 @@
+"""Small windows written out term by term, which leaves an elementwise loop."""
+
+import functools
+import itertools
+import math
+
+from dpprims.kernels.elementwise import cpu_vector
+from dpprims.kernels.reduction.stages import levels, split_stores
+from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
+from dpprims.selector.expression import REDUCTIONS, operation, substitute
+
+MAX_TERMS = 16
+
+
+def validate(params: Params[Loop], device: Device) -> str | None:
+    loop = params.work
+    terms = math.prod(loop.sizes(loop.reduced))
+    if not 1 <= terms <= MAX_TERMS:
+        return f"takes groups of 1 to {MAX_TERMS} elements, got {terms}"
+    return "stores only once a group" if split_stores(loop)[0] else None
+
+
+def plan(params: Params[Loop], planner: Planner) -> None:
+    loop = params.work
+    shape = tuple(1 if axis in loop.reduced else size for axis, size in enumerate(loop.shape))
+
+    def term_at(index: tuple[int, ...], tensor: Tensor) -> Tensor:
+        skip = sum(at * tensor.strides[axis] for at, axis in zip(index, loop.reduced, strict=True))
+        return tensor.view(shape, tensor.strides, skip)
+
+    views = [functools.partial(term_at, index) for index in itertools.product(*map(range, loop.sizes(loop.reduced)))]
+    while passes := levels(loop):
+        terms = {node: [substitute(node.args[0], {}, view) for view in views] for node in passes[0]}
+        loop = loop.replaced({node: functools.reduce(operation(REDUCTIONS[node.op]), terms[node]) for node in terms})
+    cpu_vector.plan(Params(params.primitive, loop.viewed(views[0])), planner)
+
+
+VARIANT = Variant("cpu_unrolled", ON_CPU, plan, BEST, validate)

@@ -1,0 +1,96 @@
+"""How a window slides over the two spatial axes, and the work of a convolution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dpprims.selector.expression import Expr, affine, fixed, maximum, quotient, within
+from dpprims.selector.loop import Loop
+from dpprims.selector.tensor import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Slide:
+    """Along one axis: tap `k` of output `o` lies at input `o * stride + k * dilation - before`."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def reach(self, outputs: int) -> int:
+        """How many inputs, padding included, lie under so many outputs."""
+        return (outputs - 1) * self.stride + self.span
+
+    def input_index(self, shape: Shape, output_axis: int, tap_axis: int) -> Expr:
+        return affine(shape, {output_axis: self.stride, tap_axis: self.dilation}, -self.before)
+
+    def output_index(self, shape: Shape, input_axis: int, tap_axis: int, outputs: int) -> tuple[Expr, Expr]:
+        """The output whose tap lies at an input, and whether there is one."""
+        scaled = affine(shape, {input_axis: 1, tap_axis: -self.dilation}, self.before)
+        index = quotient(maximum(scaled, 0), fixed(self.stride))
+        return index, (index * fixed(self.stride) == scaled) & within(index, outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """`x` is (batch, group, input, y, x) and `weights` (group, output, input, y, x).
+
+    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, the result is the input side of `slides`.
+    """
+
+    x: Tensor
+    weights: Tensor
+    slides: tuple[Slide, ...]
+    result: Loop
+    transposed: bool = False
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.x, self.weights, *self.result.sources]
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return self.result.targets
+
+    def phases(self) -> list[Convolution]:
+        """As forward convolutions. A transposed one with a stride falls into one for each remainder of the position."""
+        parts = [replace(self, transposed=False)]
+        for number in range(2) if self.transposed else ():
+            parts = [phase for part in parts for phase in part._phases_along(number)]
+        return parts
+
+    def _phases_along(self, number: int) -> list[Convolution]:
+        slide, axis, phases = self.slides[number], 3 + number, []
+        for first in range(min(slide.stride, self.result.shape[axis])):
+            taps = [k for k in range(slide.size) if (first + slide.before - k * slide.dilation) % slide.stride == 0]
+            last, gap = taps[-1] if taps else 0, taps[1] - taps[0] if len(taps) > 1 else slide.stride
+            before = (last * slide.dilation - first - slide.before) // slide.stride
+            slides = list(self.slides)
+            slides[number] = Slide(len(taps), 1, gap * slide.dilation // slide.stride, before)
+            count = len(range(first, self.result.shape[axis], slide.stride))
+            result = self.result.viewed(lambda tensor: tensor.narrow(axis, first, count, slide.stride))  # noqa: B023
+            phases.append(Convolution(self.x, self.weights.narrow(axis, last, len(taps), -gap), tuple(slides), result))
+        return phases
+
+
+@dataclass(frozen=True, eq=False)
+class WeightsGradient:
+    """`x` and `dy` are (batch, group, feature, y, x). `result` is the epilogue, over (group, output, input, y, x)."""
+
+    x: Tensor
+    dy: Tensor
+    slides: tuple[Slide, ...]
+    result: Loop
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.x, self.dy, *self.result.sources]
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return self.result.targets

@@ -3,10 +3,10 @@ import argparse
 import dpnp
 import torch
 
-from benchmarks import harness, layouts, memory_bound, products
+from benchmarks import convolutions, harness, layers, layouts, memory_bound, products
 from benchmarks.limits import Limits
 
-SUITES = [*memory_bound.SUITES, *products.SUITES, *layouts.SUITES]
+SUITES = [*memory_bound.SUITES, *products.SUITES, *layouts.SUITES, *convolutions.SUITES, *layers.SUITES]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers, in float32.")
 parser.add_argument("suites", nargs="*", help="words from the names of: " + "; ".join(suite.name for suite in SUITES))

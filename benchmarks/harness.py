@@ -14,8 +14,8 @@ import torch
 import dpprims as dp
 from benchmarks.limits import Limits
 
-ROUNDS = 4
-BLOCK_SECONDS = 0.04
+ROUNDS = 3
+BLOCK_SECONDS = 0.03
 PAUSE_SECONDS = 0.03  # a library's threads spin after a call, and would steal the next one's cores
 Work = Callable[[], Any]
 

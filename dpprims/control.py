@@ -102,8 +102,9 @@ class Profile:
             rows.setdefault((record.primitive, record.kernel), []).append(record.seconds)
         lines = [f"{'primitive':30} {'kernel':16} {'launches':>8} {'total ms':>10} {'mean us':>10}"]
         for (primitive, kernel), times in sorted(rows.items(), key=lambda row: -sum(row[1])):
+            total = sum(times)
             lines.append(
-                f"{primitive:30} {kernel:16} {len(times):8} {1e3 * sum(times):10.3f} {1e6 * sum(times) / len(times):10.1f}"
+                f"{primitive:30} {kernel:16} {len(times):8} {1e3 * total:10.3f} {1e6 * total / len(times):10.1f}"
             )
         return "\n".join(lines)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from dpprims.selector.expression import (
     Expr,
     exp,
+    exp_of_negative,
     expm1,
     fma,
     log,
@@ -53,7 +54,7 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def sigmoid_slope(x: Expr) -> Expr:
-    small = exp(-abs(x))
+    small = exp_of_negative(-abs(x))
     return small / (1.0 + small) ** 2  # type: ignore[no-any-return]
 
 
@@ -67,7 +68,7 @@ def _silu() -> tuple[Expr, Expr]:
 
 
 def _gelu() -> tuple[Expr, Expr]:
-    return _gated(normal_cdf, exp(-0.5 * X * X) * (2 * math.pi) ** -0.5)
+    return _gated(normal_cdf, exp_of_negative(-0.5 * X * X) * (2 * math.pi) ** -0.5)
 
 
 def _gelu_tanh() -> tuple[Expr, Expr]:
@@ -129,7 +130,7 @@ FORMULAS = {
         Formula("cos", cos(X), -DY * sin(X)),
         Formula("acos", acos(X), -DY * _arc_slope),
         Formula("cosh", cosh(X), DY * sinh(X)),
-        Formula("erf", erf(X), DY * exp(-X * X) * (2 / math.sqrt(math.pi))),
+        Formula("erf", erf(X), DY * exp_of_negative(-X * X) * (2 / math.sqrt(math.pi))),
         Formula("gelu", *_gelu()),
         Formula("gelu_tanh", *_gelu_tanh()),
         Formula("silu", *_silu()),

@@ -80,6 +80,7 @@ fma = operation("fma")  # compilers never fuse a * b + c on their own
 maximum, minimum = operation("max"), operation("min")  # both propagate NaN
 sqrt, exp, expm1, log, log1p = map(operation, ("sqrt", "exp", "expm1", "log", "log1p"))
 
+exp_of_negative = operation("exp_of_negative")  # a third cheaper than exp: for x <= 0, and 0 where that is denormal
 quotient = operation("quotient")  # of integers that are not negative
 
 # Over the reduced axes of the loop that holds the expression.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag
+from typing import Any
 
 from dpprims.selector.device import Capability, Device
 from dpprims.selector.params import Feature, Params
@@ -26,7 +27,7 @@ class ParamsKey:
     features: Feature = ~Feature.NONE
     requires: Capability = Capability.NONE
 
-    def mismatches(self, params: Params, device: Device) -> Iterator[str]:
+    def mismatches(self, params: Params[Any], device: Device) -> Iterator[str]:
         """Each reason why this key does not cover the problem."""
         if lacking := (self.requires | params.requires) & ~device.capabilities:
             yield f"needs a device with {_names(lacking)}"

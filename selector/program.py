@@ -21,6 +21,11 @@ class Program:
     results: tuple[int, ...]  # the steps handed back to the kernel
     real: str  # the floating type that it computes in
 
+    @property
+    def interleaving(self) -> int:
+        """How many vectors a CPU should work on at once: as many as its registers hold the values of."""
+        return 1 if len(self.steps) > 48 or any(step[0] == "take" for step in self.steps) else 4
+
 
 class Operands:
     """The operand list of one kernel, which grows as the kernel's programs are written."""

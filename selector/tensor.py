@@ -44,6 +44,7 @@ class Tensor:
     offset: bool = False  # the array starts inside its allocation; where is bound at each run
     start: int = 0  # elements from the array's first to this view's first
     packed: bool = False  # a snapshot that never changes, so its reorders may be kept
+    pinned: int = 0  # how many of the last strides a kernel has compiled in, whatever they are
 
     def __post_init__(self) -> None:
         strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -93,6 +94,10 @@ class Tensor:
 
     def view(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> Tensor:
         return replace(self, shape=tuple(shape), strides=tuple(strides), start=self.start + skip)
+
+    def pin(self, axes: int) -> Tensor:
+        """For a launch whose addresses are worth a kernel for each pitch, as they become immediate offsets."""
+        return replace(self, pinned=axes)
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
         """Axes that are left out stay at their first index."""

@@ -104,7 +104,8 @@ class Planner:
         self._notes.append(text)
 
     def run(self, variant: Variant, params: Params[Any], **tuning: int) -> None:
-        outer, self._variant = self._variant, variant.name
+        outer = self._variant
+        self._variant = outer or variant.name  # a variant's steps go by its name
         variant.plan(params, self, **tuning)
         self._variant = outer
 

@@ -74,8 +74,7 @@ def forced(variant, *primitives):
         yield
     for primitive in primitives:
         kernels = {record.kernel for record in profile.records if record.primitive == primitive}
-        # cpu_split launches only other variants' kernels.
-        assert variant in kernels or (variant == "cpu_split" and "cpu_columns" in kernels), profile
+        assert variant in kernels, profile
 
 
 def python(code, check=True, **environment):
@@ -103,5 +102,7 @@ def check_with_gradients(ours, our_gradients, theirs, *hosts, form=None, terms=1
 def check_primitive(name, theirs, hosts, *args, form=None, terms=1, **options):
     """For a primitive whose arrays come first, and whose gradient is `<name>_grad`."""
     ours, gradients = getattr(dp, name), getattr(dp, f"{name}_grad")
-    functions = (lambda *arrays, function=function: function(*arrays, *args, **options) for function in (ours, gradients))
+    functions = (
+        lambda *arrays, function=function: function(*arrays, *args, **options) for function in (ours, gradients)
+    )
     check_with_gradients(*functions, theirs, *hosts, form=form, terms=terms)

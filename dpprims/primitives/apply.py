@@ -26,7 +26,7 @@ class Explained(Exception):
 def apply(
     primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...] = (), out: Any = None, dry: bool = False
 ) -> Any:
-    """Run `primitive`; or with `dry`, only raise what running it would. Operands are arrays, numbers or None."""
+    """Run `primitive`; or with `dry`, check the call and return a function that runs it."""
     if Stream.forked:
         refuse_if_forked()
     mode, values, forced, observer = current_mode.get(), {}, None, None  # type: ignore[var-annotated]
@@ -47,13 +47,15 @@ def apply(
     for indices, limit, name in prepared.call.ranges:
         _check_range(f"{primitive.name}: {name}", operands[indices.slot], limit)
     if mode is not PLAIN:
-        if mode.tuning and not (forced or prepared.tuned or dry):
+        if mode.tuning and not (forced or prepared.tuned):
             prepared.remember(fastest(prepared, operands))
             prepared = prepare(primitive, options, forced, *looks)
         if mode.observers:
             observer = functools.partial(_report, mode.observers, primitive.name)
     executable = prepared.executable
-    return None if dry else prepared.run(executable, operands, values, observer)
+    if dry:
+        return functools.partial(prepared.run, executable, operands, values, observer)
+    return prepared.run(executable, operands, values, observer)
 
 
 def _report(observers: tuple[Any, ...], *record: Any) -> None:

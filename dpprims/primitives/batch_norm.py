@@ -151,14 +151,11 @@ def _batch_norm_grad(
     dy = checks.shaped("dy", dy, x.shape, x)
     call.features |= Feature.GRADIENT
     axes, count = _batch_axes(x)
-    centred, inverse, affine = (
-        lift(x) - _per_feature("mean", mean, x),
-        _per_feature("inv_std", inv_std, x),
-        _affine(x, gamma, beta),
-    )
+    centre, inverse = _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x)
+    centred, affine = lift(x) - centre, _affine(x, gamma, beta)
     g = Fused(call, x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
     dbeta, dgamma = total(g), total(g * centred) * inverse
-    dx = input_gradient(g, centred, inverse, affine.gain(inverse), count)
+    dx = input_gradient(g, lift(x), centre, inverse, affine.gain(inverse), count, near=centre)
     stores = (
         (call.result_like(dy, x.dtype), dx),
         (_statistic(call, x, gamma), dgamma),

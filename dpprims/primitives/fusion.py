@@ -43,12 +43,9 @@ def resolve(caller: str, function: ActivationLike, a: Any = None, b: Any = None)
         return _PLAIN[function]
     grad = None
     if isinstance(function, Activation):
-        function, grad, a, b = (
-            function.function,
-            function.grad,
-            function.a if a is None else a,
-            function.b if b is None else b,
-        )
+        a, b = function.a if a is None else a, function.b if b is None else b
+        grad = function.grad
+        function = function.function
     given = [float(each) if isinstance(each, numbers.Real) else each for each in (a, b)]
     if callable(function):
         if a is None and b is not None:

@@ -12,7 +12,7 @@ from dpprims.primitives.normalization import Affine, input_gradient, moments
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
-from dpprims.selector.expression import Expr, lift, sqrt, total
+from dpprims.selector.expression import Expr, estimate, lift, sqrt, total
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Norm:
         call.features |= Feature.GRADIENT
         x, upstream, affine = lift(self.of_data(self.x)), lift(self.of_data(dy)), self.affine(gamma, beta)
         mean, inv_std = self.statistics(eps)
-        dx = input_gradient(affine.gain(upstream), x - mean, inv_std, inv_std, self.count)
+        dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, near=estimate(x))
         stores, sums = [(self.of_data(call.result_like(dy, self.x.dtype)), dx)], []
         if isinstance(gamma, Tensor):
             groups = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))

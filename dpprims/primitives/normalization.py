@@ -15,10 +15,14 @@ def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
     return shift + rest, maximum(total((x - shift) ** 2) * weight - rest * rest, 0.0)
 
 
-def input_gradient(g: Expr, centred: Expr, inv_std: Expr, gain: Expr, count: int) -> Expr:
-    """Of `centred * gain` with respect to x, whose own statistics centred it. `gain` is `inv_std` times a constant."""
-    share = gain * fixed(-1 / max(count, 1))
-    return fma(g, gain, fma(centred, share * inv_std * inv_std * total(g * centred), share * total(g)))  # type: ignore[no-any-return]
+def input_gradient(g: Expr, x: Expr, mean: Expr, inv_std: Expr, gain: Expr, count: int, near: Expr) -> Expr:
+    """Of `(x - mean) * gain` with respect to x, whose own statistics those are. `gain` is `inv_std` times a constant.
+
+    The sums are taken about `near`, a value near the mean, so they need not wait for a pass that finds the mean.
+    """
+    share, moment = gain * fixed(-1 / max(count, 1)), total(g * (x - near))
+    moment = moment if near is mean else fma(near - mean, total(g), moment)
+    return fma(g, gain, fma(x - mean, share * inv_std * inv_std * moment, share * total(g)))
 
 
 @dataclass(frozen=True, eq=False)

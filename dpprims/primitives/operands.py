@@ -15,7 +15,7 @@ from dpprims.runtime.stream import Stream
 from dpprims.selector import Number, Tensor
 from dpprims.selector.tensor import ITEM_SIZES, dense_strides
 
-Array: TypeAlias = dpnp.ndarray  # type: ignore[name-defined]
+Array: TypeAlias = dpnp.ndarray
 _wrap = dpnp.ndarray._create_from_usm_ndarray  # shares the memory, at a tenth of the cost of the constructor
 
 
@@ -120,7 +120,7 @@ class Allocation:
 def overlap(first: Array | Packed, second: Array | Packed) -> bool:
     """Whether two views may share an element. NumPy solves this exactly, from addresses that it never reads."""
     try:
-        return bool(np.shares_memory(_addresses(first), _addresses(second), max_work=10_000))  # type: ignore[arg-type]
+        return bool(np.shares_memory(_addresses(first), _addresses(second), max_work=10_000))
     except np.exceptions.TooHardError:
         return True
 

@@ -45,10 +45,9 @@ class Optimizer:
         pairs, options = list(self._pairs(params, grads, "params")), (self.rule(),)
         states = self._states_of([parameter for parameter, _ in pairs])
         calls = [(*pair, *self.operands(pair[0], state)) for pair, state in zip(pairs, states.values(), strict=True)]
-        for operands in calls if len(calls) > 1 else ():
-            apply(_optimizer_step, operands, options, dry=True)  # so that a bad pair leaves all the others alone
-        for operands in calls:
-            apply(_optimizer_step, operands, options)
+        # All are checked before any is run, so that a bad pair leaves the others alone.
+        for run in [apply(_optimizer_step, operands, options, dry=True) for operands in calls]:
+            run()
         self._count_step(states)
 
     def _pairs(self, params: Any, grads: Any, path: str) -> Iterator[tuple[Any, Any]]:

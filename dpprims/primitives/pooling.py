@@ -80,8 +80,8 @@ class _Pool:
             outputs, self.slides, self.x.shape[2:4], self.padding, strict=True
         ):
             low, high = (-before, length + after) if self.counts_padding else (0, length)
-            start = index * fixed(slide.stride) - fixed(before)
-            area *= minimum(start + fixed(slide.size), fixed(high)) - maximum(start, fixed(low))
+            start = index * slide.stride - before
+            area *= minimum(start + slide.size, fixed(high)) - maximum(start, fixed(low))
         return 1.0 / area.to("real")  # type: ignore[no-any-return]
 
     @property
@@ -144,10 +144,10 @@ def _pooling_grad(
     outputs, taps, covered = [], [], lift(True)
     for slide, axis, back in zip(pool.slides, SPATIAL, TAPS, strict=True):
         padded = affine(shape, {axis: 1}, slide.before)
-        last = minimum(quotient(padded, fixed(slide.stride)), fixed(pool.shape[axis] - 1))
+        last = minimum(quotient(padded, slide.stride), fixed(pool.shape[axis] - 1))
         outputs.append(last - affine(shape, {back: 1}))
-        taps.append(padded - outputs[-1] * fixed(slide.stride))
-        covered &= (outputs[-1] >= 0) & (taps[-1] < fixed(slide.size))
+        taps.append(padded - outputs[-1] * slide.stride)
+        covered &= (outputs[-1] >= 0) & (taps[-1] < slide.size)
 
     def above(tensor: Tensor) -> Expr:
         return (
@@ -160,8 +160,8 @@ def _pooling_grad(
     if not pool.is_max:
         return Loop(shape, ((dx, total(where(covered, above(dy) * pool.weight(outputs), 0.0))),), TAPS)
     winners, (value, inside) = call.slots.new(dy.shape, checks.statistics_type(x), x.order), pool.taps()
-    wins = inside & ((value == largest(value)) | (value != value))
-    first = smallest(where(wins, _tap_number(pool, *(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf))
+    number = where(inside, _tap_number(pool, *(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
+    first = smallest(where((value == largest(value)) | (value != value), number, math.inf))
     gathered = total(where(above(winners) == where(covered, _tap_number(pool, *taps), -1.0), above(dy), 0.0))
     call.then(Loop(shape, ((dx, gathered),), TAPS), reduction.WINDOW_VARIANTS)
     return Loop(pool.shape, ((_placed(winners), first),), TAPS)

@@ -9,12 +9,12 @@ from dpprims.primitives.apply import apply
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number
-from dpprims.selector.expression import Expr, exp, fma, largest, lift, log, maximum, sqrt, total, where
+from dpprims.selector.expression import Expr, exp_of_negative, fma, largest, lift, log, maximum, sqrt, total, where
 
 
 def exponentials(x: Any) -> Expr:
     """Of `x` less its maximum, so that none overflows."""
-    return exp(lift(x) - largest(x))  # type: ignore[no-any-return]
+    return exp_of_negative(lift(x) - largest(x))  # type: ignore[no-any-return]
 
 
 def _softmax_of(x: Any) -> Expr:

@@ -15,9 +15,8 @@ CPU_DRIVER = "libintelocl.so"
 def start() -> None:
     """Make the packaged CPU driver visible, beside the system's. After the first device query it would be too late."""
     listed = [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
-    packaged = [
-        str(f.locate().resolve()) for f in importlib.metadata.files("intel-opencl-rt") or () if f.name == CPU_DRIVER
-    ]  # type: ignore[attr-defined]
+    files = importlib.metadata.files("intel-opencl-rt") or ()
+    packaged = [os.path.realpath(file.locate()) for file in files if file.name == CPU_DRIVER]
     os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(listed + packaged))
     with contextlib.suppress(dpctl.SyclDeviceCreationError):
         _warm_up_dpnp()

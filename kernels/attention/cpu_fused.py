@@ -59,7 +59,7 @@ def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds
                 )
                 sums = load_sums(tile, place) if adds or k else zero_sums(tile)
                 ahead = carved(b, (length, row // tile.rows * length * LINE), 1)
-                store_sums(tile, place, multiply(tile, sums, rows, b, length, None, ahead, LINE))
+                store_sums(tile, place, multiply(tile, sums, rows, b, length, None, ((ahead, LINE),)))
 
 
 @inline
@@ -128,7 +128,8 @@ def attend_backward(c: Constants, tensors: Any, operands: Any, block: int, scrat
         pack(c.by_width, at(k, head), key_rows, full, width)
         for top in range(0, length, block):
             rows, my_q, my_dy = min(block, length - top), shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
-            seen = min(top + rows, full) if c.causal and top else full  # the first block starts every key's sums
+            # Whole tiles, as they add to the keys' sums. The first block starts every key's.
+            seen = min(top + block, full) if c.causal and top else full
             _copy(c.by_key, my_q, copied, rows, width, None)
             _product(c.by_key, copied, keys, scores, (rows, seen, width), False)
             _copy(c.by_key, my_dy, copied, rows, out_width, None)

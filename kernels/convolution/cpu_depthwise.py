@@ -3,25 +3,30 @@
 from dataclasses import replace
 from typing import Any
 
-from dpprims.kernels import elementwise, reduction
-from dpprims.kernels.convolution.channels_last import in_phases, not_empty, ready, windows
+from dpprims.kernels import reduction
+from dpprims.kernels.convolution.channels_last import in_phases, not_empty, ready
 from dpprims.kernels.language import (
+    Index,
     View,
     at,
     constant,
     device_function,
     inline,
+    item_id,
     kernel,
     load,
     prefetch,
     run,
     share,
+    shifted,
+    store,
     unravel,
 )
 from dpprims.kernels.language.tile import Sums
 from dpprims.kernels.matmul.matrices import copy
 from dpprims.selector import BEST, ON_CPU, Constants, Device, Loop, Params, Planner, Tensor, Variant, core_each
-from dpprims.selector.expression import SUM, fma, lift, maximum, minimum, total, where
+from dpprims.selector.expression import SUM, fma, maximum, minimum, total, where
+from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
 MAX_TAPS = 64
@@ -53,9 +58,16 @@ def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: Any, feat
 
 
 @inline
-def _fetch(c: Constants, image: View, row: int, left: Any, feature: int) -> None:
-    for offset in range(c.pixels * c.slide.stride):
-        prefetch(image, (row, left + offset, feature))
+def _add_rows(c: Constants, image: View, weights: View, top: Any, left: Any, feature: int) -> Sums:
+    """All the rows of a window that is inside the image, while fetching those that the next line adds."""
+    sums, down = _zeros(c), c.down
+    for tap in range(max(down.size - down.stride, 0), down.size):
+        for offset in range(c.pixels * c.slide.stride):
+            prefetch(shifted(image, (top + down.stride + tap * down.dilation, left, feature)), (0, offset))
+    for tap in range(down.size):
+        row = shifted(at(image, (top + tap * down.dilation,)), (left, feature))
+        sums = _add_row(c, sums, row, shifted(at(weights, (tap,)), (0, feature)), 0, 0, None)
+    return sums
 
 
 @device_function
@@ -74,33 +86,84 @@ def _finish(c: Constants, line: Any, sums: Sums, column: int, width: int, featur
 
 
 @kernel
-def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shape: Any, down: Any, before: int) -> None:
-    (batch, height, width, features), (stride, dilation, above) = shape, down
+def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shape: Index, before: Index) -> None:
+    (batch, height, width, features), dilation = shape, c.down.dilation
     first, last = share(batch * height)
     for number in range(first, last):
         index = unravel(number, (batch, height))
-        image, line, top = at(x, index[:1]), at(operands, index), index[1] * stride - above
+        image, line, top = at(x, index[:1]), at(operands, index), index[1] * c.down.stride - before[0]
         first_tap = max((dilation - 1 - top) // dilation, 0)
-        last_tap = min((x.shape[1] - top + dilation - 1) // dilation, weights.shape[0])
-        for column in range(0, width, c.pixels):
-            left = column * c.slide.stride - before
-            inside = left >= 0 and left + c.reach <= x.shape[2] and column + c.pixels <= width
-            for feature in range(0, features, c.lanes):
+        last_tap = min((x.shape[1] - top + dilation - 1) // dilation, c.down.size)
+        column = 0
+        while column < width:
+            left, whole = column * c.slide.stride - before[1], 0
+            if last_tap - first_tap == c.down.size and 0 <= left <= x.shape[2] - c.reach and column + c.pixels <= width:
+                whole = features // c.lanes * c.lanes
+            for feature in range(0, whole, c.lanes):
+                _finish(c, line, _add_rows(c, image, weights, top, left, feature), column, width, feature, None)
+            for feature in range(whole, features, c.lanes):
                 sums, count = _zeros(c), features - feature
-                for tap in range(max(weights.shape[0] - stride, 0), weights.shape[0]):  # the next line's new rows
-                    _fetch(c, image, top + stride + tap * dilation, left, feature)
-                if inside and count >= c.lanes:
-                    for tap in range(first_tap, last_tap):
-                        sums = _add_row(
-                            c, sums, at(image, (top + tap * dilation,)), at(weights, (tap,)), left, feature, None
-                        )
-                    _finish(c, line, sums, column, width, feature, None)
+                for tap in range(first_tap, last_tap):
+                    sums = _add_row(
+                        c, sums, at(image, (top + tap * dilation,)), at(weights, (tap,)), left, feature, count
+                    )
+                _finish(c, line, sums, column, width, feature, count)
+            column += c.pixels
+
+
+@inline
+def _add_taps(
+    c: Constants, sums: Sums, rows: Any, dy: View, column: Any, left: Any, count: Any, is_inside: int
+) -> Sums:
+    """`rows` are the image's under each row of taps, each with the lanes to read there."""
+    gradient, results = load(dy, (column, 0), c.lanes, count), []
+    for row, lanes in rows:
+        for tap in range(c.slide.size):
+            place = left + tap * c.slide.dilation
+            here = lanes if is_inside else where((place >= 0) & (place < row.shape[0]), lanes, 0)
+            place = place if is_inside else minimum(maximum(place, 0), row.shape[0] - 1)
+            results.append(fma(load(row, (place, 0), c.lanes, here), gradient, sums[len(results)]))
+    prefetch(dy, (column + dy.shape[0],))
+    prefetch(rows[-1][0], (left + c.down.stride * rows[-1][0].shape[0],))
+    return tuple(results)
+
+
+@inline
+def _rows_under(c: Constants, image: View, top: Any, count: Any) -> Any:
+    places = [top + tap * c.down.dilation for tap in range(c.down.size)]
+    inside = [minimum(maximum(place, 0), image.shape[0] - 1) for place in places]
+    return tuple((at(image, (y,)), where(y == place, count, 0)) for y, place in zip(inside, places, strict=True))
+
+
+@inline
+def _tap_zeros(c: Constants) -> Sums:
+    return (constant(0, "float32", c.lanes),) * (c.down.size * c.slide.size)
+
+
+@inline
+def _keep(c: Constants, partial: View, sums: Sums, feature: int, count: int, is_first: bool) -> None:
+    for tap, value in enumerate(sums):
+        old = where(is_first, 0.0, load(partial, (tap, feature), c.lanes, count))
+        store(partial, (tap, feature), old + value, c.lanes, count)
+
+
+@kernel
+def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index) -> None:
+    """`partials` is (core, tap, feature)."""
+    batch, height, width, features = dy.shape
+    first, last = share(batch * height)
+    for number in range(first, last):
+        image, y = unravel(number, (batch, height))
+        for feature in range(0, features, c.lanes):
+            count, line, sums = features - feature, shifted(at(dy, (image, y)), (0, feature)), _tap_zeros(c)
+            rows = _rows_under(c, shifted(at(x, (image,)), (0, 0, feature)), y * c.down.stride - before[0], count)
+            for column in range(width):
+                left = column * c.slide.stride - before[1]
+                if 0 <= left <= x.shape[2] - c.slide.span:
+                    sums = _add_taps(c, sums, rows, line, column, left, count, 1)
                 else:
-                    for tap in range(first_tap, last_tap):
-                        sums = _add_row(
-                            c, sums, at(image, (top + tap * dilation,)), at(weights, (tap,)), left, feature, count
-                        )
-                    _finish(c, line, sums, column, width, feature, count)
+                    sums = _add_taps(c, sums, rows, line, column, left, count, 0)
+            _keep(c, at(partials, (item_id(),)), sums, feature, count, number == first)
 
 
 def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
@@ -116,39 +179,41 @@ def _by_pixel(tensor: Tensor) -> Tensor:
     return tensor.transpose((0, 3, 4, 1))
 
 
+def _constants(work: Convolution | WeightsGradient, planner: Planner, **more: Any) -> Constants:
+    down, across = (replace(slide, before=0) for slide in work.slides)
+    return Constants(lanes=planner.device.lanes, down=down, slide=across, **more)
+
+
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def launch(work: Convolution) -> None:
-        taps, (down, across) = work.weights.transpose((3, 4, 0)), work.slides
+        taps = work.weights.transpose((3, 4, 0))
         layout = f"depthwise from {taps.start} of {taps.shape} by {taps.strides}"
         weights = planner.reordered(taps, layout, taps.shape, "float32", lambda once, target: copy(taps, target, once))
         x, result = _by_pixel(ready(work.x, planner)), work.result.viewed(_by_pixel)
         epilogue, operands = result.as_program(given=[SUM])
-        pixels = 7 if result.shape[2] % 7 == 0 and planner.device.registers > 16 else 4
-        slide = replace(across, before=0)
-        constants = Constants(
-            epilogue=epilogue, lanes=planner.device.lanes, pixels=pixels, slide=slide, reach=slide.reach(pixels)
-        )
+        pixels = 4 if result.shape[2] > 16 or planner.device.registers < 32 else 7 if result.shape[2] % 7 == 0 else 8
+        constants = _constants(work, planner, epilogue=epilogue, pixels=pixels, reach=work.slides[1].reach(pixels))
         dispatch = core_each(planner.device, result.shape[0] * result.shape[1], x.nbytes + result.nbytes)
-        geometry = result.shape, (down.stride, down.dilation, down.before), across.before
-        planner.launch(convolve_depthwise, dispatch, constants, x, weights, operands, *geometry)
+        operands = tuple(each.pin(2) if isinstance(each, Tensor) else each for each in operands)
+        before = tuple(slide.before for slide in work.slides)
+        planner.launch(
+            convolve_depthwise, dispatch, constants, x.pin(2), weights.pin(3), operands, result.shape, before
+        )
 
     in_phases(params.work, planner, launch)
 
 
 def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
-    """One pass, with a sum for each tap."""
-    work = params.work
-    taps, dy = windows(work.x, work.slides, work.dy.shape[3:], planner), ready(work.dy, planner)
-    sums = planner.scratch(work.result.shape, order=(3, 4, 0, 1, 2))
-    stores = []
-    for row in range(work.slides[0].size):
-        for column in range(work.slides[1].size):
-            tap = taps.narrow(5, row, 1).narrow(6, column, 1).transpose(range(5))
-            target = sums.narrow(3, row, 1).narrow(4, column, 1).transpose((1, 0, 2, 3, 4))
-            stores.append((target, total(lift(tap) * dy)))
-    for first in range(0, len(stores), 16):  # as many as the registers hold
-        planner.include(Loop(dy.shape, tuple(stores[first : first + 16]), (0, 3, 4)), reduction.VARIANTS)
-    planner.include(work.result.replaced({SUM: lift(sums)}), elementwise.VARIANTS)
+    work, (features, _, _, down, across) = params.work, params.work.result.shape
+    x, dy = (_by_pixel(ready(each, planner)) for each in (work.x, work.dy))
+    dispatch = core_each(planner.device, dy.shape[0] * dy.shape[1], x.nbytes + dy.nbytes)
+    partials, before = planner.scratch((dispatch.groups, down * across, features)), tuple(s.before for s in work.slides)
+    planner.launch(sum_depthwise, dispatch, _constants(work, planner), x.pin(2), dy.pin(2), partials.pin(2), before)
+    sums = total(partials.split(1, (down, across)).along([0, 4, 5, 1], 6))
+    stores = restride(work.result.stores, lambda tensor: tensor.along(range(1, 6), 6))
+    planner.include(
+        Loop((dispatch.groups, *work.result.shape), stores, (0,)).replaced({SUM: sums}), reduction.FUSED_VARIANTS
+    )
 
 
 VARIANT = Variant("cpu_depthwise", ON_CPU, plan, BEST, validate)

@@ -29,7 +29,7 @@ from dpprims.kernels.language import (
     store,
     unravel,
 )
-from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, zero_sums
+from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, two_lines, zero_sums
 from dpprims.kernels.matmul.matrices import copy
 from dpprims.selector import (
     BEST,
@@ -128,8 +128,8 @@ def convolve_tiles(
             b, following = at(weights, (group, panel, point)), carved(weights, (group, panel, point + 1), 1)
             for t in range(0, count, tile.rows):
                 rows = rows_of(at(inputs, (point,)), (count,), t, count, tile.rows)
-                ahead = shifted(following, (t // tile.rows * depth * pace,))
-                sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead, pace)
+                ahead = two_lines(following, t // tile.rows * depth * pace, pace)
+                sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead)
                 store_sums(tile, carved(products, (point, t), tile.rows, tile.columns), sums)
         left = panel * tile.columns
         for t in range(count):
@@ -151,10 +151,12 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
     shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row keeps the points off a power of two
 
     def fill(planner: Planner, target: Tensor) -> None:
-        taps = planner.scratch((groups, panels * tile.columns, inputs, 3, 3), order=(0, 2, 3, 4, 1))
-        copy(weights, taps.narrow(1, 0, outputs), planner)
-        spare = taps.narrow(1, outputs, taps.shape[1] - outputs)
-        planner.include(Loop(spare.shape, ((spare, lift(0.0)),)), elementwise.VARIANTS)
+        taps = weights
+        if weights.strides[1] != 1 or outputs % tile.columns:
+            taps = planner.scratch((groups, panels * tile.columns, inputs, 3, 3), order=(0, 2, 3, 4, 1))
+            copy(weights, taps.narrow(1, 0, outputs), planner)
+            spare = taps.narrow(1, outputs, taps.shape[1] - outputs)
+            planner.include(Loop(spare.shape, ((spare, lift(0.0)),)), elementwise.VARIANTS)
 
         def tap(row: int, column: int) -> Any:
             return lift(
@@ -214,7 +216,17 @@ def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: i
         )
         dispatch = core_each(device, min(cores, groups * blocks * panels), result.size * inputs)
         planner.launch(
-            convolve_tiles, dispatch, constants, x, weights, operands, result.shape, before, blocks, pace, scratch
+            convolve_tiles,
+            dispatch,
+            constants,
+            x.pin(2),
+            weights.pin(2),
+            operands,
+            result.shape,
+            before,
+            blocks,
+            pace,
+            scratch,
         )
 
     in_phases(params.work, planner, launch)

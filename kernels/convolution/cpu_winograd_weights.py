@@ -99,7 +99,7 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, before: Index, scratc
                     for point in range(36):
                         rows, b = _columns(tile, inputs, point, feature, features), at(gradients, (point,))
                         product = multiply(
-                            tile, zero_sums(tile), rows, b, count, None, carved(ahead, (point * 2 * count,), 1), 2
+                            tile, zero_sums(tile), rows, b, count, None, ((carved(ahead, (point * 2 * count,), 1), 2),)
                         )
                         store_sums(tile, at(products, (point,)), product)
                     for row in range(min(tile.rows, features - feature)):
@@ -138,7 +138,14 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
         tile=tile, of_x=Transform(F4.inputs, tile.lanes), of_dy=Transform(transposed(F4.outputs), tile.lanes)
     )
     planner.launch(
-        sum_tiles, Dispatch(workers), constants, x, dy, sums, tuple(slide.before for slide in work.slides), scratch
+        sum_tiles,
+        Dispatch(workers),
+        constants,
+        x.pin(2),
+        dy.pin(2),
+        sums.pin(4),
+        tuple(slide.before for slide in work.slides),
+        tuple(each.pin(3) for each in scratch),
     )
 
     whole = outputs // tile.columns

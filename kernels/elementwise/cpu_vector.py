@@ -38,7 +38,7 @@ def _launch(loop: Loop, planner: Planner, stream: int = 0) -> None:
     loop = loop.collapsed
     program, operands = loop.as_program()
     streamed = 0 if stream and worth_streaming(loop) else -1
-    constants = Constants(program=program, lanes=planner.device.lanes, streamed=streamed)
+    constants = Constants(program=program, lanes=planner.device.lanes, times=program.interleaving, streamed=streamed)
     dispatch = core_each(planner.device, ceil_div(loop.size, GRAIN), loop.nbytes)
     planner.launch(map_rows, dispatch, constants, operands, loop.shape[:-1], loop.shape[-1], AHEAD)
 

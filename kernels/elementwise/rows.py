@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dpprims.kernels.language import device_function, fetch_inputs, inline, misalignment, run
+from dpprims.kernels.language import device_function, inline, misalignment, run, run_several
 from dpprims.selector import Constants, Loop
 
 AHEAD = 512  # elements; far enough to hide the latency of memory
@@ -24,16 +24,18 @@ def _lead_in(c: Constants, row: Any, begin: int) -> Any:
 
 
 @device_function
-def map_row(c: Constants, row: Any, given: Any, begin: int, end: int, ahead: int) -> None:
-    """Run `c.program` from `begin` to `end`, with the `c.lanes` and `c.streamed` of `run`, fetching `ahead`."""
+def map_row(c: Any, row: Any, given: Any, begin: int, end: int, ahead: int | None) -> None:
+    """Run `c.program` from `begin` to `end`, with the `c.lanes`, `c.times` and `c.streamed` of `run_several`."""
     count = min(_lead_in(c, row, begin), end - begin)
     while True:
         if count > 0:
             run(c.program, row, (begin,), given, c.lanes, count)
             begin += count
-        while begin + c.lanes <= end:
-            fetch_inputs(c.program, row, (begin,), ahead)
-            run(c.program, row, (begin,), given, c.lanes, None, c.streamed)
+        while begin + c.times * c.lanes <= end:
+            run_several(c.program, row, begin, given, c.lanes, c.times, ahead, c.streamed)
+            begin += c.times * c.lanes
+        while c.times > 1 and begin + c.lanes <= end:
+            run_several(c.program, row, begin, given, c.lanes, 1, ahead, c.streamed)
             begin += c.lanes
         count = end - begin
         if count == 0:

@@ -19,7 +19,7 @@ from dpprims.kernels.language.indexing import (
     sub_group_lane,
     unravel,
 )
-from dpprims.kernels.language.programs import fetch_inputs, run
+from dpprims.kernels.language.programs import fetch_inputs, run, run_several
 from dpprims.kernels.language.values import Value, constant
 from dpprims.kernels.language.views import (
     Index,
@@ -61,6 +61,7 @@ __all__ = [
     "prefetch",
     "private",
     "run",
+    "run_several",
     "share",
     "shifted",
     "size_of",

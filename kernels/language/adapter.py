@@ -54,7 +54,8 @@ from numba.extending import intrinsic, typeof_impl  # noqa: E402
 from numba_dpex.core.descriptor import dpex_kernel_target  # noqa: E402
 from numba_dpex.kernel_api_impl.spirv import codegen, dispatcher, spirv_generator  # noqa: E402
 
-data_models = dpex_kernel_target.target_context.data_model_manager
+target_context = dpex_kernel_target.target_context
+data_models = target_context.data_model_manager
 typing_context = dpex_kernel_target.typing_context
 spirv_intrinsic = intrinsic(target="spirv", prefer_literal=True)
 # Under Python's error model, a division by zero silently ends the work-item.
@@ -111,7 +112,7 @@ def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
     done = subprocess.run(command, input=llvm.parse_assembly(text).as_bitcode(), capture_output=True, close_fds=False)
     if done.returncode:
         raise RuntimeError(f"llvm-spirv failed: {done.stderr.decode()}")
-    return done.stdout
+    return bytes(done.stdout)
 
 
 # Without the native widths LLVM emits integers such as i2 or i63, and the driver's build crashes.

@@ -68,8 +68,9 @@ class Arguments:
             case Number(slot, dtype):
                 return "number", self._source("number", slot, "int32" if dtype == "bool" else dtype), dtype
             case Tensor(slot, shape, strides, dtype, offset, start):
-                known = tuple(stride if stride in (0, 1) else None for stride in strides)
-                self.table += [start, *shape, *(stride for stride in strides if stride not in (0, 1))]
+                free = len(strides) - argument.pinned
+                known = tuple(s if s in (0, 1) or axis >= free else None for axis, s in enumerate(strides))
+                self.table += [start, *shape, *(s for s, value in zip(strides, known, strict=True) if value is None)]
                 pointer = None if slot == NO_SLOT else self._source("memory", slot, dtype)
                 return "tensor", pointer, self._source("offset", slot, "int64") if offset else None, dtype, known
         raise TypeError(f"a kernel cannot take {argument!r}: pass a Number for a float, Constants for the rest")

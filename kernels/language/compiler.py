@@ -139,7 +139,7 @@ class _Emitter:
 
 def _result_type(function: Callable[..., Any], arg_types: Sequence[Any]) -> Any:
     """Found by running the function into a module that is thrown away."""
-    context = adapter.dpex_kernel_target.target_context
+    context = adapter.target_context
     scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), map(context.get_value_type, arg_types)), "f")
     rehearsal = _Emitter(context, ir.IRBuilder(scratch.append_basic_block()), rehearsal=True)
     return _type_of(rehearsal.run(function, arg_types, scratch.args))

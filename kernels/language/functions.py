@@ -35,7 +35,7 @@ class Function:
 
     def __init__(self, source: Callable[..., Any]) -> None:
         self.source = source
-        functools.update_wrapper(self, source)
+        functools.update_wrapper(cast(Any, self), source)
 
     def __repr__(self) -> str:
         return f"{self.source.__module__}.{self.source.__qualname__}"

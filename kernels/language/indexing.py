@@ -1,6 +1,7 @@
 """Index arithmetic on shapes of any rank, and each work-item's place in the launch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -43,23 +44,20 @@ def next_index(index: Index, shape: Index) -> Index:
     return tuple(following[::-1])
 
 
-def _query(name: str) -> Any:
-    return Value(call(f"_Z{len(name)}{name}j", I64, I32(0)))
+def _query(name: str) -> Callable[[], int]:
+    def ask() -> Any:
+        if "sub_group" in name:
+            return Value(call(f"_Z{len(name)}{name}v", I32)).to("int64")
+        return Value(call(f"_Z{len(name)}{name}j", I64, I32(0)))
+
+    return inline(ask)
 
 
-def _sub_group_query(name: str) -> Any:
-    return Value(call(f"_Z{len(name)}{name}v", I32)).to("int64")
-
-
-item_id = inline(lambda: _query("get_global_id"))
-item_count = inline(lambda: _query("get_global_size"))
-group_id = inline(lambda: _query("get_group_id"))
-group_count = inline(lambda: _query("get_num_groups"))
-local_id = inline(lambda: _query("get_local_id"))
-local_count = inline(lambda: _query("get_local_size"))
-sub_group_id = inline(lambda: _sub_group_query("get_sub_group_id"))
-sub_group_count = inline(lambda: _sub_group_query("get_num_sub_groups"))
-sub_group_lane = inline(lambda: _sub_group_query("get_sub_group_local_id"))
+item_id, item_count = _query("get_global_id"), _query("get_global_size")
+group_id, group_count = _query("get_group_id"), _query("get_num_groups")
+local_id, local_count = _query("get_local_id"), _query("get_local_size")
+sub_group_id, sub_group_count = _query("get_sub_group_id"), _query("get_num_sub_groups")
+sub_group_lane = _query("get_sub_group_local_id")
 
 
 @inline

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpprims.kernels.language.values import Value, builtin, implements, unify
-from dpprims.selector.expression import exp, fma, maximum, minimum, where
+from dpprims.selector.expression import exp_of_negative, fma, maximum, minimum, where
 
 BUILTINS = (
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "copysign", "cos", "cosh", "erfc",
@@ -25,7 +25,7 @@ _ERFC = (
     1.12837936, 0.636606396, 0.102916755, -0.0196865405, 0.00078972918, 0.000797641717, -0.000215047632, 1.81257109e-05
 )  # fmt: skip
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, biased as an exponent is
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
@@ -50,29 +50,37 @@ def _for_float32(
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """n and p such that e**x = 2**n * (1 + p)."""
+    """n and p such that e**x = 2**n * (1 + p). The low bits of the first hold n + 127."""
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
-    return rounded.bits_as("int32") - 0x4B400000, fma(r * r, _polynomial(r, _EXP), r)
+    return rounded.bits_as("int32"), fma(r * r, _polynomial(r, _EXP), r)
 
 
-def _power_of_two(n: Value) -> Value:
-    return ((n + 127) << 23).bits_as("float32")
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).bits_as("float32")
 
 
 @_for_float32("exp")
 def _exp(x: Value) -> Any:
     n, p = _split_exp(minimum(maximum(x, -104.0), 89.0))
-    half = _power_of_two(n >> 1)  # in two factors, to reach the denormals and infinity
-    return fma(p, half, half) * _power_of_two(n - (n >> 1))
+    doubly_biased = n + 127
+    half = _power_of_two(doubly_biased >> 1)  # in two factors, to reach the denormals and infinity
+    return fma(p, half, half) * _power_of_two(doubly_biased - (doubly_biased >> 1))
+
+
+@_for_float32("exp_of_negative", otherwise=lambda x: builtin("exp", x))
+def _exp_of_negative(x: Value) -> Any:
+    n, p = _split_exp(maximum(x, -88.0))
+    scale = _power_of_two(n)
+    return fma(p, scale, scale)
 
 
 @_for_float32("expm1")
 def _expm1(x: Value) -> Any:
     n, p = _split_exp(minimum(maximum(x, -20.0), 89.0))
     half = _power_of_two(n - 1)
-    return where(n == 0, p, fma(p, half, half - 0.5) * 2.0)
+    return where(half == 0.5, p, fma(p, half, half - 0.5) * 2.0)
 
 
 def _expm1_of_negative(x: Value) -> Any:
@@ -98,7 +106,8 @@ def _erf(x: Value) -> Any:
 
 @_for_float32("normal_cdf", otherwise=lambda x: 0.5 * builtin("erfc", x * -math.sqrt(0.5)))
 def _normal_cdf(x: Value) -> Any:
-    tail = 0.5 * exp(_log_erfc(abs(x) * math.sqrt(0.5)))
+    scaled = [-coefficient * math.sqrt(0.5) ** power for power, coefficient in enumerate(_ERFC, 1)]
+    tail = exp_of_negative(_polynomial(abs(x), [math.log(0.5), *scaled]))
     return where(x < 0, tail, 1.0 - tail)
 
 

@@ -1,8 +1,9 @@
 """Runs an elementwise program at one index. Kernels call it and know nothing of what is in it."""
 
+import itertools
 from typing import Any
 
-from dpprims.kernels.language.functions import inline
+from dpprims.kernels.language.functions import builder, inline
 from dpprims.kernels.language.values import Value, as_value, constant
 from dpprims.kernels.language.views import Index, View, carved, gather, load, prefetch, store
 from dpprims.selector import Program
@@ -32,10 +33,41 @@ def run(
 
 
 @inline
-def fetch_inputs(program: Program, operands: Any, index: Index, distance: Any) -> None:
-    """Have a CPU fetch, of each input that runs along the last axis, what lies `distance` elements after `index`."""
-    for op, number, *_ in program.steps if distance is not None else ():
-        operand = operands[number] if op == "operand" else None
+def run_several(
+    program: Program,
+    row: Any,
+    begin: Any,
+    given: tuple[Any, ...],
+    lanes: int,
+    times: int,
+    ahead: Any,
+    streamed: int = -1,
+) -> tuple[tuple[Any, ...], ...]:
+    """`run` on `times` adjacent vectors, with their instructions taken in turn.
+
+    A long formula is one chain of dependent instructions, and a core cannot look far enough ahead to overlap several.
+    """
+    instructions, results, chains = builder().block.instructions, [], []
+    for number in range(times):
+        fetch_inputs(program, row, (begin + number * lanes,), ahead, streamed)
+    start = len(instructions)
+    for number in range(times):
+        before = len(instructions)
+        results.append(run(program, row, (begin + number * lanes,), given, lanes, None, streamed))
+        chains.append(instructions[before:])
+    instructions[start:] = itertools.chain.from_iterable(zip(*chains, strict=True))
+    return tuple(results)
+
+
+@inline
+def fetch_inputs(program: Program, operands: Any, index: Index, distance: Any, streamed: int = -1) -> None:
+    """Have a CPU fetch, of each operand that runs along the last axis, what lies `distance` elements after `index`.
+
+    Targets count too, as a store first reads its line, unless it is the `streamed` one.
+    """
+    numbers = {step[1] for step in program.steps if step[0] == "operand"} | {target for target, _ in program.stores}
+    for number in sorted(numbers - {streamed}) if distance is not None else ():
+        operand = operands[number]
         if isinstance(operand, View) and operand.kind.strides[-1] == 1 and operand.kind.dtype != POSITION:
             prefetch(carved(operand, index, 1), (distance,))
 

@@ -7,7 +7,7 @@ from dpprims.kernels.language.functions import device_function, inline
 from dpprims.kernels.language.indexing import next_index, unravel
 from dpprims.kernels.language.programs import run
 from dpprims.kernels.language.values import constant
-from dpprims.kernels.language.views import Index, View, at, load, prefetch, store
+from dpprims.kernels.language.views import Index, View, at, carved, load, prefetch, store
 from dpprims.selector import Device, Program, ceil_div, round_up
 from dpprims.selector.expression import fma, maximum, minimum, where
 
@@ -96,19 +96,30 @@ def _add_outer_product(tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, 
     )
 
 
+@inline
+def _fetch(streams: tuple[tuple[View, Any], ...], k: Any) -> None:
+    for view, pace in streams:
+        prefetch(view, (k * pace,))
+
+
 @device_function
 def multiply(
-    tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, depth: int, width: int | None, ahead: View, pace: int
+    tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, depth: int, width: int | None, ahead: Any
 ) -> Sums:
-    """Add `rows` times `b[:depth]`, while fetching the flat view `ahead`, `pace` elements a step.
+    """Add `rows` times `b[:depth]`. `b` has whole vectors if `width` is None, and else `width` adjacent columns.
 
-    `b` has whole vectors if `width` is None, and else `width` adjacent columns.
+    `ahead` holds pairs of a flat view and a pace: each step fetches a line of each, `pace` elements further on.
     """
     for k in range(depth):
-        prefetch(ahead, (k * pace,))
-        prefetch(ahead, (k * pace + LINE,))
+        _fetch(ahead, k)
         sums = _add_outer_product(tile, sums, rows, b, k, width)
     return sums
+
+
+@inline
+def two_lines(view: View, start: Any, pace: Any) -> tuple[tuple[View, Any], ...]:
+    """For `multiply` to fetch from `start` on, at a pace of up to two lines."""
+    return (carved(view, (start,), 1), pace), (carved(view, (start + LINE,), 1), pace)
 
 
 @inline

@@ -20,7 +20,8 @@ def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
         return Value.apply(op, evens, odds)
 
     while len(vectors) > 1:
-        vectors, lanes = [halve(*vectors[i : i + 2], vectors[i].lanes) for i in range(0, len(vectors), 2)], lanes // 2
+        vectors = [halve(first, second, first.lanes) for first, second in zip(vectors[::2], vectors[1::2], strict=True)]
+        lanes //= 2
     return functools.reduce(lambda v, _: halve(v, v, v.lanes // 2), range(lanes.bit_length() - 1), vectors[0])
 
 

@@ -28,6 +28,7 @@ from dpprims.kernels.language.tile import (
     multiply,
     rows_of,
     store_sums,
+    two_lines,
     zero_sums,
 )
 from dpprims.kernels.matmul import panels
@@ -41,6 +42,7 @@ from dpprims.kernels.matmul.matrices import (
     sizes,
 )
 from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Tensor, Variant, ceil_div, core_each, round_up
+from dpprims.selector.expression import where
 
 # Where a tile finds B.
 PACKED, COPIED, IN_PLACE = range(3)
@@ -72,6 +74,14 @@ def _following(c: Constants, block: View, depth: int, columns: int) -> View:
     return carved(block, (Value.apply("quotient", columns - 1, c.tile.columns), depth), 1)
 
 
+@inline
+def _ahead(c: Constants, following: View, start: int, pace: int, row: View, rows: Index, column: int) -> Any:
+    """What to fetch during one tile: some of B's next block, and with the first panel the next tile's rows of A."""
+    distance, row_pace = rows
+    next_rows = carved(carved(row, (), 1), (distance,), 1), where(column == 0, row_pace, 0)
+    return (*two_lines(following, start, pace), next_rows) if c.source == PACKED else (next_rows,)
+
+
 @kernel
 def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, blocking: Index, scratch: Any) -> None:
     """The columns are cut into strips. Taken strip by strip and row by row, the tiles are shared out evenly."""
@@ -94,7 +104,7 @@ def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, 
 @device_function
 def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, place: Index) -> None:
     a, b, operands, (unfinished, copied) = matrices
-    tile, (_, row_shape, depth_shape, _), (_, step, pace), (top, bottom, panel, columns) = (
+    tile, (_, row_shape, depth_shape, _), (_, step, pace, _), (top, bottom, panel, columns) = (
         c.tile,
         shapes,
         blocking,
@@ -123,8 +133,8 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
                         shifted(at(rows, outer), (inner,)),
                         shifted(at(block, (column // tile.columns,)), (covered,)),
                     )
-                    ahead = shifted(following, ((done * depth + covered) * pace,))
-                    sums = multiply(tile, sums, runs, b_run, length, _width(c, columns - column), ahead, pace)
+                    ahead = _ahead(c, following, (done * depth + covered) * pace, pace, runs[0], blocking[3], column)
+                    sums = multiply(tile, sums, runs, b_run, length, _width(c, columns - column), ahead)
                     outer, inner, covered = next_index(outer, depth_shape[:-1]), 0, covered + length
                 store_sums(tile, kept, sums)
                 if is_last:
@@ -155,7 +165,7 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
     keeps = product.b.packed and product.b.distinct == size_of(batch) * depth * width
     b = panels.packed(product.b, axes.of_b, tile, planner) if keeps else panels.packable(product.b, axes.of_b, planner)
     if keeps:
-        source, step = PACKED, room // tile.columns
+        source, step = PACKED, max(depth, 1) if depth * width <= 2.5 * room else room // tile.columns
     elif not has_unit_stride(b, -1):
         source, step = COPIED, room // tile.columns
     elif depth * width <= room // 8:
@@ -164,7 +174,7 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         source, step = (IN_PLACE, 16) if down == 1 else (COPIED, 256)
     step = round_up(ceil_div(max(depth, 1), ceil_div(max(depth, 1), depth_step or step)), tile.lanes)
     most_panels = 1 if source == PACKED and depth > step else max(room // (step * tile.columns), 1)
-    if depth <= step and depth * width <= 2 * room:  # all of B stays in cache, so A need pass only once
+    if depth <= step and depth * width <= 2.5 * room:  # all of B stays in cache, so A need pass only once
         most_panels = across
 
     dispatch = core_each(device, size_of(batch) * down * across, product.size // 16 + product.nbytes)
@@ -177,9 +187,19 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         planner.scratch((workers, (block_rows * block_panels if depth > step else 1) * tile.rows * tile.columns)),
         planner.scratch((workers, max(block_panels, 2), step, tile.columns) if source == COPIED else (1, 1)),
     )
-    pace = min(ceil_div(tile.columns, block_rows), 2 * LINE) if source == PACKED else 0
+    pace = (
+        min(ceil_div(tile.columns, block_rows), 2 * LINE)
+        if source == PACKED and (strips > 1 or depth > step or down < 8)
+        else 0
+    )
     constants = Constants(tile=tile, source=source, epilogue=epilogue.program)
-    shapes, blocking = (batch, rows, deep, width), (strips, step, pace)
+    # The next rows can be fetched as one run if they lie close together: end to end, or side by side.
+    pitch, run = tile.rows * a.strides[len(batch) + len(rows) - 1], min(step, deep[-1]) or 1
+    next_rows = (pitch, min(ceil_div(pitch, run), LINE)) if a.strides[-1] == 1 else (LINE + pitch, a.strides[-1])
+    shapes, blocking = (
+        (batch, rows, deep, width),
+        (strips, step, pace, next_rows if pitch <= 2 * LINE * run else (0, 0)),
+    )
     planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)
     epilogue.finish()
 

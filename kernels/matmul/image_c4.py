@@ -30,8 +30,14 @@ def _add_texel(sums: Any, x: View, row: int, image: View, output: int, k: int, l
     return fma(load(x, (row, k), lanes), load(image, (output, k), lanes), sums)
 
 
-_zeros = inline(lambda: constant(0, "float32", CHANNELS))
-_total = inline(lambda sums: fold_lanes("add", [sums]))
+@inline
+def _zeros() -> Any:
+    return constant(0, "float32", CHANNELS)
+
+
+@inline
+def _total(sums: Any) -> Any:
+    return fold_lanes("add", [sums])
 
 
 @kernel

@@ -30,6 +30,11 @@ def _in_memory_order(loop: Loop) -> Loop:
     return loop.viewed(lambda tensor: tensor.transpose(order), sorted(map(order.index, loop.reduced)))
 
 
+def _row_axis(loop: Loop) -> int:
+    """The reduced axis to cut into chunks: the longest, but not the last if there is another."""
+    return max(loop.reduced, key=lambda axis: (axis < len(loop.shape) - 1, loop.shape[axis]))
+
+
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work
     if any(tensor.dtype not in HALF_AND_SINGLE for tensor in loop.tensors):
@@ -40,13 +45,13 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 def priority(params: Params[Loop], device: Device) -> int:
     loop = _in_memory_order(params.work)
     groups, last = math.prod(loop.sizes(loop.kept)), len(loop.shape) - 1
-    rows = loop.shape[loop.reduced[0]]
+    rows = loop.shape[_row_axis(loop)]
     if last in loop.reduced:
         idle_cores = groups < 0.8 * round_up(groups, device.compute_units)
         wanted = idle_cores or (len(loop.reduced) > 1 and loop.shape[last] < WIDE // 2)
     else:
         wanted = (loop.shape[last] < WIDE * device.compute_units and groups < WIDE * 16) or rows > CHUNK
-    too_long = last not in loop.reduced and rows > CHUNK
+    too_long = last not in loop.reduced and loop.size > groups * CHUNK
     return BEST if too_long or (wanted and loop.size >= SMALL and rows >= 16) else FAIR + 1
 
 
@@ -65,6 +70,10 @@ def plan(params: Params[Loop], planner: Planner) -> None:
             loop = Loop(loop.shape, tuple(each), loop.reduced)
         loop = loop.replaced({node: lift(tensor) for node, tensor in totals.items()})
     if loop.stores:
+        axis = _row_axis(loop)
+        if 0 < axis < len(loop.shape) - 2 and loop.shape[-1] < WIDE:  # elementwise plans do this only along axis 0
+            one_row = tuple(1 if each == axis else size for each, size in enumerate(loop.shape))
+            loop = precomputed(loop, dict.fromkeys(repeated_along(loop, [axis]), one_row), planner)
         planner.include(Loop(loop.shape, loop.stores), elementwise.VARIANTS)
 
 
@@ -73,15 +82,15 @@ def _group_shape(loop: Loop) -> tuple[int, ...]:
 
 
 def _rows(loop: Loop, first: int, count: int) -> Loop:
-    return loop.viewed(lambda tensor: tensor.narrow(loop.reduced[0], first, count), loop.reduced)
+    return loop.viewed(lambda tensor: tensor.narrow(_row_axis(loop), first, count), loop.reduced)
 
 
 def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     """Every store of `stage` is one reduction; `then` are stores, made once a group, that use those.
 
-    The first reduced axis becomes (chunks, rows of a chunk, rows taken together), and a few rows may be left over.
+    One reduced axis becomes (chunks, rows of a chunk, rows taken together), and a few rows may be left over.
     """
-    axis, cores = stage.reduced[0], planner.device.compute_units
+    axis, cores = _row_axis(stage), planner.device.compute_units
     rows, width = stage.shape[axis], math.prod(stage.shape[axis + 1 :])
     together = 1 if width >= 64 or rows < WIDE else 1 << (WIDE // width).bit_length() - 1
     chunks = ceil_div(rows // together, CHUNK)
@@ -94,7 +103,7 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     partial_shape = _group_shape(body)
     partials = [planner.scratch(partial_shape) for _ in stage.stores]
     body = Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
-    if together > 1 or len(stage.reduced) > 1:  # parameters are written out in full, so that the inner axes merge
+    if together > 1 or axis < len(stage.shape) - 2:  # parameters are written out in full, so that the inner axes merge
         one_row = tuple(1 if each == axis else size for each, size in enumerate(partial_shape))
         body = precomputed(body, dict.fromkeys(repeated_along(body, [axis, axis + 1]), one_row), planner)
     planner.include(body, [cpu_columns.VARIANT])
@@ -107,7 +116,9 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     sums = {node: variable(str(number)) for number, node in enumerate(stage.values)}
     finish = Loop(stage.shape, (*stage.stores, *then)).replaced(sums)
     finish = Loop(
-        partial_shape, restride(finish.stores, beside_partials), (axis, axis + 1, *(a + 2 for a in stage.reduced))
+        partial_shape,
+        restride(finish.stores, beside_partials),
+        (axis, axis + 1, *(a + 2 * (a >= axis) for a in stage.reduced)),
     )
     combined = {
         sums[node]: Expr.apply(REDUCTIONS[node.op], Expr.apply(node.op, partial), beside_partials(target))

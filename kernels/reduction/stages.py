@@ -18,6 +18,10 @@ class Stage:
     lanes: int
     streamed: int = -1
 
+    @property
+    def times(self) -> int:
+        return self.program.interleaving if self.lanes > 1 else 1
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -54,7 +58,7 @@ def _exponentials_kept(
 
     Softmax sums exponentials and then scales them. They wait in the result, if nothing else of that size is read again.
     """
-    terms = [node.args[0] for level in passes[-1:] for node in level if node.args[0].op == "exp"]
+    terms = [node.args[0] for level in passes[-1:] for node in level if node.args[0].op == "exp_of_negative"]
     if len(each) != 1 or not terms or each[0][0].dtype != "float32":
         return [], each
     ((target, value),) = each

@@ -12,10 +12,17 @@ from dpprims.kernels.language import (
     inline,
     next_index,
     run,
+    run_several,
     size_of,
 )
 from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, extent, finished, folded, identities
 from dpprims.kernels.reduction.stages import Stage
+
+
+@inline
+def _paired(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
+    half = len(terms) // 2
+    return combined(stage, _paired(stage, terms[:half]), _paired(stage, terms[half:])) if half else terms[0]
 
 
 @device_function
@@ -29,13 +36,13 @@ def _reduce(stage: Stage, given: Any, group: Any, reduced: Index, ahead: Any) ->
         while begin < width:
             end = min(width, begin + BLOCK * stage.lanes)
             room -= end - begin
-            while begin + stage.lanes <= end:
+            while begin + stage.times * stage.lanes <= end:
+                terms = run_several(stage.program, row, begin, given, stage.lanes, stage.times, ahead)
+                block, begin = combined(stage, block, _paired(stage, terms)), begin + stage.times * stage.lanes
+            while stage.lanes > 1 and begin < end:
                 fetch_inputs(stage.program, row, (begin,), ahead)
-                block = combined(stage, block, run(stage.program, row, (begin,), given, stage.lanes))
-                begin += stage.lanes
-            if begin < end:
-                terms = run(stage.program, row, (begin,), given, stage.lanes, end - begin)
-                block, begin = combined(stage, block, terms, end - begin), end
+                last = run(stage.program, row, (begin,), given, stage.lanes, end - begin)
+                block, begin = combined(stage, block, last, end - begin), min(begin + stage.lanes, end)
             if room <= 0:
                 (sums, block), room = carried(stage, sums, block), BLOCK * stage.lanes
         index = next_index(index, rows)

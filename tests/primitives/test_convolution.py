@@ -27,7 +27,13 @@ def check(x_shape, weights_shape, form="byxf", dtype="float32", packed=False, pa
     expected = (F.conv1d, F.conv2d)[rank - 1](F.pad(leaves[0], pairs[::-1].ravel().tolist()), *leaves[1:], **options)
     dy, residual = (random(*expected.shape, dtype=dtype, seed=seed) for seed in (2, 3))
     expected.backward(exact(dy))
-    x, dy, weights, bias, options = device(x, form), device(dy, form), device(weights), device(bias), options | {"padding": padding}
+    x, dy, weights, bias, options = (
+        device(x, form),
+        device(dy, form),
+        device(weights),
+        device(bias),
+        options | {"padding": padding},
+    )
     frozen = dp.pack(weights) if packed else weights
     got = dp.convolution(x, frozen, bias, residual=device(residual, form), activation="relu", **options)
     assert_near(got, (expected + exact(residual)).relu())
@@ -69,7 +75,8 @@ def test_pointwise(form):
 
 
 @pytest.mark.parametrize(
-    ("size", "form", "options"), [(3, "byxf", {"padding": 1}), (3, "bfyx", {"padding": 1, "stride": 2}), (5, "byxf", {"dilation": 2})]
+    ("size", "form", "options"),
+    [(3, "byxf", {"padding": 1}), (3, "bfyx", {"padding": 1, "stride": 2}), (5, "byxf", {"dilation": 2})],
 )
 def test_depthwise(size, form, options):
     with forced("cpu_depthwise", FORWARD, INPUT, WEIGHTS):
@@ -93,9 +100,17 @@ def test_default_choices(x_shape, weights_shape, options):
 @given(st.data())
 def test_small_integers_give_exact_results(data):
     batch, groups, inputs, outputs, *sizes = (data.draw(st.integers(1, most)) for most in (2, 2, 5, 5, 9, 9, 3, 3))
-    options = {name: data.draw(st.integers(least, least + 2)) for name, least in (("stride", 1), ("padding", 0), ("dilation", 1))}
-    assume(all(n + 2 * options["padding"] > (k - 1) * options["dilation"] for n, k in zip(sizes, sizes[2:], strict=False)))
-    x, weights = np.rint(2 * random(batch, groups * inputs, *sizes[:2])), np.rint(2 * random(groups * outputs, inputs, *sizes[2:]))
+    options = {
+        name: data.draw(st.integers(least, least + 2))
+        for name, least in (("stride", 1), ("padding", 0), ("dilation", 1))
+    }
+    assume(
+        all(n + 2 * options["padding"] > (k - 1) * options["dilation"] for n, k in zip(sizes, sizes[2:], strict=False))
+    )
+    x, weights = (
+        np.rint(2 * random(batch, groups * inputs, *sizes[:2])),
+        np.rint(2 * random(groups * outputs, inputs, *sizes[2:])),
+    )
     y = F.conv2d(*(leaves := exact(x, weights)), groups=groups, **options)
     y.backward(y.detach())
     with dp.force_kernel(FORWARD, "cpu_direct"), dp.force_kernel(INPUT, "cpu_direct"):
@@ -124,7 +139,12 @@ def test_deconvolution(variant):
     hosts = random(2, 6, 5, 7), random(6, 4, 3, 2), random(8)
     with forced(variant, "deconvolution", "deconvolution_grad"):
         check_primitive(
-            "deconvolution", lambda *a: F.conv_transpose2d(*a, **options).tanh(), hosts, terms=1024, activation="tanh", **options
+            "deconvolution",
+            lambda *a: F.conv_transpose2d(*a, **options).tanh(),
+            hosts,
+            terms=1024,
+            activation="tanh",
+            **options,
         )
 
 

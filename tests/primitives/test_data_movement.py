@@ -57,19 +57,30 @@ def test_concatenate(form, axis):
 @pytest.mark.parametrize(("mode", "theirs"), [("constant", "constant"), ("reflect", "reflect"), ("edge", "replicate")])
 def test_pad(form, mode, theirs):
     widths, value = [(0, 0), (0, 0), (3, 1), (2, 4)], 1.5 if mode == "constant" else 0
-    check_primitive("pad", lambda x: F.pad(x, (2, 4, 3, 1), theirs, value), [random(2, 19, 4, 5)], widths, mode, value, form=form)
+    check_primitive(
+        "pad", lambda x: F.pad(x, (2, 4, 3, 1), theirs, value), [random(2, 19, 4, 5)], widths, mode, value, form=form
+    )
 
 
 def test_pad_takes_numpys_short_forms_and_integers():
     x = np.arange(6).reshape(2, 3) + 2**60
     for widths in (1, (1, 2), ((1, 0),)):
-        np.testing.assert_array_equal(dp.pad(device(x), widths, value=2**61 + 1).asnumpy(), np.pad(x, widths, constant_values=2**61 + 1))
+        np.testing.assert_array_equal(
+            dp.pad(device(x), widths, value=2**61 + 1).asnumpy(), np.pad(x, widths, constant_values=2**61 + 1)
+        )
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 @pytest.mark.parametrize(("scale", "form"), [(2, "byxf"), (2, "bfyx"), ((1.5, 3), "byxf"), ((0.5, 2.25), "byxf")])
 def test_upsample(mode, scale, form):
-    check_primitive("upsample", lambda x: F.interpolate(x, scale_factor=scale, mode=mode), [random(2, 19, 7, 9)], scale, mode, form=form)
+    check_primitive(
+        "upsample",
+        lambda x: F.interpolate(x, scale_factor=scale, mode=mode),
+        [random(2, 19, 7, 9)],
+        scale,
+        mode,
+        form=form,
+    )
 
 
 def test_bad_input():

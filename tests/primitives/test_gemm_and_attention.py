@@ -10,7 +10,14 @@ from tests.support import assert_close, check_primitive, device, forced, random
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((2, 3, 19, 40), (2, 3, 40, 70)), ((2, 1, 19, 40), (3, 40, 70)), ((5, 19, 40), (40, 70)), ((40,), (3, 40, 7)), ((19, 40), (40,)), ((40,), (40,))],
+    [
+        ((2, 3, 19, 40), (2, 3, 40, 70)),
+        ((2, 1, 19, 40), (3, 40, 70)),
+        ((5, 19, 40), (40, 70)),
+        ((40,), (3, 40, 7)),
+        ((19, 40), (40,)),
+        ((40,), (40,)),
+    ],
 )
 def test_gemm_broadcasts_like_matmul(a, b):
     check_primitive("gemm", torch.matmul, [random(*a), random(*b, seed=1)])
@@ -19,7 +26,12 @@ def test_gemm_broadcasts_like_matmul(a, b):
 @pytest.mark.parametrize(("variant", "form"), [("cpu_tile", "fyxb"), ("gpu_group", "padded"), ("ref", "reversed")])
 def test_gemm_in_float16(variant, form):
     with forced(variant, "gemm", "gemm_grad"):
-        check_primitive("gemm", torch.matmul, [random(2, 3, 9, 20, dtype="float16"), random(2, 3, 20, 21, dtype="float16")], form=form)
+        check_primitive(
+            "gemm",
+            torch.matmul,
+            [random(2, 3, 9, 20, dtype="float16"), random(2, 3, 20, 21, dtype="float16")],
+            form=form,
+        )
 
 
 def test_gemm_into_its_own_operand_and_against_packed_weights():
@@ -32,11 +44,16 @@ def test_gemm_into_its_own_operand_and_against_packed_weights():
 
 
 def check_attention(queries, keys, widths=(24, 70), mask=None, dtype="float32", form=None, **options):
-    hosts = [random(2, 3, n, w, dtype=dtype, seed=s) for s, (n, w) in enumerate([(queries, widths[0]), (keys, widths[0]), (keys, widths[1])])]
+    hosts = [
+        random(2, 3, n, w, dtype=dtype, seed=s)
+        for s, (n, w) in enumerate([(queries, widths[0]), (keys, widths[0]), (keys, widths[1])])
+    ]
     their_mask = None if mask is None else torch.tensor(mask if mask.dtype == bool else mask.astype("d"))
 
     def theirs(*args):
-        return F.scaled_dot_product_attention(*args, their_mask, is_causal=options.get("causal", False), scale=options.get("scale"))
+        return F.scaled_dot_product_attention(
+            *args, their_mask, is_causal=options.get("causal", False), scale=options.get("scale")
+        )
 
     check_primitive("attention", theirs, hosts, form=form, terms=4 * max(queries, keys), mask=device(mask), **options)
 

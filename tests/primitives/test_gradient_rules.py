@@ -14,7 +14,11 @@ CASES = {
     "scale": ((X, FEATURE, OTHER), {"activation": "tanh"}, lambda x, s, b: torch.tanh(x * s + b)),
     "batch_norm_train": ((X, FEATURE, OTHER), {}, lambda x, g, b: F.batch_norm(x, None, None, g, b, training=True)),
     "fully_connected": ((X, random(5, 5), FEATURE), {"activation": "silu"}, lambda *args: F.silu(F.linear(*args))),
-    "convolution": ((X[None], random(4, 6, 2), random(4)), {"activation": "tanh"}, lambda *args: F.conv1d(*args).tanh()),
+    "convolution": (
+        (X[None], random(4, 6, 2), random(4)),
+        {"activation": "tanh"},
+        lambda *args: F.conv1d(*args).tanh(),
+    ),
     "group_norm": ((X, 1, FEATURE, OTHER), {}, F.group_norm),
     "embed": ((torch.arange(4).numpy(), X), {}, F.embedding),
     "softmax": ((X,), {}, lambda x: x.softmax(-1)),

@@ -22,7 +22,9 @@ SOME = [EVERY[0], ("cpu_columns", "yxfb", "float32")]
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "normalize"])
 def test_along_one_axis(name, variant, form, dtype):
     with forced(variant, name, f"{name}_grad"):
-        check_primitive(name, lambda x: getattr(F, name)(x, dim=3), [3 * random(3, 5, 4, 37, dtype=dtype)], -1, form=form)
+        check_primitive(
+            name, lambda x: getattr(F, name)(x, dim=3), [3 * random(3, 5, 4, 37, dtype=dtype)], -1, form=form
+        )
 
 
 @pytest.mark.parametrize("variant", ["cpu_planes", "cpu_columns"])
@@ -57,7 +59,8 @@ def test_group_norm(form, groups):
 
 
 @pytest.mark.parametrize(
-    ("variant", "form", "size"), [("cpu_unrolled", "bfyx", 5), ("cpu_unrolled", "byxf", 4), ("cpu_columns", "bfyx", 99), ("ref", "stepped", 2)]
+    ("variant", "form", "size"),
+    [("cpu_unrolled", "bfyx", 5), ("cpu_unrolled", "byxf", 4), ("cpu_columns", "bfyx", 99), ("ref", "stepped", 2)],
 )
 def test_lrn(variant, form, size):
     with forced(variant, "lrn", "lrn_grad"):
@@ -66,10 +69,19 @@ def test_lrn(variant, form, size):
 
 
 @pytest.mark.parametrize(("variant", "form", "dtype"), SOME)
-@pytest.mark.parametrize(("mode", "theirs"), [("sum", torch.sum), ("mean", torch.mean), ("max", torch.amax), ("min", torch.amin)])
+@pytest.mark.parametrize(
+    ("mode", "theirs"), [("sum", torch.sum), ("mean", torch.mean), ("max", torch.amax), ("min", torch.amin)]
+)
 def test_reduce(mode, theirs, variant, form, dtype):
     with forced(variant, "reduce", "reduce_grad"):
-        check_primitive("reduce", lambda x: theirs(x, (1, 3)), [np.rint(random(19, 5, 4, 21, dtype=dtype))], mode, [1, -1], form=form)
+        check_primitive(
+            "reduce",
+            lambda x: theirs(x, (1, 3)),
+            [np.rint(random(19, 5, 4, 21, dtype=dtype))],
+            mode,
+            [1, -1],
+            form=form,
+        )
 
 
 @pytest.mark.parametrize("variant", dp.variants("reduce"))

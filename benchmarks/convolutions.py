@@ -1,4 +1,4 @@
-"""Convolutions with a bias, and their gradients. Every side has its features last and, going forward, packed weights."""
+"""Convolutions with a bias, and their gradients. oneDNN also has byxf and, going forward, packed weights."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ import torch
 from onnx import helper, numpy_helper
 
 import dpprims as dp
-from benchmarks.data import pair
+from benchmarks.data import label, pair
 from benchmarks.harness import Case, Suite
 
 
@@ -25,7 +25,8 @@ class Layer(NamedTuple):
     groups: int = 1
 
     def __str__(self) -> str:
-        return f"{self.batch}x{self.inputs}x{self.side}x{self.side} to {self.outputs}, {self.size}x{self.size}/{self.stride}"
+        x = label((self.batch, self.inputs, self.side, self.side))
+        return f"{x} to {self.outputs}, {self.size}x{self.size}/{self.stride}"
 
 
 # Inputs, outputs and side of the layers of ResNet and VGG, and two odd ones.
@@ -41,7 +42,8 @@ OTHERS = [
 DEPTHWISE = [
     Layer(8, features, features, side, 3, stride, features)
     for features, side, stride in [
-        (32, 112, 1), (96, 112, 2), (144, 56, 1), (144, 56, 2), (192, 28, 1), (384, 14, 1), (576, 14, 2), (960, 7, 1), (77, 45, 1),
+        (32, 112, 1), (96, 112, 2), (144, 56, 1), (144, 56, 2), (192, 28, 1), (384, 14, 1), (576, 14, 2),
+        (960, 7, 1), (77, 45, 1),
     ]
 ]  # fmt: skip
 

@@ -45,8 +45,8 @@ def _named(name: str, theirs: Callable[..., Any], pairs: list[Any], layout: str 
 def pooling() -> Iterator[Case]:
     for shape, mode, size, stride, padding in [
         ((8, 64, 112, 112), "max", 3, 2, 1), ((8, 128, 112, 112), "max", 2, 2, 0), ((32, 256, 27, 27), "max", 3, 2, 0),
-        ((8, 512, 28, 28), "max", 2, 2, 0), ((8, 128, 56, 56), "average", 2, 2, 0), ((8, 288, 35, 35), "average", 3, 1, 1),
-        ((32, 2048, 7, 7), "average", 7, 7, 0), ((7, 37, 61, 53), "max", 3, 2, 1),
+        ((8, 512, 28, 28), "max", 2, 2, 0), ((7, 37, 61, 53), "max", 3, 2, 1), ((8, 128, 56, 56), "average", 2, 2, 0),
+        ((8, 288, 35, 35), "average", 3, 1, 1), ((32, 2048, 7, 7), "average", 7, 7, 0),
     ]:  # fmt: skip
         theirs = (torch.nn.MaxPool2d if mode == "max" else torch.nn.AvgPool2d)(size, stride, padding)
         yield _named(
@@ -98,8 +98,8 @@ def group_norm() -> Iterator[Case]:
 
 def gemm() -> Iterator[Case]:
     for *batch, rows, depth, columns in [
-        (1024, 1024, 1024), (128, 768, 3072), (2048, 512, 128), (96, 128, 64, 128), (96, 128, 128, 64), (12, 512, 64, 512),
-        (333, 777, 555), (7, 45, 301, 99),
+        (1024, 1024, 1024), (128, 768, 3072), (2048, 512, 128), (96, 128, 64, 128), (96, 128, 128, 64),
+        (12, 512, 64, 512), (333, 777, 555), (7, 45, 301, 99),
     ]:  # fmt: skip
         (a, ta), (b, tb) = pair(*batch, rows, depth), pair(*batch, depth, columns)
         peers = {"PyTorch": functools.partial(torch.matmul, ta, tb)}

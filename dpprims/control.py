@@ -1,4 +1,4 @@
-"""Seeing and steering the selector: `variants`, `explain`, `force_kernel`, `autotune`, `profile`, `register_variant`."""
+"""Seeing and steering the selector."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -8,7 +8,7 @@ from dpprims.selector.expression import Expr, walk
 from dpprims.selector.tensor import Number, Tensor
 
 Store = tuple[Tensor, Expr]
-# An operation and its earlier steps; or ("operand", n), ("take", n, step of the offset), ("given", n), ("constant", text).
+# An operation and its earlier steps; or ("operand", n), ("take", n, offset's step), ("given", n), ("constant", text).
 Step = tuple[Any, ...]
 
 

@@ -40,7 +40,7 @@ class Slide:
 class Convolution:
     """`x` is (batch, group, input, y, x) and `weights` (group, output, input, y, x).
 
-    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, the result is the input side of `slides`.
+    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, it is the input of `slides`.
     """
 
     x: Tensor

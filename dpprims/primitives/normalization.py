@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from dpprims.primitives.record import Description
 from dpprims.selector import Tensor
@@ -15,7 +16,7 @@ def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
     return shift + rest, maximum(total((x - shift) ** 2) * weight - rest * rest, 0.0)
 
 
-def input_gradient(g: Expr, x: Expr, mean: Expr, inv_std: Expr, gain: Expr, count: int, near: Expr) -> Expr:
+def input_gradient(g: Expr, x: Expr, mean: Expr, inv_std: Expr, gain: Expr, count: int, near: Expr) -> Any:
     """Of `(x - mean) * gain` with respect to x, whose own statistics those are. `gain` is `inv_std` times a constant.
 
     The sums are taken about `near`, a value near the mean, so they need not wait for a pass that finds the mean.

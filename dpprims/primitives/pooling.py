@@ -61,7 +61,7 @@ class _Pool:
         self.shape = (*x.shape[:2], *counts, *sizes)
 
     def taps(self) -> tuple[Expr, Expr]:
-        """The input under each tap, and whether it is there. If not, it is the nearest one, which the window also has."""
+        """The input under each tap, and whether it is there. If not, the nearest stands in: the window has it too."""
         x, inside, indices, steps = self.x, lift(True), {}, [0, 0]
         for number, (slide, axis, tap) in enumerate(zip(self.slides, SPATIAL, TAPS, strict=True)):
             indices[axis] = slide.input_index(self.shape, axis, tap)
@@ -82,7 +82,7 @@ class _Pool:
             low, high = (-before, length + after) if self.counts_padding else (0, length)
             start = index * slide.stride - before
             area *= minimum(start + slide.size, fixed(high)) - maximum(start, fixed(low))
-        return 1.0 / area.to("real")  # type: ignore[no-any-return]
+        return 1.0 / area.to("real")
 
     @property
     def is_global(self) -> bool:

@@ -21,7 +21,7 @@ def _softmax_of(x: Any) -> Expr:
     return exponentials(x) * (1.0 / total(exponentials(x)))  # type: ignore[no-any-return]
 
 
-def _softmax_gradient(dy: Any, x: Any) -> Expr:
+def _softmax_gradient(dy: Any, x: Any) -> Any:
     return _softmax_of(x) * (lift(dy) - total(exponentials(x) * dy) / total(exponentials(x)))
 
 

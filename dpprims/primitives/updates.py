@@ -13,7 +13,7 @@ GRADIENT = variable("gradient")
 
 
 class Rule(Protocol):
-    """The structure of an optimizer's step. Its numbers and buffers are operands, `width` of them for each parameter."""
+    """The structure of an optimizer's step. Its numbers and buffers are operands, `width` a parameter."""
 
     @property
     def width(self) -> int: ...

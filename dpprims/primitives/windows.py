@@ -1,4 +1,4 @@
-"""The options of a sliding window, for convolutions and pooling. One spatial axis is handled as two, the first of size 1."""
+"""The options of convolutions and pooling. One spatial axis is handled as two, the first of size 1."""
 
 import operator
 from typing import Any

@@ -1,4 +1,4 @@
-"""A plan made ready for one stream: kernels built, tables uploaded. Memory, offsets and numbers are bound at each run."""
+"""A plan made ready for one stream: kernels built, tables uploaded. The rest is bound at each run."""
 
 import array
 import ctypes

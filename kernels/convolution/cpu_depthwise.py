@@ -33,8 +33,8 @@ MAX_TAPS = 64
 
 
 @inline
-def _zeros(c: Constants) -> Sums:
-    return (constant(0, "float32", c.lanes),) * c.pixels
+def _zeros(lanes: int, count: int) -> Sums:
+    return (constant(0, "float32", lanes),) * count
 
 
 @inline
@@ -60,7 +60,7 @@ def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: Any, feat
 @inline
 def _add_rows(c: Constants, image: View, weights: View, top: Any, left: Any, feature: int) -> Sums:
     """All the rows of a window that is inside the image, while fetching those that the next line adds."""
-    sums, down = _zeros(c), c.down
+    sums, down = _zeros(c.lanes, c.pixels), c.down
     for tap in range(max(down.size - down.stride, 0), down.size):
         for offset in range(c.pixels * c.slide.stride):
             prefetch(shifted(image, (top + down.stride + tap * down.dilation, left, feature)), (0, offset))
@@ -102,7 +102,7 @@ def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shap
             for feature in range(0, whole, c.lanes):
                 _finish(c, line, _add_rows(c, image, weights, top, left, feature), column, width, feature, None)
             for feature in range(whole, features, c.lanes):
-                sums, count = _zeros(c), features - feature
+                sums, count = _zeros(c.lanes, c.pixels), features - feature
                 for tap in range(first_tap, last_tap):
                     sums = _add_row(
                         c, sums, at(image, (top + tap * dilation,)), at(weights, (tap,)), left, feature, count
@@ -116,7 +116,7 @@ def _add_taps(
     c: Constants, sums: Sums, rows: Any, dy: View, column: Any, left: Any, count: Any, is_inside: int
 ) -> Sums:
     """`rows` are the image's under each row of taps, each with the lanes to read there."""
-    gradient, results = load(dy, (column, 0), c.lanes, count), []
+    gradient, results = load(dy, (column, 0), c.lanes, count), list[Any]()
     for row, lanes in rows:
         for tap in range(c.slide.size):
             place = left + tap * c.slide.dilation
@@ -136,11 +136,6 @@ def _rows_under(c: Constants, image: View, top: Any, count: Any) -> Any:
 
 
 @inline
-def _tap_zeros(c: Constants) -> Sums:
-    return (constant(0, "float32", c.lanes),) * (c.down.size * c.slide.size)
-
-
-@inline
 def _keep(c: Constants, partial: View, sums: Sums, feature: int, count: int, is_first: bool) -> None:
     for tap, value in enumerate(sums):
         old = where(is_first, 0.0, load(partial, (tap, feature), c.lanes, count))
@@ -155,7 +150,7 @@ def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index
     for number in range(first, last):
         image, y = unravel(number, (batch, height))
         for feature in range(0, features, c.lanes):
-            count, line, sums = features - feature, shifted(at(dy, (image, y)), (0, feature)), _tap_zeros(c)
+            count, line, sums = features - feature, shifted(at(dy, (image, y)), (0, feature)), _zeros(c.lanes, c.taps)
             rows = _rows_under(c, shifted(at(x, (image,)), (0, 0, feature)), y * c.down.stride - before[0], count)
             for column in range(width):
                 left = column * c.slide.stride - before[1]
@@ -208,7 +203,15 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     x, dy = (_by_pixel(ready(each, planner)) for each in (work.x, work.dy))
     dispatch = core_each(planner.device, dy.shape[0] * dy.shape[1], x.nbytes + dy.nbytes)
     partials, before = planner.scratch((dispatch.groups, down * across, features)), tuple(s.before for s in work.slides)
-    planner.launch(sum_depthwise, dispatch, _constants(work, planner), x.pin(2), dy.pin(2), partials.pin(2), before)
+    planner.launch(
+        sum_depthwise,
+        dispatch,
+        _constants(work, planner, taps=down * across),
+        x.pin(2),
+        dy.pin(2),
+        partials.pin(2),
+        before,
+    )
     sums = total(partials.split(1, (down, across)).along([0, 4, 5, 1], 6))
     stores = restride(work.result.stores, lambda tensor: tensor.along(range(1, 6), 6))
     planner.include(

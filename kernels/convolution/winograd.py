@@ -1,4 +1,4 @@
-"""Winograd's transforms: a 3x3 convolution of an m x m tile takes (m + 2)**2 products where the definition takes 9 m**2.
+"""Winograd's transforms: a 3x3 convolution of an m x m tile in (m + 2)**2 products instead of 9 m**2.
 
 With G, B and A from the tables, the tile is A [(G g G') * (B d B')] A'. The points are 0, +-1, +-2 and infinity.
 """
@@ -113,7 +113,7 @@ class Transform:
 def _transform_vector(
     transform: Transform, image: View, top: Any, left: Any, feature: int, count: Any, target: View
 ) -> None:
-    """With no `count`, the patch is inside the image and the vector whole. Otherwise what lies outside reads as zeros."""
+    """With no `count`, the patch is inside the image and the vector whole. Else the outside reads as zeros."""
 
     def element(row: int, column: int) -> Any:
         y, x, lanes = top + row, left + column, count

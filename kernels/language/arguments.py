@@ -1,7 +1,7 @@
 """How a launch's arguments reach its kernel.
 
-dpctl spends half a microsecond on each argument, so all the integers of a plan (sizes, strides, fixed numbers) travel in
-one table in device memory. The kernel's real arguments are that table, a pointer a slot, and what changes at each run.
+dpctl spends half a microsecond on each argument, so all the integers of a plan (sizes, strides, fixed numbers) travel
+in one table in device memory. The real arguments are that table, a pointer a slot, and what changes at each run.
 """
 
 from __future__ import annotations

@@ -146,7 +146,7 @@ def fetch_results(tile: Tile, operands: Any, shape: Index, index: Index, rows: i
 def finish_tile(
     tile: Tile, epilogue: Program, operands: Any, shape: Index, index: Index, rows: int, columns: int, sums: View
 ) -> None:
-    """Give the epilogue the stored sums of `rows` rows from `index` of `shape`. `operands` start at the tile's column."""
+    """Give the epilogue `rows` rows of sums, from `index` of `shape` on. `operands` start at the tile's column."""
     for row in range(rows):
         line = at(operands, index)
         if columns >= tile.columns:

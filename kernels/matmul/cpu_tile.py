@@ -50,7 +50,7 @@ MAX_TILES = 256  # down a block, which bounds the scratch for its unfinished sum
 
 
 @inline
-def _block_of_b(c: Constants, b: View, mine: View, k: int, depth: int, panel: int, columns: int) -> View:
+def _block_of_b(c: Constants, b: View, mine: View, k: int, depth: int, panel: int, columns: int) -> Any:
     """As (panel, depth, column)."""
     if c.source == PACKED:
         return shifted(b, (panel, k))

@@ -19,7 +19,7 @@ from dpprims.kernels.language.indexing import (
     sub_group_lane,
     unravel,
 )
-from dpprims.kernels.language.programs import fetch_inputs, run, run_several
+from dpprims.kernels.language.programs import fetch_operands, run, run_several
 from dpprims.kernels.language.values import Value, constant
 from dpprims.kernels.language.views import (
     Index,
@@ -44,7 +44,7 @@ __all__ = [
     "carved",
     "constant",
     "device_function",
-    "fetch_inputs",
+    "fetch_operands",
     "first_index",
     "flipped",
     "group_count",

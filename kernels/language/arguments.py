@@ -44,6 +44,7 @@ class Arguments:
     def __init__(self, launch: Launch) -> None:
         self.table: list[int] = []
         self.sources: list[Source] = []
+        self._geometries: list[tuple[Any, ...]] = []
         structure = tuple(map(self._describe, launch.arguments))
         parameters = tuple((each.kind, each.dtype) for each in self.sources)
         self.signature = Signature(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
@@ -70,9 +71,14 @@ class Arguments:
             case Tensor(slot, shape, strides, dtype, offset, start):
                 free = len(strides) - argument.pinned
                 known = tuple(s if s in (0, 1) or axis >= free else None for axis, s in enumerate(strides))
-                self.table += [start, *shape, *(s for s, value in zip(strides, known, strict=True) if value is None)]
+                self.table.append(start)
+                # Views that differ only in their start share their strides, and so their index arithmetic.
+                if (geometry := (slot, shape, strides, known)) not in self._geometries:
+                    self._geometries.append(geometry)
+                    self.table += [*shape, *(s for s, value in zip(strides, known, strict=True) if value is None)]
                 pointer = None if slot == NO_SLOT else self._source("memory", slot, dtype)
-                return "tensor", pointer, self._source("offset", slot, "int64") if offset else None, dtype, known
+                shift = self._source("offset", slot, "int64") if offset else None
+                return "tensor", pointer, shift, dtype, known, self._geometries.index(geometry)
         raise TypeError(f"a kernel cannot take {argument!r}: pass a Number for a float, Constants for the rest")
 
     def _source(self, kind: str, slot: int, dtype: str) -> int:
@@ -85,7 +91,7 @@ class Arguments:
 @inline
 def enter(signature: Signature, real: tuple[Any, ...]) -> None:
     """Rebuild the launch's arguments from the real ones, in the order that `Arguments` took them apart, and call."""
-    read = 0
+    read, geometries = 0, list[Any]()
 
     def integer() -> Value:
         nonlocal read
@@ -106,10 +112,11 @@ def enter(signature: Signature, real: tuple[Any, ...]) -> None:
                 return integer().to("int32" if dtype == "float32" else "int64").bits_as(dtype)
             case "number", number, dtype:
                 return real[number].to(dtype)
-            case "tensor", pointer, offset, dtype, known:
+            case "tensor", pointer, offset, dtype, known, geometry:
                 start = integer() if offset is None else integer() + real[offset]
-                shape = [integer() for _ in known]
-                strides = [integer() if stride is None else stride for stride in known]
+                if geometry == len(geometries):
+                    geometries.append(([integer() for _ in known], [integer() if s is None else s for s in known]))
+                shape, strides = geometries[geometry]
                 return View.of(start if pointer is None else real[pointer] + start, shape, strides, dtype)
 
     signature.kernel(*map(rebuild, signature.structure))

@@ -18,18 +18,36 @@ def run(
     given: tuple[Any, ...] = (),
     lanes: int = 1,
     count: Any = None,
+    ahead: Any = None,
     streamed: int = -1,
 ) -> tuple[Any, ...]:
     """Do the program's stores and return its results. All loads come first, so a target may also be a source.
 
-    `lanes` and `count` are those of `load`. The operand numbered `streamed` is written past the caches.
+    `lanes` and `count` are those of `load`. On a CPU, `ahead` is the distance of `fetch_operands`, and the operand
+    numbered `streamed` is written past the caches.
     """
+    fetch_operands(program, operands, index, ahead, streamed)
     values: list[Value] = []
-    for op, *args in program.steps:
-        values.append(_step(program, op, args, values, operands, index, given, lanes, count))
-    for target, step in program.stores:
-        store(operands[target], index, values[step], lanes, count, target == streamed)
-    return tuple(values[step] for step in program.results)
+
+    def step(op: str, *args: Any) -> Any:
+        if op == "constant":
+            return _literal(args[0], program.real)
+        if op == "given":
+            return as_value(given[args[0]])
+        if op not in ("operand", "take"):
+            return Value.apply(op.replace("to_real", f"to_{program.real}"), *(values[earlier] for earlier in args))
+        value = operands[args[0]]
+        if op == "take":
+            value = gather(value, index, values[args[1]], lanes, count, ahead)
+        elif isinstance(value, View):
+            value = load(value, index, lanes, count)
+        return value.to(program.real) if value.is_float else value
+
+    for each in program.steps:
+        values.append(step(*each))
+    for target, source in program.stores:
+        store(operands[target], index, values[source], lanes, count, target == streamed)
+    return tuple(values[source] for source in program.results)
 
 
 @inline
@@ -48,19 +66,17 @@ def run_several(
     A long formula is one chain of dependent instructions, and a core cannot look far enough ahead to overlap several.
     """
     instructions, results, chains = builder().block.instructions, [], []
-    for number in range(times):
-        fetch_inputs(program, row, (begin + number * lanes,), ahead, streamed)
     start = len(instructions)
     for number in range(times):
         before = len(instructions)
-        results.append(run(program, row, (begin + number * lanes,), given, lanes, None, streamed))
+        results.append(run(program, row, (begin + number * lanes,), given, lanes, None, ahead, streamed))
         chains.append(instructions[before:])
     instructions[start:] = itertools.chain.from_iterable(zip(*chains, strict=True))
     return tuple(results)
 
 
 @inline
-def fetch_inputs(program: Program, operands: Any, index: Index, distance: Any, streamed: int = -1) -> None:
+def fetch_operands(program: Program, operands: Any, index: Index, distance: Any, streamed: int = -1) -> None:
     """Have a CPU fetch, of each operand that runs along the last axis, what lies `distance` elements after `index`.
 
     Targets count too, as a store first reads its line, unless it is the `streamed` one.
@@ -70,31 +86,6 @@ def fetch_inputs(program: Program, operands: Any, index: Index, distance: Any, s
         operand = operands[number]
         if isinstance(operand, View) and operand.kind.strides[-1] == 1 and operand.kind.dtype != POSITION:
             prefetch(carved(operand, index, 1), (distance,))
-
-
-def _step(
-    program: Program,
-    op: str,
-    args: list[Any],
-    values: list[Value],
-    operands: Any,
-    index: Index,
-    given: tuple[Any, ...],
-    lanes: int,
-    count: Any,
-) -> Any:
-    if op == "constant":
-        return _literal(args[0], program.real)
-    if op == "given":
-        return as_value(given[args[0]])
-    if op in ("operand", "take"):
-        value = operands[args[0]]
-        if op == "take":
-            value = gather(value, index, values[args[1]], lanes, count)
-        elif isinstance(value, View):
-            value = load(value, index, lanes, count)
-        return value.to(program.real) if value.is_float else value
-    return Value.apply(op.replace("to_real", f"to_{program.real}"), *(values[step] for step in args))
 
 
 def _literal(text: str, real: str) -> Value:

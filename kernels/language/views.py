@@ -94,10 +94,13 @@ def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, order
     return vector_of([memory.read(pointer, dtype) for pointer in _lane_addresses(view, first, lanes, count)])
 
 
-def gather(view: View, index: Index, offset: Value, lanes: int, count: Any) -> Any:
+def gather(view: View, index: Index, offset: Value, lanes: int, count: Any, ahead: Any) -> Any:
     """Like `load`, but `offset` elements further on. That is one plain load unless the lanes' offsets differ."""
     if offset.lanes == 1:
-        return load(view._replace(origin=view.origin + offset), index, lanes, count)
+        moved = view._replace(origin=view.origin + offset)
+        if ahead is not None:
+            prefetch(carved(moved, index, 1), (ahead,))
+        return load(moved, index, lanes, count)
     addresses = _lane_addresses(view, view.address(index), lanes, count)
     return vector_of([memory.read(first + offset.lane(lane), view.kind.dtype) for lane, first in enumerate(addresses)])
 

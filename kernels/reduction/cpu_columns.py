@@ -8,7 +8,7 @@ from dpprims.kernels.language import (
     View,
     at,
     device_function,
-    fetch_inputs,
+    fetch_operands,
     first_index,
     inline,
     kernel,
@@ -75,7 +75,7 @@ def _sweep(stage: Stage, totals: View, strip: Any, reduced: Index, columns: int,
                 given = run(stage.invariants, plane, (0, column), earlier, stage.lanes, count)
                 sums = identities(stage)
                 for row in range(top, min(top + ROWS, shape[-1])):
-                    fetch_inputs(stage.program, plane, (ahead_row, ahead_column), 0)
+                    fetch_operands(stage.program, plane, (ahead_row, ahead_column), 0)
                     ahead_column += stage.lanes
                     if ahead_column >= columns:
                         ahead_row, ahead_column = ahead_row + 1, 0

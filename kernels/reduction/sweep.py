@@ -7,7 +7,6 @@ from dpprims.kernels.language import (
     Index,
     at,
     device_function,
-    fetch_inputs,
     first_index,
     inline,
     next_index,
@@ -40,8 +39,7 @@ def _reduce(stage: Stage, given: Any, group: Any, reduced: Index, ahead: Any) ->
                 terms = run_several(stage.program, row, begin, given, stage.lanes, stage.times, ahead)
                 block, begin = combined(stage, block, _paired(stage, terms)), begin + stage.times * stage.lanes
             while stage.lanes > 1 and begin < end:
-                fetch_inputs(stage.program, row, (begin,), ahead)
-                last = run(stage.program, row, (begin,), given, stage.lanes, end - begin)
+                last = run(stage.program, row, (begin,), given, stage.lanes, end - begin, ahead)
                 block, begin = combined(stage, block, last, end - begin), min(begin + stage.lanes, end)
             if room <= 0:
                 (sums, block), room = carried(stage, sums, block), BLOCK * stage.lanes

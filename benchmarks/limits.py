@@ -55,7 +55,6 @@ class Limits:
         return 2 * CHAINS * STEPS * lanes * cores / seconds
 
     @staticmethod
-    @functools.cache
     def bandwidth(nbytes: int) -> float:
         """Bytes a second, read and written, of a copy that moves `nbytes`: so from whichever cache holds that many."""
         source = dp.reorder(dpnp.ones(nbytes // 8, dtype="float32"))

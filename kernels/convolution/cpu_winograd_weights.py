@@ -115,8 +115,7 @@ def _tile_count(work: WeightsGradient) -> int:
 
 def priority(params: Params[WeightsGradient], device: Device) -> int:
     work = params.work
-    wide = min(work.x.shape[2], work.dy.shape[2]) >= 12
-    return BEST if wide and _tile_count(work) >= 8 and min(work.dy.shape[3:]) >= 3 else FAIR + 1
+    return BEST if work.x.shape[2] >= 3 and _tile_count(work) >= 2 and min(work.dy.shape[3:]) >= 2 else FAIR + 1
 
 
 def plan(params: Params[WeightsGradient], planner: Planner) -> None:

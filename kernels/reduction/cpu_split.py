@@ -12,7 +12,7 @@ from dpprims.kernels.elementwise.cpu_vector import precomputed, repeated_along
 from dpprims.kernels.reduction import cpu_columns, cpu_planes
 from dpprims.kernels.reduction.stages import levels, split_stores
 from dpprims.selector import BEST, FAIR, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant, ceil_div, round_up
-from dpprims.selector.expression import REDUCTIONS, Expr, lift, variable
+from dpprims.selector.expression import REDUCTIONS, Expr, fixed, lift, variable, where
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
 
@@ -111,8 +111,8 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     def beside_partials(tensor: Tensor) -> Tensor:
         return tensor.view(partial_shape, (*tensor.strides[:axis], 0, 0, *tensor.strides[axis:]))
 
-    # With no rows left over this gives the identity, so that all batch sizes share the kernels.
-    planner.include(_rows(stage, covered, rows - covered), FUSED)
+    if covered < rows:
+        planner.include(_rows(stage, covered, rows - covered), FUSED)
     sums = {node: variable(str(number)) for number, node in enumerate(stage.values)}
     finish = Loop(stage.shape, (*stage.stores, *then)).replaced(sums)
     finish = Loop(
@@ -120,10 +120,11 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
         restride(finish.stores, beside_partials),
         (axis, axis + 1, *(a + 2 * (a >= axis) for a in stage.reduced)),
     )
-    combined = {
-        sums[node]: Expr.apply(REDUCTIONS[node.op], Expr.apply(node.op, partial), beside_partials(target))
-        for (target, node), partial in zip(stage.stores, partials, strict=True)
-    }
+    combined = {}
+    for (target, node), partial in zip(stage.stores, partials, strict=True):
+        of_chunks = Expr.apply(node.op, partial)
+        with_leftovers = Expr.apply(REDUCTIONS[node.op], of_chunks, beside_partials(target))
+        combined[sums[node]] = where(fixed(rows - covered) > 0, with_leftovers, of_chunks)  # one kernel for both cases
     planner.include(finish.replaced(combined), FUSED)
 
 

@@ -85,11 +85,19 @@ quotient = operation("quotient")  # of integers that are not negative
 
 # Over the reduced axes of the loop that holds the expression.
 total, product, largest, smallest = map(operation, ("total", "product", "largest", "smallest"))
+largest_number = operation("largest_number")  # may drop a NaN, and so takes one instruction instead of four
 # The mean of a sixteenth of the elements. It lies within four standard deviations of the true mean whatever the
 # data, so sums of squares about it do not cancel, and the variance takes one full pass instead of two.
 estimate = operation("estimate")
 SAMPLE_FRACTION = 16
-REDUCTIONS = {"total": "add", "product": "mul", "estimate": "add", "largest": "max", "smallest": "min"}
+REDUCTIONS = {
+    "total": "add",
+    "product": "mul",
+    "estimate": "add",
+    "largest": "max",
+    "largest_number": "fmax",
+    "smallest": "min",
+}
 
 PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "to_bool"})
 

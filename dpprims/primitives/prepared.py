@@ -128,6 +128,8 @@ def _in_step(call: Call, written: int, other: int) -> bool:
     work = call.params.work
     if call.followers or not isinstance(work, Loop) or isinstance(work, Product) or work.gathers:
         return False
+    if work.reduces and len({source.slot for source in work.sources if source.distinct == work.size}) > 1:
+        return False  # a reduction may park values in its result while it still reads another input
     if any(target.slot == other for target in work.targets):
         return False
     views = {(t.strides, t.start, t.dtype) for t in work.tensors if t.slot in (written, other)}

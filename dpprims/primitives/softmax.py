@@ -9,12 +9,23 @@ from dpprims.primitives.apply import apply
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number
-from dpprims.selector.expression import Expr, exp_of_negative, fma, largest, lift, log, maximum, sqrt, total, where
+from dpprims.selector.expression import (
+    Expr,
+    exp_of_negative,
+    fma,
+    largest_number,
+    lift,
+    log,
+    maximum,
+    sqrt,
+    total,
+    where,
+)
 
 
 def exponentials(x: Any) -> Expr:
     """Of `x` less its maximum, so that none overflows."""
-    return exp_of_negative(lift(x) - largest(x))  # type: ignore[no-any-return]
+    return exp_of_negative(lift(x) - largest_number(x))  # type: ignore[no-any-return]
 
 
 def _softmax_of(x: Any) -> Expr:
@@ -61,7 +72,7 @@ def softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = Non
 
 @primitive(reduction.VARIANTS)
 def _log_softmax(call: Call, x: Description, *, axis: int) -> Loop:
-    return _forward(call, x, axis, lambda x: (x - largest(x)) - log(total(exponentials(x))))
+    return _forward(call, x, axis, lambda x: (x - largest_number(x)) - log(total(exponentials(x))))
 
 
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:

@@ -10,7 +10,7 @@ from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.primitives.softmax import exponentials
 from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import Expr, affine, fixed, largest, log, total, where
+from dpprims.selector.expression import Expr, affine, fixed, largest_number, log, total, where
 
 CLASSES = 1
 
@@ -29,7 +29,7 @@ def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tens
 @primitive(reduction.VARIANTS)
 def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
-    top, losses = largest(logits), call.slots.new(labels.shape, checks.statistics_type(logits))
+    top, losses = largest_number(logits), call.slots.new(labels.shape, checks.statistics_type(logits))
     loss = log(total(exponentials(logits))) + (top - total(where(is_label, logits, 0.0)))
     mean = total(losses) * fixed(1 / labels.size if labels.size else math.nan)
     call.then(

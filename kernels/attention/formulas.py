@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dpprims.selector import Loop, Shape, Tensor
-from dpprims.selector.expression import Expr, affine, exp_of_negative, largest, lift, total, where
+from dpprims.selector.expression import Expr, affine, exp_of_negative, largest_number, lift, total, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Attention:
             logits = where(self.mask, logits, -math.inf) if self.mask.dtype == "bool" else logits + self.mask
         if self.causal:
             logits = where(affine(self.shape, {2: 1, 3: -1}) >= 0, logits, -math.inf)
-        grown = exp_of_negative(logits - where(largest(logits) == -math.inf, 0.0, largest(logits)))
+        grown = exp_of_negative(logits - where(largest_number(logits) == -math.inf, 0.0, largest_number(logits)))
         return grown, where(total(grown) == 0, 0.0, 1.0 / total(grown))
 
     def weights(self, scores: Tensor, factors: Tensor) -> Loop:

@@ -206,12 +206,12 @@ def _where(op: str, condition: Value | bool, *args: Value | float) -> Value:
     return Value(builder().select(mask.spread(x.lanes).ir, x.ir, y.ir))
 
 
-@implements("max", "min")
+@implements("max", "min", "fmax")
 def _extreme(op: str, *args: Value | float) -> Value:
-    """By compare and select, since the built-ins drop NaN."""
+    """By compare and select, since the built-ins drop NaN. So may fmax."""
     x, y = unify(*args)
-    takes_y = x < y if op == "max" else x > y
-    if x.is_float and not isinstance(y.ir, ir.Constant):
+    takes_y = x > y if op == "min" else x < y
+    if x.is_float and op != "fmax" and not isinstance(y.ir, ir.Constant):
         takes_y |= y != y
     return _where(op, takes_y, y, x)
 

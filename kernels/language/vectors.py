@@ -26,9 +26,9 @@ def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
 
 
 def fold_sub_group(op: str, value: Value) -> Any:
-    name = f"sub_group_reduce_{op}"
+    name = f"sub_group_reduce_{op.removeprefix('f')}"
     folded = Value(call(f"_Z{len(name)}{name}f", value.ir.type, value.ir))
-    if op == "add":
+    if op in ("add", "fmax"):
         return folded
     return where(fold_sub_group("add", (value != value).to("float32")) > 0, math.nan, folded)  # the built-in drops NaN
 

@@ -11,7 +11,7 @@ from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
 Sums = tuple[Any, ...]
 BLOCK = 128  # terms that are added plainly, before their sum is added with its rounding error kept
-IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "min": math.inf}
+IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": math.inf}
 
 
 @inline

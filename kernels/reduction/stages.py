@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dpprims.selector import Loop, Number, Operands, Program, Tensor
-from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, walk
+from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
 
@@ -56,16 +56,16 @@ def _exponentials_kept(
 ) -> tuple[list[Store], list[Store]]:
     """A store for the last reduction to make on its way, and the stores that then remain.
 
-    Softmax sums exponentials and then scales them. They wait in the result, if nothing else of that size is read again.
+    Softmax sums exponentials and then scales them. They wait in the result, unless their input, which may be that
+    same memory, is read again.
     """
     terms = [node.args[0] for level in passes[-1:] for node in level if node.args[0].op == "exp_of_negative"]
     if len(each) != 1 or not terms or each[0][0].dtype != "float32":
         return [], each
     ((target, value),) = each
-    others = [node.leaf for node in walk([value], steady | {terms[0]}) if node not in steady]
-    if any(isinstance(leaf, Tensor) and leaf.slot != NO_SLOT for leaf in others) or terms[0] not in set(
-        walk([value], steady)
-    ):
+    needed, inputs = walk([value], steady | {terms[0]}), {tensor.slot for tensor in tensors_in(terms[:1])} - {NO_SLOT}
+    rereads = any(isinstance(node.leaf, Tensor) and node.leaf.slot in inputs for node in needed if node not in steady)
+    if rereads or terms[0] not in set(needed):
         return [], each
     kept = substitute(value, {node: node for node in steady} | {terms[0]: lift(target)})
     return [(target, terms[0])], [] if value is terms[0] else [(target, kept)]

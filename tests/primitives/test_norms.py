@@ -110,3 +110,18 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("variant", ["cpu_planes", "cpu_columns", "gpu_group"])
+def test_softmax_keeps_nan_in_its_row(variant):
+    x = random(3, 70)
+    x[0, 0] = x[1, 69] = np.nan
+    with forced(variant, "softmax"):
+        assert_close(dp.softmax(device(x)), torch.tensor(x).double().softmax(-1))
+
+
+@pytest.mark.parametrize("overwritten", [0, 1])
+def test_a_softmax_gradient_may_overwrite_either_input(overwritten):
+    arrays = device(random(3, 70)), device(random(3, 70, seed=1))
+    expected = dp.softmax_grad(*arrays).asnumpy()
+    np.testing.assert_array_equal(dp.softmax_grad(*arrays, out=arrays[overwritten]).asnumpy(), expected)

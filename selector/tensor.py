@@ -140,7 +140,8 @@ class Tensor:
 
     def __str__(self) -> str:
         layout = self.layouts[0] if self.layouts and self.dense else f"strides {self.strides}"
-        return f"{self.dtype}{list(self.shape)} {'packed' if self.packed else layout}"
+        form = " packed" if self.packed else "" if self.rank < 2 and self.dense else f" {layout}"
+        return f"{self.dtype}{list(self.shape)}{form}"
 
 
 @dataclass(frozen=True)

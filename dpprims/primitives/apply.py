@@ -36,8 +36,9 @@ def apply(
         forced = dict(mode.forced).get(primitive.name)
     try:
         prepared = prepare(primitive, options, forced, *looks)
-    except TypeError:
-        Prepared(primitive, options, forced, *looks)  # names the option, if one could not be hashed
+    except TypeError as error:
+        if "unhashable" in str(error):
+            raise TypeError(f"{primitive.name}: an option must be a number or a name, got an {error}") from None
         raise
     if mode.explaining:
         raise Explained(prepared)

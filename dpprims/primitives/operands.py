@@ -68,9 +68,9 @@ def _as_number(operand: Any) -> tuple[Any, str | Unusable]:
     if isinstance(operand, bool | np.bool_):
         return int(operand), "bool"
     if isinstance(operand, numbers.Integral):
-        for dtype in ("int32", "int64"):
-            if np.iinfo(dtype).min <= int(operand) <= np.iinfo(dtype).max:
-                return int(operand), dtype
+        for bits in (32, 64):
+            if -(1 << bits - 1) <= int(operand) < 1 << bits - 1:
+                return int(operand), f"int{bits}"
     elif isinstance(operand, numbers.Real):
         return float(operand), "real"
     return None, Unusable(type(operand))

@@ -1,6 +1,5 @@
 """Times every way to run one call, on copies of all that the call writes."""
 
-import math
 import time
 from typing import Any
 
@@ -14,6 +13,7 @@ from dpprims.selector.tuning import Choice, choices
 
 ROUNDS = 7
 HOPELESS = 4  # times the best so far; not worth timing again
+WARM_UP_SECONDS = 0.05  # allowed for a first run's page faults and reorders
 TOLERANCE = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # in relative norm, by bytes an element
 
 
@@ -21,9 +21,8 @@ def fastest(prepared: Prepared, operands: tuple[Any, ...]) -> Choice:
     """Of the choices whose results agree with the reference variant's."""
     candidates = choices(prepared.verdicts)
     best = next(choice for choice in candidates if choice.variant.name == "ref")
-    expected, _ = _trial(prepared, best, operands, 0.0)
-    best_seconds = math.inf
-    for choice in candidates:
+    expected, best_seconds = _trial(prepared, best, operands, 0.0)
+    for choice in [each for each in candidates if each is not best]:
         results, seconds = _trial(prepared, choice, operands, HOPELESS * best_seconds)
         agrees = all(map(_agree, results, expected))
         log.info(
@@ -40,19 +39,21 @@ def _trial(prepared: Prepared, choice: Choice, operands: tuple[Any, ...], patien
     operands = tuple(_twin(each) if slot in prepared.written else each for slot, each in enumerate(operands))
     values: dict[int, Any] = {}
     look(operands, values)
-    returned = prepared.run(executable, operands, values)
-    arrays = [
-        *(returned if isinstance(returned, tuple) else [returned]),
-        *(operands[slot] for slot in prepared.written),
-    ]
-    results, seconds = [array.asnumpy() for array in arrays if array is not None], math.inf
-    for _ in range(ROUNDS if patience else 0):
+
+    def timed() -> tuple[Any, float]:
         start = time.perf_counter()
-        prepared.run(executable, operands, values)
+        returned = prepared.run(executable, operands, values)
         prepared.stream.wait()
-        seconds = min(seconds, time.perf_counter() - start)
-        if seconds > patience:
+        return returned, time.perf_counter() - start
+
+    returned, seconds = timed()
+    written = [operands[slot] for slot in prepared.written]
+    arrays = [*(returned if isinstance(returned, tuple) else [returned]), *written]
+    results = [array.asnumpy() for array in arrays if array is not None]
+    for _ in range(ROUNDS):
+        if seconds > patience + WARM_UP_SECONDS:
             break
+        seconds = min(seconds, timed()[1])
     return results, seconds
 
 

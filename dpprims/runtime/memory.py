@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import Any
 
 import dpctl
+import dpnp.memory
 from dpctl.memory import MemoryUSMDevice, USMAllocationError
 
 HUGE_PAGE = 2 << 20
@@ -27,13 +28,17 @@ def block_size(nbytes: int) -> int:
     return max(-(-nbytes // step), 1) * step
 
 
-class Lease(MemoryUSMDevice):  # type: ignore[misc]
-    """A pool's block as arrays see it."""
+class Lease(dpnp.memory.MemoryUSMDevice):  # type: ignore[misc]
+    """A pool's block as arrays see it. For `array.data`, dpnp makes a lease of the lease, which has no pool."""
 
-    __slots__ = ("block", "pool")
+    pool: "Pool | None" = None
+
+    def __init__(self, block: Any) -> None:
+        self.block = block
 
     def __del__(self) -> None:
-        self.pool.give_back(self.block)
+        if self.pool is not None:
+            self.pool.give_back(self.block)
 
 
 class Pool:
@@ -53,7 +58,7 @@ class Pool:
 
     def lease(self, block: Any) -> Lease:
         lease = Lease(block)
-        lease.block, lease.pool = block, self
+        lease.pool = self
         return lease
 
     def give_back(self, block: Any) -> None:

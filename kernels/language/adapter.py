@@ -5,12 +5,12 @@ import re
 import subprocess
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
-import dpcpp_llvm_spirv
 import dpctl
 import dpnp
 import dpnp.tensor
@@ -29,6 +29,7 @@ def _import_numba_dpex() -> Any:
     find = glob.glob
     try:
         with (
+            warnings.catch_warnings(action="ignore", category=SyntaxWarning),  # from dpcpp_llvm_spirv
             mock.patch.object(dpctl, "tensor", dpnp.tensor, create=True),  # moved to dpnp
             mock.patch.object(dpnp, "erf", lambda x: x, create=True),  # moved to dpnp.scipy; only used as a table key
             mock.patch(
@@ -50,6 +51,7 @@ def _import_numba_dpex() -> Any:
 
 _dpex = _import_numba_dpex()
 
+import dpcpp_llvm_spirv  # noqa: E402
 from numba.extending import intrinsic, typeof_impl  # noqa: E402
 from numba_dpex.core.descriptor import dpex_kernel_target  # noqa: E402
 from numba_dpex.kernel_api_impl.spirv import codegen, dispatcher, spirv_generator  # noqa: E402

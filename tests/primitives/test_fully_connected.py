@@ -20,7 +20,7 @@ def check(x_shape, weights_shape, x_form=None, weights_form=None, dtype="float32
     expected.backward(exact(dy))
     x, weights, bias, dy = device(x, x_form), device(weights, weights_form), device(bias), device(dy, x_form)
     frozen = dp.pack(weights) if packed else weights
-    assert_close(dp.fully_connected(x, frozen, bias, activation="relu"), expected.relu(), x[0].size)
+    assert_close(dp.fully_connected(x, frozen, bias, activation="relu"), expected.relu(), np.prod(x_shape[1:]))
     assert_close(dp.fully_connected_grad_input(dy, frozen, x_shape), leaves[0].grad, y_shape[1])
     for got, leaf in zip(dp.fully_connected_grad_weights(dy, x, weights, bias), leaves[1:], strict=True):
         assert_close(got, leaf.grad, y_shape[0])

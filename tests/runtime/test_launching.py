@@ -38,6 +38,14 @@ def test_a_view_keeps_its_block():
     assert [set(each.asnumpy()) for each in (*views, others[0])] == [{1}] * 4 + [{2}]
 
 
+def test_a_results_data_is_that_of_an_ordinary_array():
+    x = dpnp.zeros(1000, dtype="float32")
+    data = dp.eltwise("add", x, 1.0).data
+    other = dp.eltwise("add", x, 2.0)
+    assert data.ptr != other.data.ptr == other[1:].data.ptr - 4
+    assert set(dp.reorder(dpnp.ndarray(1000, "float32", buffer=data)).asnumpy()) == {1}
+
+
 def test_a_fresh_result_takes_no_page_faults():
     x = dpnp.ones(1 << 24, dtype="float32")
     for _ in range(2):

@@ -82,6 +82,12 @@ def _ahead(c: Constants, following: View, start: int, pace: int, row: View, rows
     return (*two_lines(following, start, pace), next_rows) if c.source == PACKED else (next_rows,)
 
 
+@inline
+def _depth(c: Constants, shape: Index, step: int) -> tuple[Index, int]:
+    """Compiled in when its runs are too short to pay for a loop each, as on an image of three features."""
+    return (c.short_runs, size_of(c.short_runs)) if c.short_runs else (shape, step)
+
+
 @kernel
 def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, blocking: Index, scratch: Any) -> None:
     """The columns are cut into strips. Taken strip by strip and row by row, the tiles are shared out evenly."""
@@ -104,12 +110,8 @@ def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, 
 @device_function
 def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, place: Index) -> None:
     a, b, operands, (unfinished, copied) = matrices
-    tile, (_, row_shape, depth_shape, _), (_, step, pace, _), (top, bottom, panel, columns) = (
-        c.tile,
-        shapes,
-        blocking,
-        place,
-    )
+    tile, row_shape, pace, (top, bottom, panel, columns) = c.tile, shapes[1], blocking[2], place
+    depth_shape, step = _depth(c, shapes[2], blocking[1])
     full_depth = size_of(depth_shape)
     spacing = tile.rows * tile.columns if full_depth > step else 0
     for k in range(0, max(full_depth, 1), step):
@@ -192,7 +194,8 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         if source == PACKED and (strips > 1 or depth > step or down < 8)
         else 0
     )
-    constants = Constants(tile=tile, source=source, epilogue=epilogue.program)
+    short_runs = deep if len(deep) > 1 and deep[-1] < 24 and depth <= min(step, 256) and a.strides[-1] == 1 else None
+    constants = Constants(tile=tile, source=source, epilogue=epilogue.program, short_runs=short_runs)
     # The next rows can be fetched as one run if they lie close together: end to end, or side by side.
     pitch, run = tile.rows * a.strides[len(batch) + len(rows) - 1], min(step, deep[-1]) or 1
     next_rows = (pitch, min(ceil_div(pitch, run), LINE)) if a.strides[-1] == 1 else (LINE + pitch, a.strides[-1])
@@ -200,7 +203,17 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         (batch, rows, deep, width),
         (strips, step, pace, next_rows if pitch <= 2 * LINE * run else (0, 0)),
     )
-    planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)
+    planner.launch(
+        multiply_blocks,
+        dispatch,
+        constants,
+        a.pin(len(deep) + 1 if short_runs else 0),
+        b.pin(2 if short_runs else 0),
+        epilogue.operands,
+        shapes,
+        blocking,
+        scratch,
+    )
     epilogue.finish()
 
 

@@ -23,7 +23,7 @@ from dpprims.kernels.language import (
     store,
     unravel,
 )
-from dpprims.kernels.language.tile import LINE, Tile, load_sums, multiply, rows_of, store_sums, zero_sums
+from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, with_stored, zero_sums
 from dpprims.kernels.matmul.panels import pack
 from dpprims.kernels.reduction.accumulators import through_stages
 from dpprims.kernels.reduction.stages import schedule
@@ -57,9 +57,9 @@ def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds
                     shifted(target, (row, column)),
                     rows_of(shifted(a, (0, k)), (height,), row, height, tile.rows),
                 )
-                sums = load_sums(tile, place) if adds or k else zero_sums(tile)
                 ahead = carved(b, (length, row // tile.rows * length * LINE), 1)
-                store_sums(tile, place, multiply(tile, sums, rows, b, length, None, ((ahead, LINE),)))
+                sums = multiply(tile, zero_sums(tile), rows, b, length, None, ((ahead, LINE),))
+                store_sums(tile, place, with_stored(tile, place, sums) if adds or k else sums)
 
 
 @inline

@@ -54,8 +54,9 @@ def zero_sums(tile: Tile) -> Sums:
 
 
 @inline
-def load_sums(tile: Tile, source: View) -> Sums:
-    return tuple(load(source, index, tile.lanes) for index in _places(tile))
+def with_stored(tile: Tile, source: View, sums: Sums) -> Sums:
+    """`sums` plus earlier ones. Summing each block of a long depth from zero keeps the rounding small."""
+    return tuple(each + load(source, index, tile.lanes) for each, index in zip(sums, _places(tile), strict=True))
 
 
 @inline

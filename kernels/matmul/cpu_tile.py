@@ -24,11 +24,11 @@ from dpprims.kernels.language.tile import (
     Tile,
     fetch_results,
     finish_tile,
-    load_sums,
     multiply,
     rows_of,
     store_sums,
     two_lines,
+    with_stored,
     zero_sums,
 )
 from dpprims.kernels.matmul import panels
@@ -46,6 +46,7 @@ from dpprims.selector.expression import where
 
 # Where a tile finds B.
 PACKED, COPIED, IN_PLACE = range(3)
+MAX_STEP = 4096  # of the depth, summed in one run of roundings
 MAX_TILES = 256  # down a block, which bounds the scratch for its unfinished sums
 
 
@@ -127,18 +128,16 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
                 results = shifted(operands, (*first_index(row_shape), panel * tile.columns + column))
                 if is_last:
                     fetch_results(tile, results, row_shape, index, count)
-                sums = load_sums(tile, kept) if k else zero_sums(tile)
+                sums = zero_sums(tile)
                 outer, inner, covered = start[:-1], start[-1], 0
                 while covered < depth:  # once for each run of the depth's last axis
                     length = min(depth_shape[-1] - inner, depth - covered)
-                    runs, b_run = (
-                        shifted(at(rows, outer), (inner,)),
-                        shifted(at(block, (column // tile.columns,)), (covered,)),
-                    )
+                    runs = shifted(at(rows, outer), (inner,))
+                    b_run = shifted(at(block, (column // tile.columns,)), (covered,))
                     ahead = _ahead(c, following, (done * depth + covered) * pace, pace, runs[0], blocking[3], column)
                     sums = multiply(tile, sums, runs, b_run, length, _width(c, columns - column), ahead)
                     outer, inner, covered = next_index(outer, depth_shape[:-1]), 0, covered + length
-                store_sums(tile, kept, sums)
+                store_sums(tile, kept, with_stored(tile, kept, sums) if k else sums)
                 if is_last:
                     finish_tile(tile, c.epilogue, results, row_shape, index, count, columns - column, kept)
                 done += 1
@@ -150,38 +149,50 @@ def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None
     launch(product, axes, matrix(product.a, axes.of_a, planner, is_row_major_float32), planner, depth_step)
 
 
+def _blocks_of_b(
+    b: Tensor, is_packed: bool, product: Product, tile: Tile, room: int, step: int
+) -> tuple[int, int, int]:
+    """Where tiles find B, and the depth and the most panels of a block of it. `room` counts floats."""
+    height, width, depth = sizes(product)
+    all_fits = depth * width <= 2.5 * room
+    if is_packed:
+        source, most = PACKED, max(depth, 1) if all_fits else room // tile.columns
+    elif not has_unit_stride(b, -1):
+        source, most = COPIED, room // tile.columns
+    elif depth * width <= room // 8:
+        source, most = IN_PLACE, max(depth, 1)
+    else:
+        source, most = (IN_PLACE, 16) if height <= tile.rows else (COPIED, 256)
+    step = round_up(ceil_div(max(depth, 1), ceil_div(max(depth, 1), step or min(most, MAX_STEP))), tile.lanes)
+    if depth <= step and all_fits:  # then A need pass only once
+        return source, step, ceil_div(width, tile.columns)
+    return source, step, 1 if is_packed and depth > step else max(room // (step * tile.columns), 1)
+
+
+def _next_rows(pitch: int, stride: int, run: int) -> tuple[int, int]:
+    """The distance and pace to fetch the next tile's rows of A as one run, if they lie end to end or side by side."""
+    if pitch > 2 * LINE * run:
+        return 0, 0
+    return (pitch, min(ceil_div(pitch, run), LINE)) if stride == 1 else (LINE + pitch, stride)
+
+
 def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step: int = 0) -> None:
     """`a` is the product's first matrix with the axes `axes.of_a`."""
     device, (height, width, depth) = planner.device, sizes(product)
     tile, epilogue = Tile.fitting(device, height, width), Epilogue(product, axes, planner)
-    batch, rows, deep = (
-        a.shape[: len(axes.batch)],
-        a.shape[len(axes.batch) : -len(axes.depth)],
-        a.shape[-len(axes.depth) :],
-    )
+    first_row_axis, first_depth_axis = len(axes.batch), a.rank - len(axes.depth)
+    batch, rows, deep = a.shape[:first_row_axis], a.shape[first_row_axis:first_depth_axis], a.shape[first_depth_axis:]
     down, across = ceil_div(height, tile.rows), ceil_div(width, tile.columns)
     if down * across * size_of(batch) == 0:
         return
 
-    room = device.cache_bytes // 4 // 4  # floats in a block of B; the next block and A's rows need room too
     keeps = product.b.packed and product.b.distinct == size_of(batch) * depth * width
     b = panels.packed(product.b, axes.of_b, tile, planner) if keeps else panels.packable(product.b, axes.of_b, planner)
-    if keeps:
-        source, step = PACKED, max(depth, 1) if depth * width <= 2.5 * room else room // tile.columns
-    elif not has_unit_stride(b, -1):
-        source, step = COPIED, room // tile.columns
-    elif depth * width <= room // 8:
-        source, step = IN_PLACE, max(depth, 1)
-    else:
-        source, step = (IN_PLACE, 16) if down == 1 else (COPIED, 256)
-    step = round_up(ceil_div(max(depth, 1), ceil_div(max(depth, 1), depth_step or step)), tile.lanes)
-    most_panels = 1 if source == PACKED and depth > step else max(room // (step * tile.columns), 1)
-    if depth <= step and depth * width <= 2.5 * room:  # all of B stays in cache, so A need pass only once
-        most_panels = across
-
+    room = device.cache_bytes // 4 // 4  # a quarter of the cache: the next block and A's rows need room too
+    source, step, most_panels = _blocks_of_b(b, keeps, product, tile, room, depth_step)
     dispatch = core_each(device, size_of(batch) * down * across, product.size // 16 + product.nbytes)
     strips = ceil_div(across, most_panels)
-    if source != PACKED and down < across:  # or else two cores would fetch the same part of B
+    if not keeps and down < across:  # or else two cores would fetch the same part of B
         strips = min(round_up(strips, dispatch.groups), across)
     block_rows, block_panels = min(down, MAX_TILES), ceil_div(across, strips)
     workers = max(dispatch.groups, 2)  # an axis of size 1 has no stride, which would make this another kernel
@@ -189,31 +200,16 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         planner.scratch((workers, (block_rows * block_panels if depth > step else 1) * tile.rows * tile.columns)),
         planner.scratch((workers, max(block_panels, 2), step, tile.columns) if source == COPIED else (1, 1)),
     )
-    pace = (
-        min(ceil_div(tile.columns, block_rows), 2 * LINE)
-        if source == PACKED and (strips > 1 or depth > step or down < 8)
-        else 0
-    )
+
+    streams_b = keeps and (strips > 1 or depth > step or down < 8)
+    pace = min(ceil_div(tile.columns, block_rows), 2 * LINE) if streams_b else 0
+    next_rows = _next_rows(tile.rows * a.strides[first_depth_axis - 1], a.strides[-1], min(step, deep[-1]) or 1)
     short_runs = deep if len(deep) > 1 and deep[-1] < 24 and depth <= min(step, 256) and a.strides[-1] == 1 else None
+    if short_runs:
+        a, b = a.pin(len(deep) + 1), b.pin(2)
     constants = Constants(tile=tile, source=source, epilogue=epilogue.program, short_runs=short_runs)
-    # The next rows can be fetched as one run if they lie close together: end to end, or side by side.
-    pitch, run = tile.rows * a.strides[len(batch) + len(rows) - 1], min(step, deep[-1]) or 1
-    next_rows = (pitch, min(ceil_div(pitch, run), LINE)) if a.strides[-1] == 1 else (LINE + pitch, a.strides[-1])
-    shapes, blocking = (
-        (batch, rows, deep, width),
-        (strips, step, pace, next_rows if pitch <= 2 * LINE * run else (0, 0)),
-    )
-    planner.launch(
-        multiply_blocks,
-        dispatch,
-        constants,
-        a.pin(len(deep) + 1 if short_runs else 0),
-        b.pin(2 if short_runs else 0),
-        epilogue.operands,
-        shapes,
-        blocking,
-        scratch,
-    )
+    shapes, blocking = (batch, rows, deep, width), (strips, step, pace, next_rows)
+    planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)
     epilogue.finish()
 
 

@@ -71,23 +71,27 @@ def test_loading_the_compiler_leaves_dpnp_and_numba_as_they_were(tmp_path):
     )
 
 
-def test_a_cpu_with_sixteen_registers_of_eight_lanes():
+def test_a_cpu_with_seven_cores_and_sixteen_registers_of_eight_lanes():
     done = python(
         """
         import dataclasses, dpprims as dp
         from dpprims.runtime import devices, stream
-        stream.describe = lambda device: dataclasses.replace(devices.describe(device), lanes=8)
-        from tests.primitives import test_batch_norm, test_fully_connected
+        stream.describe = lambda device: dataclasses.replace(devices.describe(device), lanes=8, compute_units=7)
+        from tests.primitives import test_batch_norm, test_convolution, test_fully_connected
+        from tests.primitives.test_gemm_and_attention import check_attention
         from tests.support import device, random
         print(dp.explain("activation", device(random(1)), "relu").problem)
         test_batch_norm.check((5, 19, 7, 9), "bfyx", "float16")
         test_batch_norm.check((9, 19, 23, 29), "byxf")
         test_fully_connected.check((37, 3, 5, 9), (43, 135), "byxf", packed=True)
-        test_fully_connected.check((3, 135), (43, 135))
+        test_fully_connected.check((70, 2500), (333, 2500))
+        test_convolution.check((3, 53, 23, 18), (117, 53, 3, 3), packed=True, padding=1)
+        test_convolution.check((4, 37, 34, 21), (37, 1, 3, 3), groups=37, padding=1)
+        check_attention(201, 150, causal=True)
         """,
         CL_CONFIG_CPU_TARGET_ARCH="core-avx2",
     )
-    assert "of 8 lanes" in done.stdout
+    assert "7 units of 8 lanes" in done.stdout
 
 
 def test_more_than_two_to_the_31_elements():

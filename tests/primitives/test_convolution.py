@@ -164,6 +164,12 @@ def test_fused_update_follows_pytorch(variant):
         assert_near(parameter, leaf)
 
 
+def test_a_weights_gradient_over_a_million_pixels_does_not_drift():
+    x, dy = abs(random(16, 2, 256, 256)), np.full((16, 4, 256, 256), 0.1, "float32")
+    dweights, _ = dp.convolution_grad_weights(device(dy, "byxf"), device(x, "byxf"), device(random(4, 2, 1, 1)))
+    assert_near(dweights, torch.einsum("boyx,biyx->oi", *exact(dy, x))[:, :, None, None])
+
+
 def test_an_empty_batch():
     x, weights = dpnp.empty((0, 3, 5, 5), dtype="float32"), device(random(4, 3, 3, 3))
     y = dp.convolution(x, weights)

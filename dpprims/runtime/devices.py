@@ -15,7 +15,7 @@ CPU_DRIVER = "libintelocl.so"
 def start() -> None:
     """Make the packaged CPU driver visible, beside the system's. After the first device query it would be too late."""
     listed = [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
-    files = importlib.metadata.files("intel-opencl-rt") or ()
+    files = [file for each in importlib.metadata.distributions(name="intel-opencl-rt") for file in each.files or ()]
     packaged = [os.path.realpath(file.locate()) for file in files if file.name == CPU_DRIVER]
     os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(listed + packaged))
     with contextlib.suppress(dpctl.SyclDeviceCreationError):

@@ -11,6 +11,7 @@ from typing import Any
 from dpprims.kernels import elementwise
 from dpprims.kernels.convolution.channels_last import in_phases, ready
 from dpprims.kernels.convolution.winograd import F2, F4, Scheme, Transform, both_sides, transform_patch, validate
+from dpprims.kernels.elementwise.rows import STREAM_BYTES
 from dpprims.kernels.language import (
     Index,
     View,
@@ -72,6 +73,17 @@ def _in_vectors(points: View, lanes: int) -> View:
     return View.of(points.origin, (0, *points.shape), (lanes, *points.steps), "float32")
 
 
+@inline
+def _row_of_tile(c: Constants, x: View, y: View, tiles: Index, tile: int, row: int, panel: int) -> Any:
+    """For `multiply` to fetch: one row of a tile's inputs, and one panel's share of a row of its outputs."""
+    if not c.output_pace:
+        return ()
+    (image, down, across), side = unravel(tile, tiles), c.scheme.side
+    corner = image, down * side + row, across * side
+    outputs = carved(carved(y, corner, 1), (panel * side * c.tile.columns,), 1)
+    return (carved(x, corner, 1), side), (outputs, c.output_pace)
+
+
 @device_function
 def _finish(c: Constants, products: View, operands: Any, rows: int, width: int, columns: int) -> None:
     """`operands` are (y, x, output) from the tile's corner."""
@@ -129,7 +141,11 @@ def convolve_tiles(
             for t in range(0, count, tile.rows):
                 rows = rows_of(at(inputs, (point,)), (count,), t, count, tile.rows)
                 ahead = two_lines(following, t // tile.rows * depth * pace, pace)
-                sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead)
+                later = begin + count + t + point % tile.rows  # in the next block
+                soon = _row_of_tile(
+                    c, at(x, (group,)), at(operands[0], (group,)), tiles, later, point // tile.rows, panel
+                )
+                sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead + soon)
                 store_sums(tile, carved(products, (point, t), tile.rows, tile.columns), sums)
         left = panel * tile.columns
         for t in range(count):
@@ -206,9 +222,16 @@ def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: i
             .split(2, (rows, size))
             for size in (padded, tile.columns)
         )
+        # Fetching the images ahead pays only when they come from memory.
+        from_memory = x.nbytes + result.nbytes > STREAM_BYTES
+        output_pace = min(ceil_div(scheme.side * tile.columns, inputs), LINE) if from_memory else 0
         epilogue, operands = result.as_program(given=[SUM])
         constants = Constants(
-            scheme=scheme, transform=Transform(scheme.inputs, tile.lanes), tile=tile, epilogue=epilogue
+            scheme=scheme,
+            transform=Transform(scheme.inputs, tile.lanes),
+            tile=tile,
+            epilogue=epilogue,
+            output_pace=output_pace,
         )
         before, pace = (
             tuple(slide.before for slide in work.slides),

@@ -170,6 +170,12 @@ def test_a_weights_gradient_over_a_million_pixels_does_not_drift():
     assert_near(dweights, torch.einsum("boyx,biyx->oi", *exact(dy, x))[:, :, None, None])
 
 
+def test_winograd_on_images_larger_than_the_caches():
+    x, weights = random(3, 16, 470, 450), random(8, 16, 3, 3)
+    with forced("cpu_winograd_4x4", FORWARD):
+        assert_near(dp.convolution(device(x, "byxf"), device(weights)), F.conv2d(*exact(x, weights)))
+
+
 def test_an_empty_batch():
     x, weights = dpnp.empty((0, 3, 5, 5), dtype="float32"), device(random(4, 3, 3, 3))
     y = dp.convolution(x, weights)

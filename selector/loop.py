@@ -35,6 +35,11 @@ class Loop:
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.reduced)
 
     @property
+    def group_shape(self) -> Shape:
+        """Of what there is one of for each group: 1 along the reduced axes."""
+        return tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
+
+    @property
     def values(self) -> list[Expr]:
         return [value for _, value in self.stores]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dpprims.kernels import elementwise
-from dpprims.kernels.matmul.matrices import copy
+from dpprims.kernels.matmul.matrices import clear, copy
 from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution, Slide, WeightsGradient
@@ -42,7 +42,7 @@ def windows(x: Tensor, slides: Sequence[Slide], outputs: Shape, planner: Planner
                 inside.narrow(axis, 0, first),
                 inside.narrow(axis, first + count, padded.shape[axis] - first - count),
             ):
-                planner.include(Loop(border.shape, ((border, lift(0.0)),)), elementwise.VARIANTS)
+                clear(border, planner)
             x, inside = x.narrow(axis, first - slide.before, count), inside.narrow(axis, first, count)
         copy(x, inside, planner)
     along_y, along_x = padded.strides[3:]

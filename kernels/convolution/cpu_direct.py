@@ -6,7 +6,7 @@ Where the taps of a row are adjacent they are one run of the depth, which keeps 
 from collections.abc import Sequence
 
 from dpprims.kernels.convolution.channels_last import in_phases, not_empty, ready, windows
-from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OUTPUT, TAP_X, TAP_Y, X, Y
+from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OF_OUTPUT, OF_WEIGHTS, OUTPUT, TAP_X, TAP_Y, X, Y
 from dpprims.kernels.matmul import cpu_tile
 from dpprims.kernels.matmul.matrices import Axes
 from dpprims.selector import FAIR, ON_CPU, Loop, Params, Planner, Product, Shape, Tensor, Variant
@@ -14,7 +14,6 @@ from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
 PIXELS, TAPS = (BATCH, Y, X), (TAP_Y, TAP_X, INPUT)
-OF_OUTPUT, OF_WEIGHTS = (BATCH, GROUP, OUTPUT, Y, X), (GROUP, OUTPUT, INPUT, TAP_Y, TAP_X)
 
 
 def _runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:

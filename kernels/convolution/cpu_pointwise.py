@@ -1,7 +1,7 @@
 """A 1x1 convolution is a plain matrix product, in byxf and in bfyx alike, so nothing is reordered."""
 
 from dpprims.kernels.convolution.channels_last import not_empty, runs_along_features
-from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OUTPUT, X, Y
+from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OF_OUTPUT, OUTPUT, X, Y
 from dpprims.kernels.matmul import cpu_tile
 from dpprims.selector import BEST, FAIR, ON_CPU, Device, Params, Planner, Product, Variant
 from dpprims.selector.loop import restride
@@ -25,14 +25,14 @@ def priority(params: Params[Convolution], device: Device) -> int:
 
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
-    work, axes = params.work, (BATCH, GROUP, OUTPUT, Y, X)
+    work = params.work
     x = work.x.along([BATCH, GROUP, INPUT, Y, X], 6)
     weights = work.weights.view(work.weights.shape[:3], work.weights.strides[:3]).along([GROUP, OUTPUT, INPUT], 6)
     if runs_along_features(work.targets[0]):
         a, b, rows, columns = x, weights, (BATCH, Y, X), (OUTPUT,)
     else:
         a, b, rows, columns = weights, x, (OUTPUT,), (Y, X)  # type: ignore[assignment]
-    stores = restride(work.result.stores, lambda tensor: tensor.along(axes, 6))
+    stores = restride(work.result.stores, lambda tensor: tensor.along(OF_OUTPUT, 6))
     product = Product.of((*work.result.shape, x.shape[INPUT]), stores, (INPUT,), a, b, rows, columns)
     cpu_tile.plan(Params(params.primitive, product), planner)
 

@@ -10,7 +10,16 @@ from typing import Any
 
 from dpprims.kernels import elementwise
 from dpprims.kernels.convolution.channels_last import in_phases, ready
-from dpprims.kernels.convolution.winograd import F2, F4, Scheme, Transform, both_sides, transform_patch, validate
+from dpprims.kernels.convolution.winograd import (
+    F2,
+    F4,
+    Scheme,
+    Transform,
+    both_sides,
+    by_pixel,
+    transform_patch,
+    validate,
+)
 from dpprims.kernels.elementwise.rows import STREAM_BYTES
 from dpprims.kernels.language import (
     Index,
@@ -31,7 +40,7 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, two_lines, zero_sums
-from dpprims.kernels.matmul.matrices import copy
+from dpprims.kernels.matmul.matrices import clear, copy
 from dpprims.selector import (
     BEST,
     FAIR,
@@ -172,7 +181,7 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
             taps = planner.scratch((groups, panels * tile.columns, inputs, 3, 3), order=(0, 2, 3, 4, 1))
             copy(weights, taps.narrow(1, 0, outputs), planner)
             spare = taps.narrow(1, outputs, taps.shape[1] - outputs)
-            planner.include(Loop(spare.shape, ((spare, lift(0.0)),)), elementwise.VARIANTS)
+            clear(spare, planner)
 
         def tap(row: int, column: int) -> Any:
             return lift(
@@ -189,20 +198,15 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
     return planner.reordered(weights, f"winograd {shape} by {weights.strides}", shape, "float32", fill)
 
 
-def _by_pixel(tensor: Tensor) -> Tensor:
-    return tensor.transpose((1, 0, 3, 4, 2))
-
-
-def _tile_count(scheme: Scheme, work: Convolution) -> int:
-    batch, _, _, height, width = work.result.shape
-    return batch * ceil_div(height, scheme.side) * ceil_div(width, scheme.side)
-
-
 def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
     def launch(work: Convolution) -> None:
-        device, (groups, outputs, inputs, _, _), tiles = planner.device, work.weights.shape, _tile_count(scheme, work)
+        device, (groups, outputs, inputs, _, _), tiles = (
+            planner.device,
+            work.weights.shape,
+            scheme.tile_count(work.result.shape),
+        )
         tile = Tile.fitting(device, tiles, outputs)
-        x, result = _by_pixel(ready(work.x, planner)), work.result.viewed(_by_pixel)
+        x, result = by_pixel(ready(work.x, planner)), work.result.viewed(by_pixel)
         weights = _transformed_weights(work.weights, scheme, tile, planner)
         down, panels, padded = ceil_div(tiles, tile.rows), weights.shape[1], round_up(inputs, tile.lanes)
         cores = core_each(device, groups * down * panels, result.size * inputs).groups
@@ -259,7 +263,7 @@ def _cycles(scheme: Scheme | None, work: Convolution, device: Device) -> float:
     """A rough cost of one group on one core, in FMAs of a vector. No scheme is the direct convolution."""
     _, outputs, inputs, _, _ = work.weights.shape
     points, tiles = (
-        (scheme.points, _tile_count(scheme, work))
+        (scheme.points, scheme.tile_count(work.result.shape))
         if scheme
         else (9, work.result.size // work.result.shape[1] // outputs)
     )

@@ -8,7 +8,15 @@ from typing import Any
 
 from dpprims.kernels import elementwise
 from dpprims.kernels.convolution.channels_last import ready
-from dpprims.kernels.convolution.winograd import F4, Transform, both_sides, transform_patch, transposed, validate
+from dpprims.kernels.convolution.winograd import (
+    F4,
+    Transform,
+    both_sides,
+    by_pixel,
+    transform_patch,
+    transposed,
+    validate,
+)
 from dpprims.kernels.language import (
     Index,
     Value,
@@ -109,23 +117,21 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, before: Index, scratc
                             )
 
 
-def _tile_count(work: WeightsGradient) -> int:
-    return work.dy.shape[0] * ceil_div(work.dy.shape[3], 4) * ceil_div(work.dy.shape[4], 4)
-
-
 def priority(params: Params[WeightsGradient], device: Device) -> int:
     work = params.work
-    return BEST if work.x.shape[2] >= 3 and _tile_count(work) >= 2 and min(work.dy.shape[3:]) >= 2 else FAIR + 1
+    return (
+        BEST if work.x.shape[2] >= 3 and F4.tile_count(work.dy.shape) >= 2 and min(work.dy.shape[3:]) >= 2 else FAIR + 1
+    )
 
 
 def plan(params: Params[WeightsGradient], planner: Planner) -> None:
     work, device = params.work, planner.device
-    (groups, outputs, inputs, _, _), tiles = work.result.shape, _tile_count(work)
+    (groups, outputs, inputs, _, _), tiles = work.result.shape, F4.tile_count(work.dy.shape)
     tile, cores = Tile.fitting(device, inputs, outputs), device.compute_units
     panels = ceil_div(outputs, tile.columns)
     # Cores share the tiles, each with sums of its own, unless those sums would cost more than transforming x twice.
     parts = 1 if groups * panels % cores == 0 and tiles < outputs else min(cores, ceil_div(tiles, 8))
-    x, dy = (ready(each, planner).transpose((1, 0, 3, 4, 2)) for each in (work.x, work.dy))
+    x, dy = (by_pixel(ready(each, planner)) for each in (work.x, work.dy))
     sums = planner.scratch((parts, groups, panels, inputs, 3, 3, tile.columns))
     workers, vectors = min(cores, parts * groups * panels), ceil_div(inputs, tile.lanes)
     # Each point's plane has a spare row, so that they fall into different cache sets.

@@ -9,6 +9,7 @@ from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
 BATCH, GROUP, OUTPUT, Y, X, INPUT, TAP_Y, TAP_X = range(8)
+OF_OUTPUT, OF_WEIGHTS = (BATCH, GROUP, OUTPUT, Y, X), (GROUP, OUTPUT, INPUT, TAP_Y, TAP_X)
 
 
 def _under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr, Expr]:
@@ -25,12 +26,11 @@ def _under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr
 
 
 def as_loop(work: Convolution | WeightsGradient) -> Loop:
-    of_output, of_weights = (BATCH, GROUP, OUTPUT, Y, X), (GROUP, OUTPUT, INPUT, TAP_Y, TAP_X)
     if isinstance(work, Convolution):
-        factor, kept = work.weights.along(of_weights, 8), of_output
+        factor, kept = work.weights.along(OF_WEIGHTS, 8), OF_OUTPUT
         shape = (*work.result.shape, *work.weights.shape[2:])
     else:
-        factor, kept = work.dy.along(of_output, 8), of_weights
+        factor, kept = work.dy.along(OF_OUTPUT, 8), OF_WEIGHTS
         shape = (*work.dy.shape, *work.result.shape[2:])
 
     def placed(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 from dpprims.kernels.convolution.channels_last import not_empty
 from dpprims.kernels.language import View, at, device_function, inline, load, store
-from dpprims.selector import Device, Params
+from dpprims.selector import Device, Params, Shape, Tensor, ceil_div
 from dpprims.selector.expression import fma, maximum, minimum, where
 from dpprims.selector.window import Convolution, WeightsGradient
 
@@ -29,6 +29,10 @@ class Scheme:
     @property
     def points(self) -> int:
         return len(self.inputs) ** 2
+
+    def tile_count(self, output_shape: Shape) -> int:
+        batch, _, _, height, width = output_shape
+        return batch * ceil_div(height, self.side) * ceil_div(width, self.side)
 
 
 F4 = Scheme(
@@ -137,6 +141,11 @@ def transform_patch(transform: Transform, image: View, top: int, left: int, targ
             _transform_vector(transform, image, top, left, feature, None, vector)
         else:
             _transform_vector(transform, image, top, left, feature, features - feature, vector)
+
+
+def by_pixel(tensor: Tensor) -> Tensor:
+    """(batch, group, feature, y, x) as (group, batch, y, x, feature)."""
+    return tensor.transpose((1, 0, 3, 4, 2))
 
 
 def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:

@@ -3,14 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from dpprims.kernels import elementwise
 from dpprims.kernels.language import View, constant, inline, item_count, item_id, kernel, load, run
 from dpprims.kernels.language.vectors import fold_lanes
-from dpprims.kernels.matmul.matrices import Axes, Epilogue, copy, has_unit_stride, matrix, sizes
+from dpprims.kernels.matmul.matrices import Axes, Epilogue, clear, copy, has_unit_stride, matrix, sizes
 from dpprims.selector import (
     ON_REQUEST,
     Constants,
-    Loop,
     Params,
     ParamsKey,
     Planner,
@@ -20,7 +18,7 @@ from dpprims.selector import (
     item_each,
     round_up,
 )
-from dpprims.selector.expression import fma, lift
+from dpprims.selector.expression import fma
 
 CHANNELS = 4
 
@@ -63,7 +61,7 @@ def plan(params: Params[Product], planner: Planner) -> None:
     def fill(planner: Planner, image: Tensor) -> None:
         copy(weights, image.narrow(1, 0, depth).split(1, weights.shape[1:]), planner)
         padding = image.narrow(1, depth, image.shape[1] - depth)
-        planner.include(Loop(padding.shape, ((padding, lift(0.0)),)), elementwise.VARIANTS)
+        clear(padding, planner)
 
     image = planner.reordered(weights, "image_c4", (outputs, round_up(depth, CHANNELS)), weights.dtype, fill)
     x = matrix(product.a, axes.of_a, planner, lambda view: has_unit_stride(view, -1))

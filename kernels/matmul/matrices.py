@@ -67,6 +67,10 @@ def copy(source: Tensor, target: Tensor, planner: Planner) -> None:
     planner.include(Loop(target.shape, ((target, lift(source)),)), elementwise.VARIANTS)
 
 
+def clear(target: Tensor, planner: Planner) -> None:
+    planner.include(Loop(target.shape, ((target, lift(0.0)),)), elementwise.VARIANTS)
+
+
 def matrix(tensor: Tensor, groups: Sequence[Shape], planner: Planner, suits: Callable[[Tensor], bool]) -> Tensor:
     """`tensor` with one axis for each group: a view if there is one that `suits`, or else a dense float32 copy."""
     view = tensor.merged(groups)

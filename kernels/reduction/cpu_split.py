@@ -58,7 +58,7 @@ def priority(params: Params[Loop], device: Device) -> int:
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop = _in_memory_order(params.work)
     while passes := levels(loop):
-        totals = {node: planner.scratch(_group_shape(loop)) for node in passes[0]}
+        totals = {node: planner.scratch(loop.group_shape) for node in passes[0]}
         stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
         each, once = split_stores(loop)
         if passes[0][0].op == "estimate":
@@ -75,10 +75,6 @@ def plan(params: Params[Loop], planner: Planner) -> None:
             one_row = tuple(1 if each == axis else size for each, size in enumerate(loop.shape))
             loop = precomputed(loop, dict.fromkeys(repeated_along(loop, [axis]), one_row), planner)
         planner.include(Loop(loop.shape, loop.stores), elementwise.VARIANTS)
-
-
-def _group_shape(loop: Loop) -> tuple[int, ...]:
-    return tuple(1 if axis in loop.reduced else size for axis, size in enumerate(loop.shape))
 
 
 def _rows(loop: Loop, first: int, count: int) -> Loop:
@@ -100,7 +96,7 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     covered = math.prod(factors)
 
     body = _rows(stage, 0, covered).viewed(lambda tensor: tensor.split(axis, factors), [axis + 1])
-    partial_shape = _group_shape(body)
+    partial_shape = body.group_shape
     partials = [planner.scratch(partial_shape) for _ in stage.stores]
     body = Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
     if together > 1 or axis < len(stage.shape) - 2:  # parameters are written out in full, so that the inner axes merge

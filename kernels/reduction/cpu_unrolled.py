@@ -22,11 +22,10 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop = params.work
-    shape = tuple(1 if axis in loop.reduced else size for axis, size in enumerate(loop.shape))
 
     def term_at(index: tuple[int, ...], tensor: Tensor) -> Tensor:
         skip = sum(at * tensor.strides[axis] for at, axis in zip(index, loop.reduced, strict=True))
-        return tensor.view(shape, tensor.strides, skip)
+        return tensor.view(params.work.group_shape, tensor.strides, skip)
 
     views = [functools.partial(term_at, index) for index in itertools.product(*map(range, loop.sizes(loop.reduced)))]
     while passes := levels(loop):

@@ -3,15 +3,13 @@
 import functools
 from dataclasses import dataclass
 
-from dpprims.kernels import elementwise
 from dpprims.kernels.language import View, at, first_index, inline, kernel, load, next_index, share, size_of, store
-from dpprims.kernels.matmul.matrices import copy
+from dpprims.kernels.matmul.matrices import clear, copy
 from dpprims.selector import (
     EVERYTHING,
     FALLBACK,
     ON_CPU,
     Constants,
-    Loop,
     Params,
     Planner,
     Tensor,
@@ -20,7 +18,6 @@ from dpprims.selector import (
     core_each,
     item_each,
 )
-from dpprims.selector.expression import lift
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ def add_rows(c: Constants, rows: View, indices: View, table: View) -> None:
 def plan(vectors: bool, params: Params[Scatter], planner: Planner) -> None:
     work, device = params.work, planner.device
     sums = planner.scratch(work.table.shape) if work.table.dtype == "float16" else work.table
-    planner.include(Loop(sums.shape, ((sums, lift(0.0)),)), elementwise.VARIANTS)
+    clear(sums, planner)
     lanes, width = device.lanes if vectors else 1, sums.shape[1]
     dispatch = core_each(device, ceil_div(width, lanes), work.rows.nbytes) if vectors else item_each(device, width)
     planner.launch(add_rows, dispatch, Constants(lanes=lanes), work.rows, work.indices, sums)

@@ -3,6 +3,8 @@
 from importlib.metadata import version as _version
 
 from dpprims.control import autotune, explain, force_kernel, profile, register_variant, variants
+from dpprims.graph.compiled import compile
+from dpprims.models import load_onnx
 from dpprims.primitives.activation import activation, activation_grad, activation_grad_params
 from dpprims.primitives.adam import Adam, AdamW
 from dpprims.primitives.attention import attention, attention_grad
@@ -15,16 +17,19 @@ from dpprims.primitives.convolution import (
     deconvolution,
     deconvolution_grad,
 )
-from dpprims.primitives.eltwise import eltwise
+from dpprims.primitives.cumsum import cumsum
+from dpprims.primitives.dropout import dropout, dropout_grad
+from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.embed import embed, embed_grad
 from dpprims.primitives.fully_connected import fully_connected, fully_connected_grad_input, fully_connected_grad_weights
 from dpprims.primitives.fusion import Activation
+from dpprims.primitives.gather import gather, gather_grad, scatter
 from dpprims.primitives.gemm import gemm, gemm_grad
 from dpprims.primitives.layer_norm import group_norm, group_norm_grad, layer_norm, layer_norm_grad
 from dpprims.primitives.lrn import lrn, lrn_grad
 from dpprims.primitives.operands import Packed
 from dpprims.primitives.pooling import pooling, pooling_grad
-from dpprims.primitives.reduce import reduce, reduce_grad
+from dpprims.primitives.reduce import argmax, reduce, reduce_grad
 from dpprims.primitives.reorder import layout_of, pack, reorder
 from dpprims.primitives.scale import scale, scale_grad_input, scale_grad_weights
 from dpprims.primitives.sgd import SGD
@@ -46,19 +51,24 @@ __all__ = [
     "activation",
     "activation_grad",
     "activation_grad_params",
+    "argmax",
     "attention",
     "attention_grad",
     "autotune",
     "batch_norm",
     "batch_norm_grad",
     "batch_norm_train",
+    "compile",
     "concatenate",
     "concatenate_grad",
     "convolution",
     "convolution_grad_input",
     "convolution_grad_weights",
+    "cumsum",
     "deconvolution",
     "deconvolution_grad",
+    "dropout",
+    "dropout_grad",
     "eltwise",
     "embed",
     "embed_grad",
@@ -67,6 +77,8 @@ __all__ = [
     "fully_connected",
     "fully_connected_grad_input",
     "fully_connected_grad_weights",
+    "gather",
+    "gather_grad",
     "gemm",
     "gemm_grad",
     "group_norm",
@@ -74,6 +86,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_grad",
     "layout_of",
+    "load_onnx",
     "log_softmax",
     "log_softmax_grad",
     "lrn",
@@ -94,6 +107,7 @@ __all__ = [
     "scale",
     "scale_grad_input",
     "scale_grad_weights",
+    "scatter",
     "softmax",
     "softmax_grad",
     "softmax_loss",
@@ -102,6 +116,7 @@ __all__ = [
     "upsample",
     "upsample_grad",
     "variants",
+    "where",
 ]
 
 _devices.start()

@@ -8,7 +8,7 @@ from typing import Any
 import dpprims
 from dpprims.primitives.apply import Explained
 from dpprims.primitives.modes import changed_mode
-from dpprims.primitives.prepared import Prepared, prepare
+from dpprims.primitives.prepared import Prepared, forget_choices
 from dpprims.primitives.record import primitive_named
 from dpprims.selector import Launch, Plan, Variant
 
@@ -28,7 +28,7 @@ def register_variant(primitive: PrimitiveName, variant: Variant) -> None:
     if variant.name in variants(primitive):
         raise ValueError(f"register_variant: {record.name} already has a variant {variant.name!r}")
     record.variants.insert(0, variant)
-    prepare.cache_clear()
+    forget_choices()
 
 
 def force_kernel(primitive: PrimitiveName, variant: str) -> AbstractContextManager[None]:
@@ -74,15 +74,16 @@ def explain(primitive: PrimitiveName, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _explanation(prepared: Prepared) -> Explanation:
-    choice = prepared.choice
+    selection = prepared.selection
+    choice = selection.choice
     chosen = choice.variant.name
-    why = "forced" if prepared.forced else "the fastest when tuned" if prepared.tuned else "first by priority"
+    why = "forced" if selection.forced else "the fastest when tuned" if selection.tuned else "first by priority"
     reasons = {
         verdict.variant.name: verdict.rejection or f"suitable at priority {verdict.priority}, but {chosen} is {why}"
-        for verdict in prepared.verdicts
+        for verdict in selection.verdicts
     }
     reasons[chosen] = f"chosen: {why}"
-    return Explanation(prepared.problem, chosen, reasons, prepared.call.plan(choice, prepared.stream.device))
+    return Explanation(selection.problem, chosen, reasons, prepared.call.plan(choice, prepared.stream.device))
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Record:
     primitive: str
     kernel: str  # the variant's name
     seconds: float
+    layer: str = ""  # in a model, the name of the node
 
 
 @dataclass(repr=False)
@@ -114,8 +116,8 @@ def profile() -> Iterator[Profile]:
     """Time each launch of this thread, waiting before and after it. Printing the profile shows a table."""
     result = Profile()
 
-    def observe(primitive: str, launch: Launch, seconds: float) -> None:
-        result.records.append(Record(primitive, launch.variant, seconds))
+    def observe(primitive: str, launch: Launch, seconds: float, layer: str = "") -> None:
+        result.records.append(Record(primitive, launch.variant, seconds, layer))
 
     with changed_mode(lambda mode: {"observers": (*mode.observers, observe)}):
         yield result

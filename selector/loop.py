@@ -9,7 +9,7 @@ from functools import cached_property
 
 from dpprims.selector.expression import REDUCTIONS, SUM, Expr, lift, substitute, tensors_in, total, walk
 from dpprims.selector.program import Operands, Program, Store
-from dpprims.selector.tensor import NO_SLOT, Number, Shape, Tensor
+from dpprims.selector.tensor import FLOATS, NO_SLOT, Number, Shape, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,11 @@ class Loop:
 
     @property
     def real(self) -> str:
-        return "float64" if any(tensor.dtype == "float64" for tensor in self.tensors) else "float32"
+        """The type that it computes in. Reductions of nothing but integers are exact."""
+        dtypes = {tensor.dtype for tensor in self.tensors}
+        return (
+            "float64" if "float64" in dtypes else "int64" if dtypes.isdisjoint(FLOATS) and self.reduces else "float32"
+        )
 
     @property
     def lead(self) -> Tensor:

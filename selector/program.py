@@ -19,7 +19,7 @@ class Program:
     steps: tuple[Step, ...]
     stores: tuple[tuple[int, int], ...]  # an operand, and the step that is written to it
     results: tuple[int, ...]  # the steps handed back to the kernel
-    real: str  # the floating type that it computes in
+    real: str  # the floating type that it computes in, or int64 in a reduction of integers
 
     @property
     def interleaving(self) -> int:

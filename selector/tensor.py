@@ -33,6 +33,21 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in two shapes of one size, leaving out axes of size 1."""
+    waiting = [[axis for axis, size in enumerate(shape) if size != 1][::-1] for shape in (old, new)]
+    groups = []
+    while waiting[0]:
+        group: tuple[list[int], list[int]] = [], []
+        sizes = [1, 1]
+        while not group[0] or sizes[0] != sizes[1]:
+            side = sizes[1] < sizes[0]
+            group[side].append(waiting[side].pop())
+            sizes[side] *= (old, new)[side][group[side][-1]]
+        groups.append(group)
+    return groups
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A strided view of the memory in one slot. Strides count elements, and are 0 on axes of size 1."""
@@ -47,8 +62,9 @@ class Tensor:
     pinned: int = 0  # how many of the last strides a kernel has compiled in, whatever they are
 
     def __post_init__(self) -> None:
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        object.__setattr__(self, "strides", strides)
+        if 1 in self.shape:
+            strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+            object.__setattr__(self, "strides", tuple(strides))
 
     @property
     def rank(self) -> int:
@@ -93,7 +109,8 @@ class Tensor:
         return sorted((axis for axis in range(self.rank) if self.strides[axis]), key=lambda a: -abs(self.strides[a]))
 
     def view(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> Tensor:
-        return replace(self, shape=tuple(shape), strides=tuple(strides), start=self.start + skip)
+        start = self.start + skip
+        return Tensor(self.slot, tuple(shape), tuple(strides), self.dtype, self.offset, start, self.packed, self.pinned)
 
     def pin(self, axes: int) -> Tensor:
         """For a launch whose addresses are worth a kernel for each pitch, as they become immediate offsets."""
@@ -104,7 +121,7 @@ class Tensor:
         return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
-        return self.view(shape, (0,) * (len(shape) - self.rank) + self.strides)
+        return self if shape == self.shape else self.view(shape, (0,) * (len(shape) - self.rank) + self.strides)
 
     def along(self, axes: Sequence[int], rank: int) -> Tensor:
         """The same elements with `rank` axes, of which `axes` are this tensor's and the rest have size 1."""
@@ -136,6 +153,20 @@ class Tensor:
                 return None
             shape.append(math.prod(sizes))
             strides.append(stride)
+        return self.view(shape, strides)
+
+    def reshaped(self, shape: Shape) -> Tensor | None:
+        """The same elements in the same logical order, or None if no strides step through them that way."""
+        if self.size == 0:
+            return self.view(shape, dense_strides(shape))
+        pairs = axis_groups(self.shape, shape)
+        runs = self.merged(old for old, _ in pairs)
+        if runs is None:
+            return None
+        strides = [0] * len(shape)
+        for (_, new), stride in zip(pairs, runs.strides, strict=True):
+            for axis, step in zip(new, dense_strides(tuple(shape[axis] for axis in new)), strict=True):
+                strides[axis] = stride * step
         return self.view(shape, strides)
 
     def __str__(self) -> str:

@@ -69,7 +69,10 @@ def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> li
 
 
 def select(variants: Sequence[Variant], params: Params[Any], device: Device) -> Variant:
-    verdicts = rank(variants, params, device)
+    return best_of(rank(variants, params, device), params, device)
+
+
+def best_of(verdicts: Sequence[Verdict], params: Params[Any], device: Device) -> Variant:
     if verdicts[0].rejection is not None:
         reasons = "; ".join(f"{verdict.variant.name} {verdict.rejection}" for verdict in verdicts)
         raise NoKernelError(f"{params} cannot run on {device.name}: {reasons}")
@@ -99,6 +102,10 @@ class Planner:
     def scratch(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> Tensor:
         """Uninitialised memory that lasts for one run."""
         return self._slots.new(shape, dtype, order)
+
+    @property
+    def slots_taken(self) -> int:
+        return self._slots.count
 
     def note(self, text: str) -> None:
         self._notes.append(text)

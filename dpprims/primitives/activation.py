@@ -3,13 +3,13 @@
 from typing import Any
 
 from dpprims.kernels import elementwise, reduction
-from dpprims.kernels.activations import Formula
+from dpprims.kernels.activations import FORMULAS, Formula
 from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, resolve
 from dpprims.primitives.operands import Array
 from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Tensor
 from dpprims.selector.expression import lift, total
@@ -86,10 +86,12 @@ def activation_grad_params(
     return apply_or_update(_activation_grad_params, (dy, x, a, b), (formula,), optimizer, *learned)
 
 
-def _gradient(dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None) -> tuple[Any, ...]:
-    learns = hasattr(a, "get_array") or hasattr(b, "get_array")
-    da, db = activation_grad_params(dy, x, function, a, b) if learns else (None, None)
-    return activation_grad(dy, x, function, a, b), None, da, db
-
-
-_activation.differentiate_by(_gradient)
+@_activation.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    (x, a, b), (function,) = forward.operands, forward.options
+    learned = (None, None)
+    if any(forward.wanted[1:]):
+        learned = apply(_activation_grad_params, (dy, x, a, b), (function, None))
+    # ReLU's result tells as much as its input, which then need not be kept.
+    seen = forward.results[0] if function is FORMULAS["relu"] else x
+    return apply(_activation_grad, (dy, seen, a, b), (function,)), *learned

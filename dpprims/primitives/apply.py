@@ -8,12 +8,12 @@ import dpnp
 from dpprims.kernels import elementwise, reduction
 from dpprims.primitives.modes import PLAIN, current_mode
 from dpprims.primitives.operands import Array, look
-from dpprims.primitives.prepared import Prepared, prepare
-from dpprims.primitives.record import Call, Primitive
+from dpprims.primitives.prepared import Prepared, forget_choices, prepare
+from dpprims.primitives.record import Call, Forward, Gradient, Primitive, Range, hashable_options
 from dpprims.primitives.tuner import fastest
 from dpprims.runtime.stream import Stream, refuse_if_forked
-from dpprims.selector import Loop, Number, Tensor
-from dpprims.selector.expression import lift, total
+from dpprims.selector import Loop, Shape, Tensor
+from dpprims.selector.expression import fixed, lift, total
 
 
 class Explained(Exception):
@@ -30,26 +30,29 @@ def apply(
     if Stream.forked:
         refuse_if_forked()
     mode, values, forced, observer = current_mode.get(), {}, None, None  # type: ignore[var-annotated]
+    if mode is not PLAIN:
+        if mode.tracer and not mode.explaining:
+            traced = mode.tracer.record(primitive, operands, options, out)
+            return (lambda: traced) if dry else traced
+        forced = dict(mode.forced).get(primitive.name)
     operands += (out,)
     looks = look(operands, values)
-    if mode is not PLAIN:
-        forced = dict(mode.forced).get(primitive.name)
     try:
         prepared = prepare(primitive, options, forced, *looks)
-    except TypeError as error:
-        if "unhashable" in str(error):
-            raise TypeError(f"{primitive.name}: an option must be a number or a name, got an {error}") from None
-        raise
+    except TypeError:
+        with hashable_options(primitive.name):
+            raise
     if mode.explaining:
         raise Explained(prepared)
 
     if prepared.written and prepared.out_overlaps(operands, values) and not dry:
-        return apply(_COPY, (apply(primitive, operands[:-1], options, dpnp.empty_like(out)),), (), out)
-    for indices, limit, name in prepared.call.ranges:
-        _check_range(f"{primitive.name}: {name}", operands[indices.slot], limit)
+        return apply(COPY, (apply(primitive, operands[:-1], options, dpnp.empty_like(out)),), (None,), out)
+    for limits in prepared.call.ranges:
+        check_range(primitive.name, limits, operands[limits.indices.slot])
     if mode is not PLAIN:
-        if mode.tuning and not (forced or prepared.tuned):
-            prepared.remember(fastest(prepared, operands))
+        if mode.tuning and not (forced or prepared.selection.tuned):
+            prepared.selection.remember(fastest(prepared, operands))
+            forget_choices()
             prepared = prepare(primitive, options, forced, *looks)
         if mode.observers:
             observer = functools.partial(_report, mode.observers, primitive.name)
@@ -64,20 +67,35 @@ def _report(observers: tuple[Any, ...], *record: Any) -> None:
         observer(*record)
 
 
-def _copy(call: Call, x: Tensor) -> Loop:
-    return Loop(x.shape, ((call.result_like(x), lift(x)),))
+def through(backward: Primitive) -> Gradient:
+    """The rule of a primitive whose gradient takes `dy` and then the same operands and options."""
+
+    def rule(dy: Any, forward: Forward) -> Any:
+        gradients = apply(backward, (dy, *forward.operands), forward.options)
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+
+    return rule
 
 
-def _count_outside(call: Call, indices: Tensor, limit: Number) -> Loop:
-    outside = (lift(indices) < 0) | (lift(indices) >= lift(limit))
+def _copy(call: Call, x: Tensor, *, order: Shape | None) -> Loop:
+    return Loop(x.shape, ((call.result(x.shape, x.dtype, x.order if order is None else order), lift(x)),))
+
+
+def _count_outside(call: Call, indices: Tensor, *, low: int, high: int) -> Loop:
+    outside = (lift(indices) < fixed(low)) | (lift(indices) > fixed(high))
     return Loop(indices.shape, ((call.result((), "float32"), total(outside.to("real"))),), tuple(range(indices.rank)))
 
 
-_COPY = Primitive("copy", _copy, elementwise.VARIANTS)
-_COUNT_OUTSIDE = Primitive("check_range", _count_outside, reduction.VARIANTS)
+COPY = Primitive("copy", _copy, elementwise.VARIANTS, gradient=lambda dy, forward: (dy,))
+COUNT_OUTSIDE = Primitive("check_range", _count_outside, reduction.VARIANTS)
 
 
-def _check_range(name: str, indices: Array, limit: int) -> None:
-    if float(apply(_COUNT_OUTSIDE, (indices, limit))):
-        host = indices.asnumpy()
-        raise ValueError(f"{name} must be from 0 to {limit - 1}, got {host[(host < 0) | (host >= limit)][0]}")
+def check_range(caller: str, limits: Range, indices: Array) -> None:
+    if float(apply(COUNT_OUTSIDE, (indices,), (limits.low, limits.high))):
+        raise out_of_range(caller, limits, indices)
+
+
+def out_of_range(caller: str, limits: Range, indices: Array) -> ValueError:
+    name, _, low, high = limits
+    host = indices.asnumpy()
+    return ValueError(f"{caller}: {name} must be from {low} to {high}, got {host[(host < low) | (host > high)][0]}")

@@ -3,12 +3,15 @@
 from typing import Any
 
 from dpprims.kernels import attention as kernels
+from dpprims.kernels import reduction
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
+from dpprims.primitives.gemm import gemm
 from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Feature, Number, Tensor
+from dpprims.primitives.record import Call, Description, Forward, Primitive, primitive
+from dpprims.primitives.reduce import summed_to
+from dpprims.selector import Feature, Loop, Number, Tensor
 from dpprims.selector.expression import Expr, fixed, lift
 
 
@@ -96,4 +99,22 @@ def attention_grad(
     return apply(_attention_grad, (dy, q, k, v, mask, _scale("attention_grad", scale)), (bool(causal),))
 
 
-_attention.differentiate_by(attention_grad)
+@_attention.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    gradients = apply(_attention_grad, (dy, *forward.operands), forward.options)
+    if not forward.wanted[3]:
+        return gradients  # type: ignore[no-any-return]
+    q, k, v, mask, scale = forward.operands
+    scores, slopes = (gemm(first, second.transpose(0, 1, 3, 2)) for first, second in ((q, k), (dy, v)))
+    return *gradients, summed_to(apply(_LOGITS_GRAD, (q, k, v, mask, scale, scores, slopes), forward.options), mask)
+
+
+def _logits_grad(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: Number | None, *products: Tensor, causal: bool
+) -> Loop:
+    """For a mask that is learned. `products` are q @ k.T and dy @ v.T."""
+    work = Attention(*_checked(q, k, v, mask, scale), causal, call.result_like(products[0]))
+    return Loop(work.shape, ((work.y, work.logit_gradient(*products)),), (3,))
+
+
+_LOGITS_GRAD = Primitive("attention_mask_grad", _logits_grad, reduction.VARIANTS)

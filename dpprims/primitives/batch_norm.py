@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import Formula
 from dpprims.primitives import checks
+from dpprims.primitives.activation import activation
 from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, optional
 from dpprims.primitives.normalization import Affine, input_gradient, moments
 from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.record import Call, Description, Forward, primitive
+from dpprims.primitives.scale import scale_grad_input
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, fixed, fma, lift, sqrt, total
 
@@ -41,7 +43,7 @@ def _batch_axes(x: Tensor) -> tuple[Shape, int]:
     return (0, *range(2, x.rank)), x.shape[0] * math.prod(x.shape[2:])
 
 
-@primitive(elementwise.VARIANTS)
+@primitive(elementwise.VARIANTS, activation_at=6)
 def _batch_norm(
     call: Call,
     x: Description,
@@ -79,7 +81,7 @@ def batch_norm(
     )
 
 
-@primitive(reduction.VARIANTS)
+@primitive(reduction.VARIANTS, activation_at=7)
 def _batch_norm_train(
     call: Call,
     x: Description,
@@ -182,11 +184,18 @@ def batch_norm_grad(
     return apply(_batch_norm_grad, (dy, x, mean, inv_std, gamma, beta, a, b), (formula,))  # type: ignore[no-any-return]
 
 
-def _gradient(
-    dy: Array, x: Array, gamma: Any = None, beta: Any = None, *, eps: float = 1e-5, activation: Any = None, **_: Any
-) -> tuple[Any, ...]:
-    forward = batch_norm_train(x, eps=eps)
-    return batch_norm_grad(dy, x, forward.mean, forward.inv_std, gamma, beta, activation=activation)
+@_batch_norm.differentiate_by
+def _fixed_gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    x, mean, var, gamma, beta, eps, *_ = forward.operands
+    inv_std = activation(var + eps, "sqrt") ** -1
+    _, moment, dsum = batch_norm_grad(dy, x, mean, inv_std)
+    gain = (inv_std if gamma is None else inv_std * gamma.reshape(var.shape)).reshape(-1)
+    gradients = -dsum * gain, -0.5 * moment * gain * inv_std.reshape(-1), moment, dsum
+    parameters = zip(gradients, (mean, var, gamma, beta), strict=True)
+    return scale_grad_input(dy, gain), *(None if each is None else d.reshape(each.shape) for d, each in parameters)
 
 
-_batch_norm_train.differentiate_by(_gradient)
+@_batch_norm_train.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    (x, gamma, beta, *_), (_, mean, inv_std) = forward.operands, forward.results
+    return batch_norm_grad(dy, x, mean, inv_std, gamma, beta)

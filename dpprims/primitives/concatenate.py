@@ -6,7 +6,7 @@ from typing import Any
 
 from dpprims.kernels import elementwise, reduction
 from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
@@ -152,5 +152,5 @@ def pad_grad(
     return apply(_pad_grad, (dy, x), (*windows.hashable("pad_grad", widths=widths), mode), out)
 
 
-_concatenate.differentiate_by(lambda *args, **options: (concatenate_grad(*args, **options),))
-_pad.differentiate_by(pad_grad)
+_concatenate.differentiate_by(through(_concatenate_grad))
+_pad.differentiate_by(lambda dy, forward: (apply(_pad_grad, (dy, forward.operands[0]), forward.options),))

@@ -11,7 +11,7 @@ from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, optional
 from dpprims.primitives.operands import Array, Packed
 from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Shape, Tensor
 from dpprims.selector.expression import SUM, Expr, total
@@ -99,7 +99,7 @@ def _bias_gradient(call: Call, bias: Description, dy: Tensor, gradients: Gradien
     call.then(Loop(dy.shape, stores, (0, *range(2, dy.rank))), reduction.VARIANTS)
 
 
-@primitive(kernels.VARIANTS)
+@primitive(kernels.VARIANTS, activation_at=4)
 def _convolution(
     call: Call,
     x: Description,
@@ -208,26 +208,14 @@ def convolution_grad_weights(
     return apply_or_update(_convolution_grad_weights, (dy, x, weights, bias), (geometry,), optimizer, weights, bias)
 
 
-def _gradient(
-    dy: Array,
-    x: Array,
-    weights: Array,
-    bias: Any = None,
-    *,
-    residual: Any = None,
-    activation: Any = None,
-    **geometry: Any,
-) -> tuple[Any, ...]:
-    if activation is not None:
-        dy = activation_grad(dy, convolution(x, weights, bias, residual=residual, **geometry), activation)
-    dx = convolution_grad_input(dy, weights, x.shape, **geometry)
-    return dx, *convolution_grad_weights(dy, x, weights, bias, **geometry)
+@_convolution.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    (x, weights, bias, *_), (geometry, _) = forward.operands, forward.options
+    dx = apply(_convolution_grad_input, (dy, weights), (x.shape, geometry))
+    return dx, *apply(_convolution_grad_weights, (dy, x, weights, bias), (geometry, None)), dy
 
 
-_convolution.differentiate_by(_gradient)
-
-
-@primitive(kernels.VARIANTS)
+@primitive(kernels.VARIANTS, activation_at=3)
 def _deconvolution(
     call: Call,
     x: Description,
@@ -309,4 +297,6 @@ def deconvolution_grad(
     return apply(_deconvolution_grad, (dy, x, weights, bias), options)
 
 
-_deconvolution.differentiate_by(deconvolution_grad)
+_deconvolution.differentiate_by(
+    lambda dy, forward: apply(_deconvolution_grad, (dy, *forward.operands[:3]), forward.options[:2])
+)

@@ -34,7 +34,7 @@ def _embed_grad(call: Call, dy: Description, indices: Description, table: Descri
     indices, table = _checked(call, indices, table)
     call.features |= Feature.GRADIENT
     return scatter.Scatter(
-        checks.shaped("dy", dy, (*indices.shape, table.shape[1]), table), indices, call.result_like(table)
+        checks.shaped("dy", dy, (*indices.shape, table.shape[1]), table), lift(indices), call.result_like(table)
     )
 
 
@@ -43,4 +43,4 @@ def embed_grad(dy: Array, indices: Array, table: Array, *, out: Array | None = N
     return apply(_embed_grad, (dy, indices, table), (), out)
 
 
-_embed.differentiate_by(lambda *args: (None, embed_grad(*args)))
+_embed.differentiate_by(lambda dy, forward: (None, embed_grad(dy, *forward.operands)))

@@ -7,12 +7,11 @@ from dpprims.kernels import matmul, reduction
 from dpprims.kernels.activations import Formula
 from dpprims.kernels.matmul import image_c4
 from dpprims.primitives import checks
-from dpprims.primitives.activation import activation_grad
 from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, optional
 from dpprims.primitives.operands import Array, Packed
 from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Product, Shape, Tensor
 from dpprims.selector.expression import SUM, total
@@ -64,7 +63,7 @@ def _checked_bias(call: Call, bias: Description, y_shape: Shape, x: Tensor) -> T
     return bias
 
 
-@primitive([*matmul.VARIANTS, image_c4.VARIANT])
+@primitive([*matmul.VARIANTS, image_c4.VARIANT], activation_at=3)
 def _fully_connected(
     call: Call,
     x: Description,
@@ -152,10 +151,7 @@ def fully_connected_grad_weights(
     return apply_or_update(_fully_connected_grad_weights, (dy, x, weights, bias), (), optimizer, weights, bias)
 
 
-def _gradient(dy: Array, x: Array, weights: Array, bias: Any = None, *, activation: Any = None) -> tuple[Any, ...]:
-    if activation is not None:
-        dy = activation_grad(dy, fully_connected(x, weights, bias), activation)
+@_fully_connected.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    x, weights, bias, *_ = forward.operands
     return fully_connected_grad_input(dy, weights, x.shape), *fully_connected_grad_weights(dy, x, weights, bias)
-
-
-_fully_connected.differentiate_by(_gradient)

@@ -51,7 +51,7 @@ def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _Space]:
     return a, b, _Space(a, b)
 
 
-@primitive(matmul.VARIANTS)
+@primitive(matmul.VARIANTS, activation_at=2)
 def _gemm(call: Call, a: Description, b: Description, *parameters: Description, activation: Formula | None) -> Product:
     a, b, space = _checked(a, b)
     y = call.result(space.y_shape, a.dtype if a.dtype == b.dtype else "float32")
@@ -84,4 +84,4 @@ def gemm_grad(dy: Array, a: Array, b: Array, *, activation: ActivationLike | Non
     return apply(_gemm_grad, (dy, a, b))
 
 
-_gemm.differentiate_by(gemm_grad)
+_gemm.differentiate_by(lambda dy, forward: gemm_grad(dy, *forward.operands[:2]))

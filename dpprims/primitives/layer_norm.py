@@ -7,7 +7,7 @@ from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.normalization import Affine, input_gradient, moments
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
@@ -139,10 +139,5 @@ def group_norm_grad(dy: Array, x: Array, groups: int, gamma: Any = None, beta: A
     return apply(_group_norm_grad, operands, (checks.integer("group_norm_grad", "groups", groups),))
 
 
-def _group_gradient(*args: Any, **options: Any) -> tuple[Any, ...]:
-    dx, dgamma, dbeta = group_norm_grad(*args, **options)
-    return dx, None, dgamma, dbeta
-
-
-_layer_norm.differentiate_by(layer_norm_grad)
-_group_norm.differentiate_by(_group_gradient)
+_layer_norm.differentiate_by(through(_layer_norm_grad))
+_group_norm.differentiate_by(through(_group_norm_grad))

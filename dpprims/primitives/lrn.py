@@ -4,7 +4,7 @@ from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Tensor
@@ -78,4 +78,4 @@ def lrn_grad(
     return apply(_lrn_grad, (dy, x, *numbers), options, out)
 
 
-_lrn.differentiate_by(lrn_grad)
+_lrn.differentiate_by(through(_lrn_grad))

@@ -1,12 +1,10 @@
-"""What `force_kernel`, `explain`, `autotune` and `profile` change about calls, for one thread."""
+"""What `force_kernel`, `explain`, `autotune`, `profile` and tracing change about calls, for one thread."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
-
-from dpprims.selector import Launch
 
 
 @dataclass(frozen=True)
@@ -14,11 +12,19 @@ class Mode:
     forced: tuple[tuple[str, str], ...] = ()  # primitive and variant, the innermost last
     explaining: bool = False
     tuning: bool = False
-    observers: tuple[Callable[[str, Launch, float], None], ...] = ()
+    observers: tuple[
+        Callable[..., None], ...
+    ] = ()  # each gets the primitive's name, the launch, its seconds, any layer
+    tracer: Any = None  # records each call in a graph, instead of running it
 
 
 PLAIN = Mode()
 current_mode = ContextVar("mode", default=PLAIN)
+
+
+def untraced() -> AbstractContextManager[None]:
+    """For work of our own that must run now, even in the middle of a trace."""
+    return changed_mode(lambda _: {"tracer": None})
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,6 +33,12 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+
+class Symbolic:
+    """An array while a function is traced: a description, and no memory."""
+
+    tensor: Tensor
 
 
 class Unusable(NamedTuple):
@@ -80,10 +87,14 @@ def describe(name: str, slot: int, seen: Any) -> Tensor | Number | None:
     match seen:
         case None:
             return None
+        case Tensor():
+            return replace(seen, slot=slot)
         case str():
             return Number(slot, seen)
         case Unusable(kind) if issubclass(kind, numbers.Integral):
             raise ValueError(f"{name} does not fit in 64 bits")
+        case Unusable(kind) if issubclass(kind, Symbolic):
+            raise TypeError(f"{name} is a traced value, which means nothing outside its trace: return it instead")
         case Unusable(kind):
             raise TypeError(not_an_array(name, kind))
     shape, strides, dtype, _, offset, packed = seen
@@ -98,11 +109,29 @@ def not_an_array(name: str, kind: type) -> str:
 
 def description_of(caller: str, name: str, array: Any) -> Tensor:
     """For functions that take an array without launching anything on it."""
+    if isinstance(array, Symbolic):
+        return array.tensor
     if not isinstance(array, dpnp.ndarray | Packed):
         raise TypeError(f"{caller}: {not_an_array(name, type(array))}")
     tensor = describe(f"{caller}: {name}", 0, *look((array,), {}))
     assert isinstance(tensor, Tensor)
     return tensor
+
+
+def identity_of(array: Array | Packed) -> tuple[Any, ...]:
+    """Equal for views of the same elements, for as long as one of them is held."""
+    view = array.get_array()
+    return view._pointer, view.shape, view.strides
+
+
+def array_on(memory: Any, tensor: Tensor, offset: int = 0) -> Array:
+    """`tensor` as an array. It starts from element `offset` of the memory."""
+    strides = tuple(
+        s if n > 1 else d
+        for n, s, d in zip(tensor.shape, tensor.strides, dense_strides(tensor.shape, tensor.order), strict=True)
+    )
+    first = offset + tensor.start if tensor.size else 0
+    return _wrap(usm_ndarray(tensor.shape, tensor.dtype, strides, memory, first, array_namespace=dpnp))
 
 
 class Allocation:

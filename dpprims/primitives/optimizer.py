@@ -1,6 +1,7 @@
 """What all optimizers share: state that belongs to a parameter's memory, and the two ways to take a step."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ import dpnp
 from dpprims.kernels import elementwise
 from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
-from dpprims.primitives.operands import Array, Packed, not_an_array
+from dpprims.primitives.modes import current_mode
+from dpprims.primitives.operands import Array, Packed, identity_of, not_an_array
 from dpprims.primitives.record import Call, Description, Primitive, primitive
 from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Loop
@@ -18,14 +20,25 @@ from dpprims.selector.expression import lift
 
 @dataclass
 class State:
+    identity: tuple[Any, ...]
     memory: Any  # held, so that no other array can come to lie at this address
     buffers: dict[str, Array]
     steps: int = 0
 
 
+@dataclass
+class Progress:
+    """What `train_step` counts. It is kept here so that it is saved with the optimizer."""
+
+    steps: int = 0  # skipped ones too; seeds the dropout masks
+    loss_scale: float | None = None  # while it is dynamic
+    steps_at_scale: int = 0
+
+
 class Optimizer:
     def __init__(self) -> None:
-        self._states: dict[tuple[Any, ...], State] = {}
+        self.progress = Progress()
+        self.states: dict[tuple[Any, ...], State] = {}
 
     def rule(self) -> Rule:
         """Checks the hyperparameters, which may have changed since the last step."""
@@ -37,18 +50,17 @@ class Optimizer:
 
     def state(self, param: Array) -> dict[str, Any]:
         """The buffers of one parameter, and its count of steps. Empty before its first step."""
-        state = self._states.get(self._identity(param))
+        state = self.states.get(self._identity(param))
         return {} if state is None else {**state.buffers, "step": state.steps}
 
     def step(self, params: Any, grads: Any) -> None:
         """Update `params` in place: an array, or lists and dicts of them, with `grads` to match. None skips one."""
         pairs, options = list(self._pairs(params, grads, "params")), (self.rule(),)
-        states = self._states_of([parameter for parameter, _ in pairs])
-        calls = [(*pair, *self.operands(pair[0], state)) for pair, state in zip(pairs, states.values(), strict=True)]
-        # All are checked before any is run, so that a bad pair leaves the others alone.
-        for run in [apply(_optimizer_step, operands, options, dry=True) for operands in calls]:
-            run()
-        self._count_step(states)
+        with self._stepping([parameter for parameter, _ in pairs]) as extras:
+            calls = [(*pair, *extra) for pair, extra in zip(pairs, extras, strict=True)]
+            # All are checked before any is run, so that a bad pair leaves the others alone.
+            for run in [apply(_optimizer_step, operands, options, dry=True) for operands in calls]:
+                run()
 
     def _pairs(self, params: Any, grads: Any, path: str) -> Iterator[tuple[Any, Any]]:
         if grads is None:
@@ -78,23 +90,29 @@ class Optimizer:
             )
         if not isinstance(parameter, dpnp.ndarray):
             raise TypeError(f"{type(self).__name__}: {not_an_array('a parameter', type(parameter))}")
-        view = parameter.get_array()
-        return view._pointer, view.shape, view.strides
+        return identity_of(parameter)
 
-    def _states_of(self, parameters: Sequence[Array]) -> dict[tuple[Any, ...], State]:
+    def state_of(self, parameter: Array) -> State:
         """A new state is kept only once its first step has gone through."""
-        states = {}
-        for parameter in parameters:
-            identity = self._identity(parameter)
-            if identity in states:
-                raise ValueError(f"{type(self).__name__}: a parameter of shape {parameter.shape} is given twice")
-            states[identity] = self._states.get(identity) or State(parameter.get_array().usm_data, {})
-        return states
+        identity = self._identity(parameter)
+        return self.states.get(identity) or State(identity, parameter.get_array().usm_data, {})
 
-    def _count_step(self, states: dict[tuple[Any, ...], State]) -> None:
+    @contextmanager
+    def _stepping(self, parameters: Sequence[Array]) -> Iterator[list[tuple[Any, ...]]]:
+        """The rule's operands for each parameter. The step counts if the block ends well."""
+        if tracer := current_mode.get().tracer:
+            yield [tracer.step(self, parameter) for parameter in parameters]
+            return
+        states: dict[tuple[Any, ...], State] = {}
+        for parameter in parameters:
+            state = self.state_of(parameter)
+            if state.identity in states:
+                raise ValueError(f"{type(self).__name__}: a parameter of shape {parameter.shape} is given twice")
+            states[state.identity] = state
+        yield list(map(self.operands, parameters, states.values()))
         for state in states.values():
             state.steps += 1
-        self._states.update(states)
+        self.states.update(states)
 
     @staticmethod
     def _buffer(parameter: Array, state: State, name: str) -> Array:
@@ -112,12 +130,9 @@ def apply_or_update(
         return apply(primitive, operands, (*options, None))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"{primitive.name}: optimizer must be one such as dp.SGD, got {type(optimizer).__name__}")
-    present = [parameter for parameter in parameters if parameter is not None]
-    rule, states = optimizer.rule(), optimizer._states_of(present)
-    for parameter, state in zip(present, states.values(), strict=True):
-        operands += optimizer.operands(parameter, state)
-    apply(primitive, operands, (*options, rule))
-    optimizer._count_step(states)
+    rule = optimizer.rule()
+    with optimizer._stepping([parameter for parameter in parameters if parameter is not None]) as extras:
+        apply(primitive, sum(extras, operands), (*options, rule))
 
 
 @primitive(elementwise.VARIANTS)

@@ -5,7 +5,7 @@ from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Shape, Tensor, ceil_div
@@ -184,4 +184,4 @@ def pooling_grad(
     return apply(_pooling_grad, (dy, x), options, out)
 
 
-_pooling.differentiate_by(pooling_grad)
+_pooling.differentiate_by(through(_pooling_grad))

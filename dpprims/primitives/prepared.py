@@ -3,39 +3,34 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from dpprims.primitives.operands import Allocation, Array, describe, overlap
-from dpprims.primitives.record import Call, Primitive
-from dpprims.runtime import disk
+from dpprims.primitives.record import Call, Description, Primitive
+from dpprims.primitives.selection import Selection
 from dpprims.runtime.executable import Executable, Observer, Values
 from dpprims.runtime.log import log
 from dpprims.runtime.stream import stream_of
-from dpprims.selector import NoKernelError, Product, Tensor
+from dpprims.selector import Product, Tensor
 from dpprims.selector.loop import Loop
-from dpprims.selector.tuning import Choice, problem_name
-from dpprims.selector.variant import rank, select
-
-_tuned: dict[str, bytes] = {}  # also holds what a read-only disk would not take
+from dpprims.selector.tuning import Choice
 
 
 class Prepared:
     def __init__(self, primitive: Primitive, options: tuple[Any, ...], forced: str | None, *looks: Any) -> None:
         """The last of `looks` is that of `out`."""
-        self.name, self.forced = primitive.name, forced
+        self.name = primitive.name
         self.names = [primitive.operand_name(slot, len(looks) - 1) for slot in range(len(looks))]
-        *operands, out = (describe(f"{self.name}: {self.names[slot]}", slot, each) for slot, each in enumerate(looks))
-        if out is not None and not isinstance(out, Tensor):
-            raise TypeError(f"{self.name}: out must be a dpnp array, got a number")
+        operands, out = describe_all(primitive, looks)
         self.call = primitive.check(operands, options, out)
         self.stream = stream_of(self._common_queue(looks))
-        self.verdicts = rank(primitive.variants, self.call.params, self.stream.device)
-        self.problem = problem_name(self.call.params, self.stream.device)
+        self.selection = Selection(primitive.variants, self.call.params, self.stream.device, forced)
 
         arrays = {each.slot: each for each in (*operands, out) if isinstance(each, Tensor)}
         self.written = sorted({target.slot for work in self.call.works for target in work.targets} & arrays.keys())
         for slot in self.written:
-            self._check_writable(arrays[slot])
+            check_writable(f"{self.name}: {self.names[slot]}", arrays[slot])
         self._pairs = [
             (slot, other, _in_step(self.call, slot, other))
             for slot in self.written
@@ -52,44 +47,12 @@ class Prepared:
             raise ValueError(f"{self.name}: {first} and {second} are on different queues: move one with .to_device")
         return next(iter(queues))
 
-    def _check_writable(self, tensor: Tensor) -> None:
-        if tensor.packed:
-            raise TypeError(f"{self.name}: {self.names[tensor.slot]} is packed, and packed weights never change")
-        reach = 0
-        for size, stride in sorted(zip(tensor.shape, map(abs, tensor.strides), strict=True), key=lambda axis: axis[1]):
-            if size > 1 and stride <= reach:
-                raise ValueError(f"{self.name}: {self.names[tensor.slot]} is written, but its elements share memory")
-            reach += max(size - 1, 0) * stride
-
-    @functools.cached_property
-    def tuned(self) -> Choice | None:
-        return Choice.loads(_tuned.get(self.problem) or disk.read(self._record), self.verdicts)
-
-    @property
-    def _record(self) -> Any:
-        return disk.path_of("tuning", self.problem).with_suffix(".json")
-
-    def remember(self, choice: Choice) -> None:
-        _tuned[self.problem] = choice.dumps(self.problem)
-        disk.write(self._record, _tuned[self.problem])
-        prepare.cache_clear()
-
-    @property
-    def choice(self) -> Choice:
-        if self.forced is None:
-            variants = [verdict.variant for verdict in self.verdicts]
-            return self.tuned or Choice(select(variants, self.call.params, self.stream.device), {})
-        verdict = next(verdict for verdict in self.verdicts if verdict.variant.name == self.forced)
-        if verdict.rejection:
-            raise NoKernelError(f"{self.call.params} cannot run on {self.forced}, which {verdict.rejection}")
-        return Choice(verdict.variant, {})
-
     def build(self, choice: Choice) -> Executable:
         return Executable(self.call.plan(choice, self.stream.device), self.stream)
 
     @functools.cached_property
     def executable(self) -> Executable:
-        choice = self.choice
+        choice = self.selection.choice
         log.info("selected %s for %s", choice.variant.name, self.call.params)
         return self.build(choice)
 
@@ -123,6 +86,27 @@ class Prepared:
         return arrays[returned[0]] if len(returned) == 1 else tuple(map(arrays.get, returned)) or None
 
 
+def describe_all(primitive: Primitive, looks: Sequence[Any]) -> tuple[list[Description], Tensor | None]:
+    """The operands, and `out`."""
+    *operands, out = (
+        describe(f"{primitive.name}: {primitive.operand_name(slot, len(looks) - 1)}", slot, each)
+        for slot, each in enumerate(looks)
+    )
+    if out is not None and not isinstance(out, Tensor):
+        raise TypeError(f"{primitive.name}: out must be a dpnp array, got a number")
+    return operands, out
+
+
+def check_writable(name: str, tensor: Any) -> None:
+    if tensor.packed:
+        raise TypeError(f"{name} is packed, and packed weights never change")
+    reach = 0
+    for size, stride in sorted(zip(tensor.shape, map(abs, tensor.strides), strict=True), key=lambda axis: axis[1]):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{name} is written, but its elements share memory")
+        reach += max(size - 1, 0) * stride
+
+
 def _in_step(call: Call, written: int, other: int) -> bool:
     """Whether the two may be one view: each element is then read no later than it is written, by the same work-item."""
     work = call.params.work
@@ -137,3 +121,9 @@ def _in_step(call: Call, written: int, other: int) -> bool:
 
 
 prepare = functools.lru_cache(maxsize=4096)(Prepared)
+
+
+def forget_choices() -> None:
+    """After a variant is added or a call is tuned."""
+    prepare.cache_clear()
+    Selection.changes += 1

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpprims.selector import Device, Feature, Number, Params, Plan, Planner, Shape, Tensor, Variant
 from dpprims.selector.params import Work
@@ -17,18 +18,38 @@ MAX_RANK = 8
 MAX_ELEMENTS = 1 << 40
 
 
+class Range(NamedTuple):
+    """The device checks that `indices` are all from `low` to `high`, before anything is written."""
+
+    name: str
+    indices: Tensor
+    low: int
+    high: int
+
+
+class Forward(NamedTuple):
+    """A call that was traced, as its gradient rule sees it."""
+
+    operands: tuple[Any, ...]
+    options: tuple[Any, ...]
+    results: tuple[Any, ...]
+    wanted: tuple[bool, ...]  # for each operand, whether its gradient is asked for
+
+
+Gradient = Callable[[Any, Forward], Sequence[Any]]
+
+
 class Call:
     """One call while its primitive infers it: gathers its results and whatever it needs besides the main work."""
 
     params: Params[Any]
 
-    def __init__(self, operands: int, out: Tensor | None) -> None:
-        self.out = out
-        self.slots = Slots(operands + 1)  # `out` has the slot after the operands
+    def __init__(self, slots: Slots, out: Tensor | None) -> None:
+        self.out, self.slots = out, slots
         self.results: list[Tensor | None] = []
         self.features = Feature.NONE
         self.followers: list[tuple[Work, Sequence[Variant]]] = []
-        self.ranges: list[tuple[Tensor, int, str]] = []
+        self.ranges: list[Range] = []
 
     def result(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
         """The next result: new memory whose axes lie in `order`, or `out`."""
@@ -37,7 +58,7 @@ class Call:
         if self.out and self.out.dtype != dtype:
             raise TypeError(f"out must be {dtype}, got {self.out.dtype}")
         tensor = self.out or self.slots.new(shape, dtype, order)
-        _check_limits("the result", tensor)
+        check_limits("the result", tensor)
         self.results.append(tensor)
         return tensor
 
@@ -48,11 +69,11 @@ class Call:
         """Add a step after the main work."""
         self.followers.append((work, variants))
 
-    def indices(self, name: str, operand: Description, limit: int) -> Tensor:
-        """An operand that the device checks to be all in `range(limit)`, before anything is written."""
+    def indices(self, name: str, operand: Description, limit: int, low: int = 0) -> Tensor:
+        """An operand that must be all in `range(low, limit)`."""
         if not isinstance(operand, Tensor) or operand.dtype not in ("int32", "int64"):
             raise TypeError(f"{name} must be int32 or int64, in a dpnp array, got {operand}")
-        self.ranges.append((operand, limit, name))
+        self.ranges.append(Range(name, operand, low, limit - 1))
         return operand
 
     @property
@@ -71,14 +92,16 @@ class Call:
 class Primitive:
     """`infer(call, *operands, **options)` checks the operands, declares the results and returns the work.
 
-    The operands that the work stores to are the ones that the primitive writes. `gradient(dy, *args, **options)` takes
-    the public function's arguments and returns a gradient, or None, for each positional one.
+    The operands that the work stores to are the ones that the primitive writes. `gradient(dy, forward)` returns
+    a gradient, or None, for each of the leading operands. It never meets a fused activation, whose two parameters are
+    the operands from `activation_at` on: a trace records that as a call of its own.
     """
 
     name: str
     infer: Callable[..., Work]
     variants: list[Variant]
-    gradient: Callable[..., tuple[Any, ...]] | None = None
+    activation_at: int | None = None
+    gradient: Gradient | None = None
 
     def __post_init__(self) -> None:
         _, *parameters = inspect.signature(self.infer).parameters.values()
@@ -86,14 +109,8 @@ class Primitive:
         self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
         self._options = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
 
-    def differentiate_by(self, function: Callable[..., Any]) -> None:
-        """`function` gives the gradients of the leading arguments: one, or a tuple."""
-
-        def gradient(*args: Any, **options: Any) -> tuple[Any, ...]:
-            gradients = function(*args, **options)
-            return gradients if isinstance(gradients, tuple) else (gradients,)
-
-        self.gradient = gradient
+    def differentiate_by(self, rule: Gradient) -> None:
+        self.gradient = rule
 
     def operand_name(self, slot: int, count: int) -> str:
         """Of a call with `count` operands."""
@@ -101,13 +118,16 @@ class Primitive:
             return "out"
         return self._names[slot] if slot < len(self._names) else f"{self._rest}[{slot - len(self._names)}]"
 
-    def check(self, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None) -> Call:
+    def check(
+        self, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None, taken: int = 0
+    ) -> Call:
+        """Results get the slots from `taken` on. By default that is after the operands' and `out`'s, in this order."""
         named = {self.operand_name(slot, len(operands)): each for slot, each in enumerate(operands) if each}
         settings = dict(zip(self._options, options, strict=True))
-        call = Call(len(operands), out)
+        call = Call(Slots(taken or len(operands) + 1), out)
         try:
             for name, each in named.items():
-                _check_limits(name, each)
+                check_limits(name, each)
             work = self.infer(call, *operands, **settings)
         except (ValueError, TypeError) as error:
             raise type(error)(f"{self.name}: {error}") from None
@@ -115,22 +135,35 @@ class Primitive:
         return call
 
 
-def _check_limits(name: str, operand: Tensor | Number) -> None:
+def check_limits(name: str, operand: Tensor | Number) -> None:
     if isinstance(operand, Tensor) and operand.rank > MAX_RANK:
         raise ValueError(f"{name} may have at most {MAX_RANK} axes, got {operand.rank}")
     if isinstance(operand, Tensor) and operand.size > MAX_ELEMENTS:
         raise ValueError(f"{name} may have at most 2**40 elements, got shape {operand.shape}")
 
 
+@contextmanager
+def hashable_options(caller: str) -> Iterator[None]:
+    """Around the look-up of a call in a cache."""
+    try:
+        yield
+    except TypeError as error:
+        if "unhashable" in str(error):
+            raise TypeError(f"{caller}: an option must be a number or a name, got an {error}") from None
+        raise
+
+
 PRIMITIVES: dict[str, Primitive] = {}
 
 
-def primitive(variants: Sequence[Variant]) -> Callable[[Callable[..., Work]], Primitive]:
+def primitive(
+    variants: Sequence[Variant], activation_at: int | None = None
+) -> Callable[[Callable[..., Work]], Primitive]:
     """Make the record of the primitive whose `infer` is the decorated function `_<name>`."""
 
     def record(infer: Callable[..., Work]) -> Primitive:
         name = infer.__name__.removeprefix("_")
-        PRIMITIVES[name] = Primitive(name, infer, list(variants))
+        PRIMITIVES[name] = Primitive(name, infer, list(variants), activation_at)
         return PRIMITIVES[name]
 
     return record

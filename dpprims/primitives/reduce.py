@@ -1,15 +1,16 @@
-"""Sums, means, products and extremes over axes."""
+"""Sums, means, products and extremes over axes, and where an extreme is."""
 
 import math
 from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.reorder import reorder
 from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import fixed, largest, lift, product, smallest, total, where
+from dpprims.selector.expression import affine, fixed, largest, lift, product, smallest, total, where
 
 MODES = {"sum": total, "mean": total, "prod": product, "max": largest, "min": smallest}
 
@@ -33,9 +34,10 @@ class _Reduction:
 
 @primitive(reduction.VARIANTS)
 def _reduce(call: Call, x: Description, *, mode: str, axis: Any, keepdims: bool) -> Loop:
-    x = checks.floats("x", x)
+    x = checks.floats("x", x) if mode == "mean" else checks.array("x", x)
     r = _Reduction(x, mode, axis, keepdims)
-    y, value = call.result(r.shape, x.dtype, r.order).along(r.kept, x.rank), MODES[mode](x)
+    dtype = "int64" if x.dtype == "bool" and mode in ("sum", "prod") else x.dtype
+    y, value = call.result(r.shape, dtype, r.order).along(r.kept, x.rank), MODES[mode](checks.real(x))
     return Loop(x.shape, ((y, value * r.weight if mode == "mean" else value),), r.axes)
 
 
@@ -68,4 +70,38 @@ def reduce_grad(
     return apply(_reduce_grad, (dy, x), (mode, *windows.hashable("reduce_grad", axis=axis), bool(keepdims)), out)
 
 
-_reduce.differentiate_by(reduce_grad)
+_reduce.differentiate_by(through(_reduce_grad))
+
+
+def summed_to(gradient: Array, operand: Array) -> Array:
+    """The gradient of an operand that was broadcast."""
+    if gradient.dtype.itemsize < operand.dtype.itemsize:
+        gradient = reorder(gradient, dtype=operand.dtype)
+    padded = (1,) * (gradient.ndim - operand.ndim) + operand.shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != gradient.shape[axis])
+    return (reduce(gradient, "sum", axes, keepdims=True) if axes else gradient).reshape(operand.shape)
+
+
+@primitive(reduction.VARIANTS)
+def _argmax(call: Call, x: Description, *, axis: int, keepdims: bool, mode: str, last: bool) -> Loop:
+    x = checks.array("x", x)
+    r = _Reduction(x, mode, checks.axis_of(axis, x.rank), keepdims)
+    (axis,), value = r.axes, checks.real(x)
+    if x.shape[axis] > 1 << 24:
+        raise ValueError(f"the axis may have at most 2**24 elements, got {x.shape[axis]}")
+    wins, index = (value == MODES[mode](value)) | (value != value), affine(x.shape, {axis: 1}).to("real")
+    found = largest(where(wins, index, 0)) if last else smallest(where(wins, index, 1 << 24))
+    return Loop(x.shape, ((call.result(r.shape, "int64", r.order).along(r.kept, x.rank), found),), r.axes)
+
+
+def argmax(
+    x: Array,
+    axis: int = -1,
+    *,
+    keepdims: bool = False,
+    smallest: bool = False,
+    last: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """The int64 index along `axis` of the first (or `last`) of the largest (or `smallest`) elements. NaN wins."""
+    return apply(_argmax, (x,), (axis, bool(keepdims), "min" if smallest else "max", bool(last)), out)

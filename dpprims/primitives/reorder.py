@@ -7,6 +7,7 @@ import numpy as np
 from dpprims.kernels import elementwise
 from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
+from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Array, Packed, description_of
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Loop
@@ -34,7 +35,7 @@ def reorder(x: Array, layout: str | None = None, *, dtype: Any = None, out: Arra
     return apply(_reorder, (x,), (layout, None if dtype is None else np.dtype(dtype).name), out)
 
 
-_reorder.differentiate_by(lambda dy, x, layout=None, *, dtype=None: (reorder(dy, dtype=x.dtype),))
+_reorder.differentiate_by(lambda dy, forward: (dy,))
 
 
 def layout_of(x: Array) -> str | None:
@@ -47,4 +48,6 @@ def pack(weights: Array | Packed) -> Packed:
     if isinstance(weights, Packed):
         return weights
     checks.floats("pack: weights", description_of("pack", "weights", weights), min_rank=2)
+    if current_mode.get().tracer:
+        raise TypeError("pack: a snapshot cannot be taken during a trace: pack beforehand, or use compile(freeze=True)")
     return Packed(reorder(weights))

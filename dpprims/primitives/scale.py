@@ -6,12 +6,11 @@ from typing import Any
 from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import Formula
 from dpprims.primitives import checks
-from dpprims.primitives.activation import activation_grad
 from dpprims.primitives.apply import apply
 from dpprims.primitives.fusion import ActivationLike, Fused, optional
 from dpprims.primitives.operands import Array
 from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, fma, lift, total
@@ -34,7 +33,7 @@ def _bias_kind(x: Tensor, bias: Description) -> Feature:
     return Feature.BIAS_PER_OUTPUT if isinstance(bias, Tensor) and bias.shape == x.shape else Feature.BIAS_PER_FEATURE
 
 
-@primitive(elementwise.VARIANTS)
+@primitive(elementwise.VARIANTS, activation_at=3)
 def _scale(
     call: Call,
     x: Description,
@@ -118,12 +117,11 @@ def scale_grad_weights(
     return apply_or_update(_scale_grad_weights, (dy, x, scale, bias), (axis,), optimizer, scale, bias)
 
 
-def _gradient(
-    dy: Array, x: Array, factor: Array, bias: Array | None = None, *, axis: int = 1, activation: Any = None
-) -> tuple[Any, ...]:
-    if activation is not None:
-        dy = activation_grad(dy, scale(x, factor, bias, axis=axis), activation)
-    return scale_grad_input(dy, factor, axis=axis), *scale_grad_weights(dy, x, factor, bias, axis=axis)
-
-
-_scale.differentiate_by(_gradient)
+@_scale.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+    (x, factor, bias, *_), (axis, _) = forward.operands, forward.options
+    dfactor = scale_grad_weights(dy, x, factor, axis=axis)[0] if forward.wanted[1] and not forward.wanted[2] else None
+    dbias = scale_grad_weights(dy, x, bias, bias, axis=axis)[1] if forward.wanted[2] and not forward.wanted[1] else None
+    if forward.wanted[1] and forward.wanted[2]:
+        dfactor, dbias = scale_grad_weights(dy, x, factor, bias, axis=axis)
+    return scale_grad_input(dy, factor, axis=axis), dfactor, dbias

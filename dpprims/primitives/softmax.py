@@ -5,7 +5,7 @@ from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number
@@ -115,6 +115,6 @@ def normalize_grad(dy: Array, x: Array, axis: int = 1, *, eps: float = 1e-12, ou
     return apply(_normalize_grad, (dy, x, checks.number("normalize_grad", "eps", eps)), (axis,), out)
 
 
-_softmax.differentiate_by(softmax_grad)
-_log_softmax.differentiate_by(log_softmax_grad)
-_normalize.differentiate_by(normalize_grad)
+_softmax.differentiate_by(through(_softmax_grad))
+_log_softmax.differentiate_by(through(_log_softmax_grad))
+_normalize.differentiate_by(through(_normalize_grad))

@@ -5,9 +5,8 @@ import math
 from dpprims.kernels import reduction
 from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
-from dpprims.primitives.eltwise import eltwise
 from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.softmax import exponentials
 from dpprims.selector import Feature, Loop, Tensor
 from dpprims.selector.expression import Expr, affine, fixed, largest_number, log, total, where
@@ -44,17 +43,20 @@ def softmax_loss(logits: Array, labels: Array, *, out: Array | None = None) -> A
 
 
 @primitive(reduction.VARIANTS)
-def _softmax_loss_grad(call: Call, logits: Description, labels: Description) -> Loop:
+def _softmax_loss_grad(call: Call, logits: Description, labels: Description, dy: Tensor | None) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
     call.features |= Feature.GRADIENT
     weight, grown = fixed(1 / max(labels.size, 1)), exponentials(logits)
+    weight = weight if dy is None else weight * dy  # before rounding, or a scaled float16 gradient would still vanish
     gradient = grown * (weight / total(grown)) - where(is_label, weight, 0.0)
     return Loop(logits.shape, ((call.result_like(logits), gradient),), (CLASSES,))
 
 
 def softmax_loss_grad(logits: Array, labels: Array, *, out: Array | None = None) -> Array:
     """(softmax(logits) - one_hot(labels)) / number of labels. Waits for the labels to be checked."""
-    return apply(_softmax_loss_grad, (logits, labels), (), out)
+    return apply(_softmax_loss_grad, (logits, labels, None), (), out)
 
 
-_softmax_loss.differentiate_by(lambda dy, logits, labels: (eltwise("mul", softmax_loss_grad(logits, labels), dy), None))
+@_softmax_loss.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Array]:
+    return (apply(_softmax_loss_grad, (*forward.operands, dy)),)

@@ -19,7 +19,7 @@ TOLERANCE = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # in relative norm, by bytes an elemen
 
 def fastest(prepared: Prepared, operands: tuple[Any, ...]) -> Choice:
     """Of the choices whose results agree with the reference variant's."""
-    candidates = choices(prepared.verdicts)
+    candidates = choices(prepared.selection.verdicts)
     best = next(choice for choice in candidates if choice.variant.name == "ref")
     expected, best_seconds = _trial(prepared, best, operands, 0.0)
     for choice in [each for each in candidates if each is not best]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dpprims.kernels import elementwise, reduction
 from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply
+from dpprims.primitives.apply import apply, through
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Tensor
@@ -108,4 +108,4 @@ def upsample_grad(dy: Array, x: Array, scale: Any, mode: str = "nearest", *, out
     return apply(_upsample_grad, (dy, x), (_scales("upsample_grad", scale), mode), out)
 
 
-_upsample.differentiate_by(upsample_grad)
+_upsample.differentiate_by(through(_upsample_grad))

@@ -7,6 +7,8 @@ That is safe because a pool serves one queue, whose next launch waits for everyt
 import ctypes
 import mmap
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import dpctl
@@ -54,7 +56,7 @@ class Pool:
         try:
             return self._idle[size].pop()
         except IndexError:
-            return self._allocate(size)
+            return self.allocate(size)
 
     def lease(self, block: Any) -> Lease:
         lease = Lease(block)
@@ -72,23 +74,32 @@ class Pool:
                 self.clear()
             idle.append(block)
 
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For work that is done once: the idle blocks that it adds are let go afterwards."""
+        before = {size: len(blocks) for size, blocks in self._idle.copy().items()}
+        yield
+        for size, blocks in self._idle.copy().items():
+            del blocks[before.get(size, 0) :]
+
     def clear(self) -> None:
         for blocks in self._idle.copy().values():
             blocks.clear()
 
-    def _allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> Any:
+        """A block that will not come back."""
         device = self._queue.sycl_device
         if size > device.max_mem_alloc_size:
             raise MemoryError(
                 f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most"
             )
         try:
-            block = MemoryUSMDevice(size, queue=self._queue)
+            block = MemoryUSMDevice(max(size, 1), queue=self._queue)
         except USMAllocationError as error:
             if not any(self._idle.values()):
                 raise MemoryError(f"{device.name} has no room for {size} more bytes") from error
             self.clear()
-            return self._allocate(size)
+            return self.allocate(size)
         if device.is_cpu and size >= HUGE_PAGE:
             start = block._pointer - block._pointer % mmap.PAGESIZE
             _madvise(start, size, mmap.MADV_HUGEPAGE)

@@ -1,8 +1,10 @@
 """One queue, and what we keep for it: its place in dpnp's order, its pool and its built kernels."""
 
+import functools
 import os
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import dpctl
@@ -33,6 +35,9 @@ class Stream:
         self._lends_core, self._last_was_wide = self.device.is_cpu, False
         self._building = threading.Lock()
 
+    def has_built(self, signature: Signature) -> bool:
+        return signature in self._kernels
+
     def kernel(self, signature: Signature) -> Any:
         with self._building:
             if signature not in self._kernels:
@@ -52,9 +57,31 @@ class Stream:
                     event.wait()
                 earlier = []
             self._last_was_wide = wide
-        done = self.queue.submit_async(kernel, arguments, global_size, local_size, earlier)
+        self._remember(self.queue.submit_async(kernel, arguments, global_size, local_size, earlier), arguments)
+
+    @functools.cached_property
+    def _in_order(self) -> dpctl.SyclQueue:
+        return dpctl.SyclQueue(self.queue.sycl_context, self.queue.sycl_device, property="in_order")
+
+    def submit_all(self, launches: Sequence[tuple[Any, ...]], keep: Any) -> None:
+        """`submit` for many, on a queue that needs no events between them. `keep` lives until they are done."""
+        if not launches:
+            return
+        submit, earlier = self._in_order.submit_async, self.order.submitted_events
+        try:
+            submit(*launches[0], earlier)
+            for launch in launches[1:]:
+                submit(*launch)
+        finally:
+            if self._lends_core:
+                self._in_order.wait()
+            else:
+                done = self.queue.submit_barrier([self._in_order.submit_barrier()])
+                self._remember(done, keep)
+
+    def _remember(self, done: dpctl.SyclEvent, keep: Any) -> None:
         pending = self._pending
-        pending.append((done, arguments))  # keeps the memory alive, for far less than dpctl's host task costs
+        pending.append((done, keep))  # keeps the memory alive, for far less than dpctl's host task costs
         self.order.add_event_pair(done, done)
         if len(pending) > MAX_PENDING:
             pending[0][0].wait()

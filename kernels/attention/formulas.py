@@ -48,7 +48,15 @@ class Attention:
         grown, factor = self._exponentials(scores)
         return Loop(self.shape, ((scores, grown), (factors, factor)), (3,))
 
+    def logit_gradient(self, scores: Tensor, slopes: Tensor) -> Expr:
+        """From q @ k.T and dy @ v.T."""
+        return _softmax_gradient(*self._exponentials(scores), slopes)
+
     def score_gradients(self, weights: Tensor, factors: Tensor, slopes: Tensor) -> Loop:
         """After `weights`: finishes the softmax, and turns dy @ v.T in `slopes` into the gradient of q @ k.T."""
-        softmax, mean = lift(weights) * factors, total(lift(weights) * slopes) * factors
-        return Loop(self.shape, ((weights, softmax), (slopes, softmax * self.scale * (slopes - mean))), (3,))
+        gradient = _softmax_gradient(lift(weights), lift(factors), slopes) * self.scale
+        return Loop(self.shape, ((weights, lift(weights) * factors), (slopes, gradient)), (3,))
+
+
+def _softmax_gradient(grown: Expr, factor: Expr, slopes: Tensor) -> Expr:
+    return grown * factor * (slopes - total(grown * slopes) * factor)  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dpprims.kernels import elementwise
-from dpprims.kernels.matmul.matrices import clear, copy
+from dpprims.kernels.elementwise import clear, copy
 from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution, Slide, WeightsGradient

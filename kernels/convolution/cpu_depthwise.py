@@ -5,6 +5,7 @@ from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.kernels.convolution.channels_last import in_phases, not_empty, ready
+from dpprims.kernels.elementwise import copy
 from dpprims.kernels.language import (
     Index,
     View,
@@ -23,7 +24,6 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.tile import Sums
-from dpprims.kernels.matmul.matrices import copy
 from dpprims.selector import BEST, ON_CPU, Constants, Device, Loop, Params, Planner, Tensor, Variant, core_each
 from dpprims.selector.expression import SUM, fma, maximum, minimum, total, where
 from dpprims.selector.loop import restride

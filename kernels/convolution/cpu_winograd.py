@@ -20,6 +20,7 @@ from dpprims.kernels.convolution.winograd import (
     transform_patch,
     validate,
 )
+from dpprims.kernels.elementwise import clear, copy
 from dpprims.kernels.elementwise.rows import STREAM_BYTES
 from dpprims.kernels.language import (
     Index,
@@ -40,7 +41,6 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, two_lines, zero_sums
-from dpprims.kernels.matmul.matrices import clear, copy
 from dpprims.selector import (
     BEST,
     FAIR,
@@ -195,7 +195,8 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
         )
         planner.include(Loop((groups, panels, inputs, tile.columns), stores), elementwise.VARIANTS)
 
-    return planner.reordered(weights, f"winograd {shape} by {weights.strides}", shape, "float32", fill)
+    layout = f"winograd {shape} from {weights.start} of {weights.shape} by {weights.strides}"
+    return planner.reordered(weights, layout, shape, "float32", fill)
 
 
 def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: int = 0) -> None:

@@ -1,6 +1,8 @@
 """Variants that run any `Loop` without reductions."""
 
 from dpprims.kernels.elementwise import cpu_transpose, cpu_vector, gpu_vector, ref
+from dpprims.selector import Loop, Planner, Tensor
+from dpprims.selector.expression import lift
 
 VARIANTS = [
     cpu_transpose.VARIANT,
@@ -8,3 +10,11 @@ VARIANTS = [
     gpu_vector.VARIANT,
     ref.VARIANT,
 ]
+
+
+def copy(source: Tensor, target: Tensor, planner: Planner) -> None:
+    planner.include(Loop(target.shape, ((target, lift(source)),)), VARIANTS)
+
+
+def clear(target: Tensor, planner: Planner) -> None:
+    planner.include(Loop(target.shape, ((target, lift(0.0)),)), VARIANTS)

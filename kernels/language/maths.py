@@ -154,7 +154,8 @@ def _remainder(op: str, *args: Value | float) -> Any:
     """Python's `%`, which takes the divisor's sign."""
     x, y = unify(*args, at_least="int32")
     rest = Value.apply("fmod", x, y)
-    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    result = where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return builtin("copysign", result, y) if y.is_float else result
 
 
 @implements("floordiv")

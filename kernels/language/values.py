@@ -152,7 +152,7 @@ def _convert(op: str, source: Value | float) -> Value:
     return Value(convert(x.ir, target))
 
 
-@implements("add", "sub", "mul", "shl", "ashr")
+@implements("add", "sub", "mul", "shl", "ashr", "lshr")
 def _arithmetic(op: str, *args: Value | float) -> Value:
     x, y = unify(*args, at_least="int32")
     return Value(getattr(builder(), f"f{op}" if x.is_float else op)(x.ir, y.ir))
@@ -180,10 +180,20 @@ def _fmod(op: str, *args: Value | float) -> Value:
     return Value(builder().srem(x.ir, where((y == 0) | (y == -1), 1, y).ir))
 
 
-@implements("and", "or")
+@implements("trunc_div")
+def _truncating_divide(op: str, *args: Value | float) -> Any:
+    """As in `fmod`, integers never trap: a divisor of 0 gives 0."""
+    x, y = unify(*args, at_least="int32")
+    if x.is_float:
+        return builtin("trunc", x / y)
+    special = (y == 0) | (y == -1)
+    return where(special, x * y, Value(builder().sdiv(x.ir, where(special, 1, y).ir)))
+
+
+@implements("and", "or", "xor")
 def _bitwise(op: str, *args: Value | int) -> Value:
     x, y = unify(*args)
-    return Value(getattr(builder(), f"{op}_")(x.ir, y.ir))
+    return Value(getattr(builder(), op if op == "xor" else f"{op}_")(x.ir, y.ir))
 
 
 @implements("not")

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from dpprims.kernels.elementwise import clear, copy
 from dpprims.kernels.language import View, constant, inline, item_count, item_id, kernel, load, run
 from dpprims.kernels.language.vectors import fold_lanes
-from dpprims.kernels.matmul.matrices import Axes, Epilogue, clear, copy, has_unit_stride, matrix, sizes
+from dpprims.kernels.matmul.matrices import Axes, Epilogue, has_unit_stride, matrix, sizes
 from dpprims.selector import (
     ON_REQUEST,
     Constants,

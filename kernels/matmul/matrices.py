@@ -63,14 +63,6 @@ def has_unit_stride(matrix: Tensor, axis: int) -> bool:
     return matrix.strides[axis] == 1 or matrix.shape[axis] == 1
 
 
-def copy(source: Tensor, target: Tensor, planner: Planner) -> None:
-    planner.include(Loop(target.shape, ((target, lift(source)),)), elementwise.VARIANTS)
-
-
-def clear(target: Tensor, planner: Planner) -> None:
-    planner.include(Loop(target.shape, ((target, lift(0.0)),)), elementwise.VARIANTS)
-
-
 def matrix(tensor: Tensor, groups: Sequence[Shape], planner: Planner, suits: Callable[[Tensor], bool]) -> Tensor:
     """`tensor` with one axis for each group: a view if there is one that `suits`, or else a dense float32 copy."""
     view = tensor.merged(groups)
@@ -82,7 +74,7 @@ def matrix(tensor: Tensor, groups: Sequence[Shape], planner: Planner, suits: Cal
     first_matrix_axis = ends[-3] if len(groups) > 2 else 0
     shape = tuple(1 if a < first_matrix_axis and not source.strides[a] else size for a, size in enumerate(source.shape))
     dense = planner.scratch(shape)
-    copy(source.view(shape, source.strides), dense, planner)
+    elementwise.copy(source.view(shape, source.strides), dense, planner)
     merged = dense.broadcast_to(source.shape).merged([range(e - len(g), e) for g, e in zip(groups, ends, strict=True)])
     assert merged is not None
     return merged

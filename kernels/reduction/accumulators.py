@@ -16,7 +16,8 @@ IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": 
 
 @inline
 def identities(stage: Stage) -> Sums:
-    return tuple(constant(IDENTITY[op], stage.program.real, stage.lanes) for op in stage.ops)
+    real, limit = stage.program.real, math.inf if stage.program.real != "int64" else (1 << 63) - 1
+    return tuple(constant(max(min(IDENTITY[op], limit), -limit - 1), real, stage.lanes) for op in stage.ops)
 
 
 @inline
@@ -33,7 +34,7 @@ def carried(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
     """Add a block to the sums, and start the next block with what rounding lost (Kahan's summation)."""
     results = combined(stage, sums, block)
     lost = (
-        where(abs(new) < math.inf, term - (new - old), 0.0) if op == "add" else identity
+        where(abs(new) < math.inf, term - (new - old), 0) if op == "add" else identity
         for op, new, old, term, identity in zip(stage.ops, results, sums, block, identities(stage), strict=True)
     )
     return results, tuple(lost)

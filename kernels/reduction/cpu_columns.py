@@ -23,7 +23,7 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.reduction.accumulators import Sums, combined, extent, finished, identities
-from dpprims.kernels.reduction.stages import Schedule, Stage, schedule
+from dpprims.kernels.reduction.stages import Schedule, Stage, floating, schedule
 from dpprims.selector import (
     FAIR,
     GOOD,
@@ -110,7 +110,7 @@ def reduce_columns(
 
 def validate(params: Params[Loop], device: Device) -> str | None:
     rows = size_of(params.work.sizes(params.work.reduced))
-    return f"sums at most {MAX_ROWS} elements a group, got {rows}" if rows > MAX_ROWS else None
+    return f"sums at most {MAX_ROWS} elements a group, got {rows}" if rows > MAX_ROWS else floating(params, device)
 
 
 def priority(params: Params[Loop], device: Device) -> int:

@@ -34,7 +34,7 @@ from dpprims.kernels.reduction.accumulators import (
     identities,
     through_stages,
 )
-from dpprims.kernels.reduction.stages import Stage, schedule
+from dpprims.kernels.reduction.stages import Stage, floating, schedule
 from dpprims.selector import (
     Capability,
     Constants,
@@ -97,7 +97,8 @@ def reduce_together(c: Constants, operands: Any, kept: Index, reduced: Index, bo
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
-    return "has no sub-group product" if any(node.op == "product" for node in walk(params.work.values)) else None
+    multiplies = any(node.op == "product" for node in walk(params.work.values))
+    return "has no sub-group product" if multiplies else floating(params, device)
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:

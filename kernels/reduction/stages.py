@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dpprims.selector import Loop, Number, Operands, Program, Tensor
+from dpprims.selector import Device, Loop, Number, Operands, Params, Program, Tensor
 from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
@@ -41,6 +41,11 @@ def levels(loop: Loop) -> list[list[Expr]]:
     return [passes[key] for key in sorted(passes)]
 
 
+def floating(params: Params[Loop], device: Device) -> str | None:
+    """For variants whose totals are float32."""
+    return "does not reduce integers" if params.work.real == "int64" else None
+
+
 def split_stores(loop: Loop) -> tuple[list[Store], list[Store]]:
     """Those made for each element, and those made once a group."""
     each = [store for store in loop.stores if _varies(store[0], loop)]
@@ -63,7 +68,10 @@ def _exponentials_kept(
     if len(each) != 1 or not terms or each[0][0].dtype != "float32":
         return [], each
     ((target, value),) = each
-    needed, inputs = walk([value], steady | {terms[0]}), {tensor.slot for tensor in tensors_in(terms[:1])} - {NO_SLOT}
+    needed, inputs = (
+        walk([value], steady | {terms[0]}),
+        {tensor.slot for tensor in (target, *tensors_in(terms[:1]))} - {NO_SLOT},
+    )
     rereads = any(isinstance(node.leaf, Tensor) and node.leaf.slot in inputs for node in needed if node not in steady)
     if rereads or terms[0] not in set(needed):
         return [], each

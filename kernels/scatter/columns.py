@@ -2,14 +2,29 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
-from dpprims.kernels.language import View, at, first_index, inline, kernel, load, next_index, share, size_of, store
-from dpprims.kernels.matmul.matrices import clear, copy
+from dpprims.kernels.elementwise import clear, copy
+from dpprims.kernels.language import (
+    Value,
+    View,
+    at,
+    first_index,
+    inline,
+    kernel,
+    load,
+    next_index,
+    run,
+    share,
+    size_of,
+    store,
+)
 from dpprims.selector import (
     EVERYTHING,
     FALLBACK,
     ON_CPU,
     Constants,
+    Operands,
     Params,
     Planner,
     Tensor,
@@ -18,19 +33,26 @@ from dpprims.selector import (
     core_each,
     item_each,
 )
+from dpprims.selector.expression import Expr, substitute, tensors_in
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """table = 0, then table[indices[i]] += rows[i] for each i."""
+    """table = start, or 0; then table[index[i]] = table[index[i]] <op> rows[i] for each i in turn.
+
+    `by_element` takes the table as one row-major column.
+    """
 
     rows: Tensor
-    indices: Tensor
+    index: Expr
     table: Tensor
+    by_element: bool = False
+    start: Tensor | None = None
+    op: str = "add"  # or another operation, or "set"
 
     @property
     def sources(self) -> list[Tensor]:
-        return [self.rows, self.indices]
+        return [self.rows, *tensors_in([self.index]), *filter(None, [self.start])]
 
     @property
     def targets(self) -> list[Tensor]:
@@ -38,31 +60,41 @@ class Scatter:
 
 
 @inline
-def _add(source: View, target: View, column: int, lanes: int, count: int) -> None:
-    value = load(target, (column,), lanes, count) + load(source, (column,), lanes, count)
-    store(target, (column,), value, lanes, count)
+def _join(c: Constants, source: View, target: View, column: int, count: int) -> None:
+    old, new = (load(each, (column,), c.lanes, count if c.lanes > 1 else None) for each in (target, source))
+    store(target, (column,), new if c.op == "set" else Value.apply(c.op, old, new), c.lanes, count)
 
 
 @kernel
-def add_rows(c: Constants, rows: View, indices: View, table: View) -> None:
+def add_rows(c: Constants, rows: View, operands: Any, table: View) -> None:
     width = table.shape[1]
     first, last = share((width + c.lanes - 1) // c.lanes)
-    index = first_index(indices.shape)
-    for _ in range(size_of(indices.shape)):
-        row = load(indices, index)
+    index = first_index(rows.shape[:-1])
+    for _ in range(size_of(rows.shape[:-1])):
+        row = run(c.index, operands, index)[0]
         if 0 <= row < table.shape[0]:
             for column in range(first * c.lanes, last * c.lanes, c.lanes):
-                _add(at(rows, index), at(table, (row,)), column, c.lanes, width - column)
-        index = next_index(index, indices.shape)
+                _join(c, at(rows, index), at(table, (row,)), column, width - column)
+        index = next_index(index, rows.shape[:-1])
 
 
 def plan(vectors: bool, params: Params[Scatter], planner: Planner) -> None:
     work, device = params.work, planner.device
-    sums = planner.scratch(work.table.shape) if work.table.dtype == "float16" else work.table
-    clear(sums, planner)
-    lanes, width = device.lanes if vectors else 1, sums.shape[1]
+    in_place = work.table.dtype != "float16" and (not work.by_element or work.table.reshaped((work.table.size,)))
+    sums = work.table if in_place else planner.scratch(work.table.shape, work.table.dtype.replace("16", "32"))
+    if work.start:
+        copy(work.start, sums, planner)
+    else:
+        clear(sums, planner)
+    table = sums.reshaped((sums.size, 1)) if work.by_element else sums
+    assert table is not None
+    width, operands = table.shape[1], Operands()
+    lanes = device.lanes if vectors and width > 1 else 1
+    index = operands.program(results=[substitute(work.index, {}, lambda each: each.broadcast_to(work.rows.shape[:-1]))])
     dispatch = core_each(device, ceil_div(width, lanes), work.rows.nbytes) if vectors else item_each(device, width)
-    planner.launch(add_rows, dispatch, Constants(lanes=lanes), work.rows, work.indices, sums)
+    planner.launch(
+        add_rows, dispatch, Constants(lanes=lanes, index=index, op=work.op), work.rows, operands.arguments, table
+    )
     if sums is not work.table:
         copy(sums, work.table, planner)
 

@@ -1,0 +1,57 @@
+"""The constants of one function, which the programs for all its shapes share."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import dpnp
+import numpy as np
+
+from dpprims.graph.graph import Node
+from dpprims.graph.value import Value
+from dpprims.primitives.modes import untraced
+from dpprims.primitives.operands import array_on, description_of, identity_of
+from dpprims.primitives.reorder import reorder
+from dpprims.runtime.stream import Stream
+from dpprims.selector.tensor import Slots
+
+
+def constant_of(array: Any, name: str = "") -> Value:
+    """Nothing else may hold `array`."""
+    value = Value(description_of("compile", name or "a constant", array), name=name)
+    value.array, value.constant = array, True
+    return value
+
+
+def uploaded(host: np.ndarray[Any, Any], stream: Stream, memory: Any = None) -> Any:
+    """Ten times as fast as `dpnp.asarray`. `memory`, if given, must not be in use."""
+    memory = stream.pool.allocate(host.nbytes) if memory is None else memory
+    if host.size:
+        memory.copy_from_host(np.require(host, requirements="CW").reshape(-1).view("uint8"))
+    return array_on(memory, Slots(0).new(host.shape, host.dtype.name))
+
+
+class Constants:
+    """What can be made again lives only as long as some program needs it."""
+
+    def __init__(self) -> None:
+        self._nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
+        self._hosts: WeakValueDictionary[Any, Value] = WeakValueDictionary()
+        self._snapshots: dict[Any, tuple[dpnp.ndarray, Value]] = {}
+
+    def shared(self, node: Node) -> Node:
+        """The first node that computed the same from the same constants."""
+        return self._nodes.setdefault(node.key, node)
+
+    def of_host(self, host: np.ndarray[Any, Any], stream: Stream) -> Value:
+        key = host.shape, host.dtype, host.tobytes()
+        if (value := self._hosts.get(key)) is None:
+            value = self._hosts[key] = constant_of(uploaded(host, stream))
+        return value
+
+    def snapshot(self, array: dpnp.ndarray) -> Value:
+        """As it was when it was first asked for. The array is held, so that no other can take its address."""
+        key = identity_of(array), array.dtype
+        if key not in self._snapshots:
+            with untraced():
+                self._snapshots[key] = array, constant_of(reorder(array))
+        return self._snapshots[key][1]

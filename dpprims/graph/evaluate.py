@@ -1,0 +1,52 @@
+"""Runs nodes one by one as plain calls. That is how constants are worked out, and `value_and_grad` by itself."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dpprims.graph.graph import Node, Scalar, ancestors
+from dpprims.graph.value import Value
+from dpprims.graph.views import View
+from dpprims.primitives.apply import COPY, apply
+from dpprims.primitives.modes import untraced
+from dpprims.primitives.operands import array_on, description_of
+
+
+def _viewed(view: View, array: Any, option: Any) -> Any:
+    tensor, memory = replace(description_of(view.name, "x", array), packed=False), array.get_array()
+    if (viewed := view.of(tensor, option)) is None:
+        return _viewed(view, apply(COPY, (array,), (tuple(range(tensor.rank)),)), option)
+    return array_on(memory.usm_data, viewed, memory._element_offset)
+
+
+def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[Value]) -> list[Any]:
+    """The arrays of `wanted`. Each of the others is dropped after its last use."""
+    known, uses = dict(given), Counter([*(each for node in nodes for each in node.inputs), *wanted])
+
+    def fetch(operand: Any) -> Any:
+        if not isinstance(operand, Value):
+            return known[operand] if isinstance(operand, Scalar) else operand
+        uses[operand] -= 1
+        if operand not in known:
+            return operand.array if operand.array is not None else evaluate(operand)
+        return known[operand] if uses[operand] else known.pop(operand)
+
+    with untraced():
+        for node in nodes:
+            operands = tuple(map(fetch, node.operands))
+            if isinstance(node.op, View):
+                results = _viewed(node.op, operands[0], *node.options)
+            else:
+                results = apply(node.op, operands, node.options)
+            arrays = results if isinstance(results, tuple) else (results,)
+            known.update(
+                (v, array) for v, array in zip(node.results, arrays, strict=False) if v is not None and uses[v]
+            )
+    return list(map(fetch, wanted))
+
+
+def evaluate(constant: Value) -> Any:
+    """Its array, in the layout of its description. What that was made from is not kept."""
+    (array,) = run_nodes(ancestors([constant]), {}, [constant])
+    return array

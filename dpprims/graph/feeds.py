@@ -1,0 +1,69 @@
+"""Numbers that a program asks for at each run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dpprims.graph.graph import Scalar
+from dpprims.graph.value import Value
+from dpprims.primitives.operands import identity_of
+from dpprims.primitives.optimizer import Optimizer, State
+
+
+class Feed:
+    scalars: list[Scalar]
+
+    def read(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def holds(self, arguments: dict[Value, Any]) -> bool:
+        """Whether the trace that made this still describes a call with these arrays."""
+        return True
+
+    def commit(self) -> None:
+        """After a run that went through."""
+
+
+class RandomFeed(Feed):
+    def __init__(self, key: Callable[..., tuple[int, ...]], occasion: Callable[[], tuple[int, ...]], call: int) -> None:
+        self._key, self._occasion, self._call = key, occasion, call
+        self.scalars = [Scalar("int32") for _ in key()]
+
+    def read(self) -> Sequence[Any]:
+        return self._key(*self._occasion(), self._call)
+
+
+class OptimizerFeed(Feed):
+    """One step of one parameter. Its buffers are captured like any other array."""
+
+    state: State
+
+    def __init__(self, optimizer: Optimizer, array: Any, value: Value, others: Sequence[Feed]) -> None:
+        self._optimizer, self._array, self._value, self._rule = optimizer, array, value, optimizer.rule()
+        self.state = optimizer.state_of(array)
+        earlier = [
+            each.state
+            for each in others
+            if isinstance(each, OptimizerFeed)
+            and (each._optimizer, each.state.identity) == (optimizer, self.state.identity)
+        ]
+        self.state, self._ahead = earlier[0] if earlier else self.state, len(earlier)
+        operands = optimizer.operands(array, self.state)
+        self.operands = tuple(Scalar("real") if isinstance(each, float) else each for each in operands)
+        self.scalars = [each for each in self.operands if isinstance(each, Scalar)]
+
+    def read(self) -> Sequence[Any]:
+        state = replace(self.state, steps=self.state.steps + self._ahead) if self._ahead else self.state
+        return self._optimizer.operands(self._array, state)[: len(self.scalars)]
+
+    def holds(self, arguments: dict[Value, Any]) -> bool:
+        state = self.state
+        return (
+            self._optimizer.states.get(state.identity, None if state.steps else state) is state
+            and (self._value not in arguments or identity_of(arguments[self._value]) == state.identity)
+            and self._optimizer.rule() == self._rule
+        )
+
+    def commit(self) -> None:
+        self.state.steps += 1
+        self._optimizer.states[self.state.identity] = self.state

@@ -1,0 +1,85 @@
+"""The graph: calls of primitives and views, in the order that they were made."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpprims.graph.value import Value
+from dpprims.graph.views import View
+from dpprims.primitives.record import Primitive
+
+
+@dataclass(eq=False)
+class Scalar:
+    """A number that changes from run to run, such as a learning rate."""
+
+    dtype: str
+
+
+@dataclass(eq=False)
+class Node:
+    op: Primitive | View
+    operands: tuple[Any, ...]  # each a Value, a Scalar, a number or None
+    options: tuple[Any, ...]
+    results: tuple[Value | None, ...] = ()
+    writes: tuple[Value, ...] = ()  # the operands that it changes
+    label: str = ""  # from a model's file
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [each for each in self.operands if isinstance(each, Value)]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [each for each in self.results if each is not None]
+
+    @property
+    def pure(self) -> bool:
+        """Whether it gives the same wherever it stands in the graph."""
+        return not any(each.root.volatile for each in self.inputs + self.outputs)
+
+    @property
+    def constant(self) -> bool:
+        changing = any(isinstance(each, Scalar) for each in self.operands)
+        return not changing and all(each.constant for each in self.inputs) and self.pure
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for pure nodes that compute the same. Numbers go as text, since 1 == 1.0 and 0.0 == -0.0."""
+        operands = (id(each) if isinstance(each, Value | Scalar) else repr(each) for each in self.operands)
+        return self.op, self.options, *operands
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def uses(self) -> Counter[Value]:
+        return Counter([*(each for node in self.nodes for each in node.inputs), *self.outputs])
+
+    def walk(self, replacements: dict[Value, Value]) -> Iterator[Node]:
+        """Each node, with the replacements made that the caller has added so far. The caller puts nodes back."""
+        nodes, self.nodes = self.nodes, []
+        for node in nodes:
+            node.operands = tuple(replacements.get(x, x) if isinstance(x, Value) else x for x in node.operands)
+            node.writes = tuple(replacements.get(each, each) for each in node.writes)
+            yield node
+        self.outputs = [replacements.get(each, each) for each in self.outputs]
+
+
+def ancestors(values: Iterable[Value]) -> list[Node]:
+    """The nodes that `values` come from, earliest first, back to whatever has its array."""
+    done: dict[Node, None] = {}
+    stack = [each.node for each in values if each.node and each.array is None]
+    while stack:
+        waiting = [x.node for x in stack[-1].inputs if x.node and x.array is None and x.node not in done]
+        if waiting:
+            stack += waiting
+        else:
+            done[stack.pop()] = None
+    return list(done)

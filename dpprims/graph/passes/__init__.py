@@ -1,0 +1,28 @@
+"""Rewrites of a graph. Each keeps its meaning, and is a function of the graph's tracer."""
+
+from dpprims.graph.constants import Constants
+from dpprims.graph.passes.patterns import recognise_attention, recognise_gelu, recognise_layer_norm
+from dpprims.graph.passes.rewrite import rewrite
+from dpprims.graph.passes.simplify import (
+    fold_constants,
+    merge_duplicates,
+    nest_concatenations,
+    remove_dead_nodes,
+    skip_identity,
+)
+from dpprims.graph.passes.weights import fold_into_weights, split_batch_norm
+from dpprims.graph.tracer import Tracer
+
+RULES = (skip_identity, recognise_layer_norm, recognise_gelu, recognise_attention, split_batch_norm)
+
+
+def optimise(tracer: Tracer, constants: Constants) -> None:
+    graph = tracer.graph
+    remove_dead_nodes(graph)
+    merge_duplicates(graph)
+    fold_constants(graph, constants)
+    for rules in (RULES, (fold_into_weights,)):
+        rewrite(tracer, rules)
+        remove_dead_nodes(graph)
+    nest_concatenations(graph)
+    fold_constants(graph, constants)

@@ -1,0 +1,72 @@
+"""Passes that take work away."""
+
+from typing import Any
+
+from dpprims.graph.constants import Constants
+from dpprims.graph.graph import Graph, Node
+from dpprims.graph.passes.rewrite import Uses, activated, binary, either_way, is_number, made_by
+from dpprims.graph.value import Value
+
+
+def remove_dead_nodes(graph: Graph) -> None:
+    needed, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.writes or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def merge_duplicates(graph: Graph) -> None:
+    seen: dict[Any, Node] = {}
+    replacements: dict[Value, Value] = {}
+    for node in graph.walk(replacements):
+        first = seen.setdefault(node.key, node) if node.pure else node
+        if first is node:
+            graph.nodes.append(node)
+        else:
+            replacements.update(zip(node.outputs, first.outputs, strict=True))
+
+
+def fold_constants(graph: Graph, constants: Constants) -> None:
+    """Their nodes leave the graph. Each is worked out when a program first needs its contents."""
+    replacements: dict[Value, Value] = {}
+    for node in graph.walk(replacements):
+        for result in node.outputs:
+            result.constant = node.constant
+        if node.constant:
+            replacements.update(zip(node.outputs, constants.shared(node).outputs, strict=True))
+        else:
+            graph.nodes.append(node)
+
+
+def skip_identity(value: Value, uses: Uses) -> Any:
+    """Also takes the powers that have a cheaper formula."""
+    base, power = binary(value, "pow") or (None, None)
+    if is_number(power) and isinstance(base, Value) and base.dtype == value.dtype and power in (1, 2, 3, -1):
+        return (
+            1 / base
+            if power == -1 and value.dtype.kind == "f"
+            else {1: base, 2: base * base, 3: base * base * base}.get(power)
+        )
+    for x, other in either_way(value, "mul"):
+        if is_number(other) and other == 1 and x.dtype == value.dtype:
+            return x
+    if (node := made_by(value, "reshape")) and (earlier := made_by(node.operands[0], "reshape")):
+        return earlier.operands[0].reshape(value.shape)
+    if (node := made_by(value, "transpose")) and (earlier := made_by(node.operands[0], "transpose")):
+        return earlier.operands[0].transpose([earlier.options[0][axis] for axis in node.options[0]])
+    return activated(value, "identity")
+
+
+def nest_concatenations(graph: Graph) -> None:
+    """Where one begins with all the inputs of an earlier one, as in DenseNet, it extends that one in place."""
+    seen: dict[Any, Value] = {}
+    for node in graph.nodes:
+        if node.op.name == "concatenate" and node.pure:
+            inputs = node.operands
+            seen[node.options, *map(id, inputs)] = node.outputs[0]
+            for count in range(len(inputs) - 1, 1, -1):
+                if (start := seen.get((node.options, *map(id, inputs[:count])))) is not None:
+                    node.operands = start, *inputs[count:]
+                    break

@@ -1,0 +1,82 @@
+"""Constant arithmetic on each feature, folded into the weights and bias of the layer before it."""
+
+from typing import Any
+
+from dpprims.graph.graph import Node
+from dpprims.graph.passes.rewrite import Uses, binary, either_way, is_number, made_by
+from dpprims.graph.value import Value
+from dpprims.primitives.apply import apply
+from dpprims.primitives.batch_norm import batch_norm
+from dpprims.primitives.eltwise import eltwise
+
+# For each layer, the axis of its weights that runs along its outputs.
+LAYERS = {"convolution": 0, "fully_connected": 0, "deconvolution": 1}
+
+
+def _along_features(parameter: Any, like: Value, axis: int = 1) -> Any:
+    is_flat = isinstance(parameter, Value) and parameter.ndim == 1
+    return parameter.reshape(-1, *(1,) * (like.ndim - 1 - axis % like.ndim)) if is_flat else parameter
+
+
+def _is_constant(operand: Any) -> bool:
+    return operand is None or is_number(operand) or (isinstance(operand, Value) and operand.constant)
+
+
+def _wide(value: Value) -> Value:
+    return value.astype("float32") if value.dtype == "float16" else value
+
+
+def split_batch_norm(value: Value, uses: Uses) -> Any:
+    """A constant batch norm or scale as plain arithmetic, for the next rule. The square root is taken once."""
+    if (node := made_by(value, "batch_norm")) and all(map(_is_constant, node.operands[1:])):
+        x, mean, var, gamma, beta, eps, *_ = node.operands
+        mean, var, gamma, beta = (
+            None if each is None else _wide(each).reshape(-1) for each in (mean, var, gamma, beta)
+        )
+        zeros = (mean < mean).astype(mean.dtype)
+        factor = batch_norm(zeros[None] + 1, zeros, var, gamma, eps=eps)[0]
+        x, bias, axis = x - _along_features(mean, x), beta, 1
+    elif (node := made_by(value, "scale")) and all(map(_is_constant, node.operands[1:])):
+        (x, factor, bias, *_), axis = node.operands, node.options[0]
+    else:
+        return None
+    y = x * _along_features(factor, x, axis)
+    return y if bias is None else y + _along_features(bias, x, axis)
+
+
+def _foldable_layer(value: Any, uses: Uses) -> Node | None:
+    node = next((found for name in LAYERS if (found := made_by(value, name))), None)
+    if node is None or uses[value] != 1 or not all(map(_is_constant, node.operands[1:3])):
+        return None
+    _, _, bias, *rest = node.operands
+    grouped = node.op.name == "deconvolution" and node.options[0][-1] != 1
+    return None if grouped or any(each is not None for each in rest) or (bias is not None and bias.ndim > 1) else node
+
+
+def _one_a_feature(operand: Any, y: Value) -> Any:
+    """As a number or a flat array, if it is a constant that varies along nothing but the features of `y`."""
+    if is_number(operand) or not _is_constant(operand):
+        return operand if is_number(operand) else None
+    shape = (1,) * (y.ndim - operand.ndim) + operand.shape
+    fits = len(shape) == y.ndim and operand.size == shape[1] in (1, y.shape[1])
+    return _wide(operand).reshape(-1) if fits else None
+
+
+def fold_into_weights(value: Value, uses: Uses) -> Any:
+    mode = value.node.options[0] if value.node and value.node.op.name == "eltwise" else ""
+    pairs = (
+        either_way(value, mode) if mode in ("add", "mul") else [binary(value, mode)] if mode in ("sub", "div") else []
+    )
+    for y, other in filter(None, pairs):
+        if (layer := _foldable_layer(y, uses)) and (factor := _one_a_feature(other, y)) is not None:
+            x, weights, bias, *rest = layer.operands
+            if mode in ("mul", "div"):
+                weights = eltwise(mode, _wide(weights), _along_features(factor, weights, LAYERS[layer.op.name]))
+            if bias is not None:
+                bias = eltwise(mode, _wide(bias), factor)
+            elif mode in ("add", "sub") and not is_number(factor):
+                bias = (factor if mode == "add" else -factor).broadcast_to(y.shape[1:2])
+            elif mode in ("add", "sub"):
+                return None
+            return apply(layer.op, (x, weights, bias, *rest), layer.options)
+    return None

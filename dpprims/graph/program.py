@@ -1,0 +1,180 @@
+"""A graph made ready for one stream. A run binds the inputs and outputs, and replays the launches."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dpprims.graph.evaluate import evaluate
+from dpprims.graph.feeds import Feed
+from dpprims.graph.graph import Scalar
+from dpprims.graph.planning import checks_first, plan_steps, share_memory
+from dpprims.graph.steps import Lowered
+from dpprims.graph.value import Value
+from dpprims.kernels.language.arguments import Arguments
+from dpprims.primitives.apply import COPY, apply, out_of_range
+from dpprims.primitives.modes import current_mode
+from dpprims.primitives.operands import Allocation, Array, array_on, description_of, look, overlap
+from dpprims.runtime.arena import Arena
+from dpprims.runtime.executable import Built, Values, reordered
+from dpprims.runtime.progress import progress
+from dpprims.runtime.stream import Stream
+from dpprims.selector.tensor import Slots
+
+
+def _bind(slot: int, operand: Any, values: Values) -> None:
+    found: Values = {}
+    look((operand,), found)
+    values.update({slot if key == 0 else ~slot: each for key, each in found.items()})
+
+
+def _worked_out(value: Value) -> Any:
+    """Its array, or one for the moment, in the layout that lowering counted on."""
+    if value.array is not None:
+        return value.array
+    array = evaluate(value)
+    fits = (
+        array.get_array()._element_offset == 0
+        and description_of("compile", "a constant", array).strides
+        == Slots(0).new(value.shape, order=value.tensor.order).strides
+    )
+    return array if fits else apply(COPY, (array,), (value.tensor.order,))
+
+
+class Program:
+    def __init__(
+        self,
+        caller: str,
+        lowered: Lowered,
+        feeds: Sequence[Feed],
+        stream: Stream,
+        arena: Arena,
+        forced: Mapping[str, str],
+    ) -> None:
+        self._caller, self._stream, self._arena, self._lowered, self.feeds = caller, stream, arena, lowered, feeds
+        gate = checks_first(lowered)
+        self.planned = plan_steps(lowered, stream.device, forced)
+        self._places, self.nbytes = share_memory(lowered, self.planned, gate)
+        self._gate = sum(len(each.plan.launches) for each in self.planned[:gate])
+        launches = [(each, launch, Arguments(launch)) for each in self.planned for launch in each.plan.launches]
+        missing = {arguments.signature for *_, arguments in launches if not stream.has_built(arguments.signature)}
+        for signature in progress(missing, "compiling", "kernel"):
+            stream.kernel(signature)
+        self._launches = [(each, Built(launch, arguments, stream)) for each, launch, arguments in launches]
+        self._fixed = self._fixed_values()
+        self._outputs = [Allocation(tensor, stream) for tensor in lowered.outputs]
+        slots_of: dict[Scalar, list[int]] = {scalar: [] for feed in feeds for scalar in feed.scalars}
+        for slot, leaf in lowered.leaves.items():
+            if isinstance(leaf, Scalar):
+                slots_of[leaf].append(slot)
+        self._fed = [(feed, [slots_of[scalar] for scalar in feed.scalars]) for feed in feeds]
+
+        written = [slot for each in self.planned for slot in each.step.writes if slot in lowered.leaves]
+        self._at_risk = {s for each in self.planned[:gate] for s in each.step.writes & set(written) if lowered.checks}
+        self._written = set(written)
+        self._captured: dict[int, list[int]] = {}  # by allocation
+        for slot, leaf in lowered.leaves.items():
+            if written and isinstance(leaf, Value) and leaf.array is not None:
+                self._refuse_overlap(slot, self._fixed[slot]._pointer, self._captured, ())
+
+    def _fixed_values(self) -> Values:
+        """Constants that kernels read only in another form are dropped once that is made."""
+        leaves, values, stream = self._lowered.leaves, dict[int, Any](), self._stream
+        read = {key for _, built in self._launches for key, _ in built.binders}
+        read |= {check.limits.indices.slot for check in self._lowered.checks}
+        for slot, leaf in leaves.items():
+            if isinstance(leaf, Value) and leaf.constant and slot in read:
+                leaf.array = _worked_out(leaf)
+            if not isinstance(leaf, Scalar):
+                _bind(slot, leaf.array if isinstance(leaf, Value) else leaf, values)
+        for reorder in (reorder for each in self.planned for reorder in each.plan.reorders):
+            weights, source = leaves[reorder.source.slot], dict[int, Any]()
+            if reorder.layout not in weights.reordered:
+                _bind(reorder.source.slot, array := _worked_out(weights), source)
+                weights.reordered[reorder.layout] = reordered(reorder, source, stream)
+                del array
+            values[reorder.target.slot] = weights.reordered[reorder.layout]
+        return values
+
+    def _array(self, slot: int, inputs: Sequence[Any]) -> Any:
+        return inputs[slot] if slot < len(inputs) else self._lowered.leaves[slot].array
+
+    def _refuse_overlap(self, slot: int, pointer: int, known: dict[int, list[int]], inputs: Sequence[Any]) -> None:
+        """Steps were reordered and fused as if no two arrays shared memory."""
+        array = self._array(slot, inputs)
+        if slot in self._written and not array.get_array().flags.writable:
+            raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but is read-only")
+        for other in {*known.get(pointer, ()), *self._captured.get(pointer, ())}:
+            if {slot, other} & self._written and overlap(array, self._array(other, inputs)):
+                raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but overlaps another")
+        known.setdefault(pointer, []).append(slot)
+
+    def _in_arena(self) -> tuple[Values, list[tuple[Any, ...]], list[tuple[Any, ...]]]:
+        """All that is known before a run, each launch with its arguments, and the places that a run must fill."""
+        self._arena.reserve(self.nbytes)
+        if (bound := self._arena.bound.get(self)) is None:
+            values = self._fixed | {slot: self._arena.part(*place) for slot, place in self._places.items()}
+            launches, open_places = [], []
+            for _, built in self._launches:
+                arguments = [built.table]
+                for key, convert in built.binders:
+                    if key is not None and key not in values:
+                        open_places.append((arguments, len(arguments), key, convert))
+                        arguments.append(None)
+                    else:
+                        arguments.append(values[key] if convert is None else convert(values.get(key)))
+                launches.append((built.kernel, arguments, built.global_size, built.local_size))
+            bound = self._arena.bound[self] = values, launches, open_places
+        return bound
+
+    def reserve(self) -> None:
+        with self._stream.lock:
+            self._in_arena()
+
+    def run(self, inputs: Sequence[Any], values: Values) -> list[Array]:
+        """`values` are those that `look` found in `inputs`."""
+        if self._written:
+            known: dict[int, list[int]] = {}
+            for slot in range(len(inputs)):
+                self._refuse_overlap(slot, values[slot]._pointer, known, inputs)
+        outputs = [allocation(values) for allocation in self._outputs]
+        with self._stream.lock:
+            for feed, slots in self._fed:
+                for number, places in zip(feed.read(), slots, strict=True):
+                    for slot in places:
+                        values[slot] = number
+            fixed, launches, open_places = self._in_arena()
+            for arguments, place, key, convert in open_places:
+                arguments[place] = values[key] if convert is None else convert(values[key])
+            try:
+                self._replay(launches, inputs, values, fixed)
+            finally:
+                for arguments, place, _, _ in open_places:
+                    arguments[place] = None
+            for feed in self.feeds:
+                feed.commit()
+        return outputs
+
+    def _replay(self, launches: list[tuple[Any, ...]], inputs: Sequence[Any], values: Values, fixed: Values) -> None:
+        saved = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._at_risk}
+        self._submit(launches, 0, self._gate, (values, fixed))
+        for check in self._lowered.checks:
+            self._stream.wait()
+            if fixed[check.count.slot].copy_to_host()[:4].any():
+                indices, known = check.limits.indices, fixed | values
+                error = out_of_range(
+                    check.caller, check.limits, array_on(known[indices.slot], indices, known.get(~indices.slot, 0))
+                )
+                for slot, before in saved.items():
+                    apply(COPY, (before,), (None,), self._array(slot, inputs))
+                raise error
+        self._submit(launches, self._gate, len(launches), (values, fixed))
+
+    def _submit(self, launches: list[tuple[Any, ...]], first: int, last: int, keep: Any) -> None:
+        observers = current_mode.get().observers
+        if not observers:
+            self._stream.submit_all(launches[first:last], keep)
+        for (planned, built), launch in (
+            zip(self._launches[first:last], launches[first:last], strict=True) if observers else ()
+        ):
+            seconds, node = built.timed(launch[1], self._stream), planned.step.nodes[0]
+            for observer in observers:
+                observer(node.op.name, built.launch, seconds, node.label)

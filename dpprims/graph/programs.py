@@ -1,0 +1,88 @@
+"""The programs of one function, one for each look of its arguments, and all that they share."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dpnp
+
+from dpprims.graph.constants import Constants
+from dpprims.graph.fusion import fuse
+from dpprims.graph.lowering import lower
+from dpprims.graph.passes import optimise
+from dpprims.graph.program import Program
+from dpprims.graph.steps import Lowered
+from dpprims.graph.tracer import Tracer
+from dpprims.graph.tuning import tune
+from dpprims.primitives.modes import PLAIN, changed_mode, current_mode
+from dpprims.primitives.selection import Selection
+from dpprims.runtime.arena import Arena
+from dpprims.runtime.stream import Stream, stream_of
+
+MAX_PROGRAMS = 256
+Trace = Callable[[], tuple[Tracer, Any]]  # gives a finished trace, and whatever its caller needs to hand out results
+
+
+@dataclass(frozen=True)
+class Entry:
+    program: Program
+    inputs: list[Any]
+    packing: Any
+
+
+class Programs:
+    def __init__(self, freeze: bool, optimises: bool) -> None:
+        self.constants, self._freezes, self._optimises = Constants(), freeze, optimises
+        self._entries: OrderedDict[Any, Entry] = OrderedDict()
+        self._arenas: dict[Stream, Arena] = {}
+        self._building = threading.RLock()
+
+    def get(self, key: Any, arrays: Sequence[Any], trace: Trace) -> Entry:
+        if entry := self._find(key, arrays):
+            return entry
+        with self._building:
+            if entry := self._find(key, arrays):
+                return entry
+            entry = self._entries[self._full(key)] = self._build(*trace())
+            if len(self._entries) > MAX_PROGRAMS:
+                self._entries.popitem(last=False)
+            return entry
+
+    @staticmethod
+    def _full(key: Any) -> Any:
+        mode = current_mode.get()
+        return key, mode.forced, mode.tuning, Selection.changes
+
+    def _find(self, key: Any, arrays: Sequence[Any]) -> Entry | None:
+        entry = self._entries.get(self._full(key))
+        if entry and entry.program.feeds:
+            arguments = dict(zip(entry.inputs, arrays, strict=True))
+            return entry if all(feed.holds(arguments) for feed in entry.program.feeds) else None
+        return entry
+
+    def lowered(self, tracer: Tracer) -> Lowered:
+        graph = tracer.graph
+        wanted = [value.tensor for value in graph.outputs]
+        frozen = [v for v in tracer.captured.values() if self._freezes and not v.volatile and not v.constant]
+        graph.nodes = list(graph.walk({value: self.constants.snapshot(value.array) for value in frozen}))
+        if not self._optimises:
+            for value in (each for node in graph.nodes for each in node.outputs):
+                value.constant = False
+            return lower(graph, wanted, arranges=False)
+        optimise(tracer, self.constants)
+        lowered = lower(graph, wanted)
+        fuse(lowered)
+        return lowered
+
+    def _build(self, tracer: Tracer, packing: Any) -> Entry:
+        stream, mode = stream_of(tracer.queue or dpnp.get_normalized_queue_device()), current_mode.get()
+        tracer.arguments.clear()
+        lowered = self.lowered(tracer)
+        if mode.tuning:
+            tune(lowered, stream)
+        arena = self._arenas.setdefault(stream, Arena(stream))
+        with changed_mode(lambda _: vars(PLAIN)), stream.pool.borrowed():  # constants are not the user's calls
+            program = Program(tracer.caller, lowered, tracer.feeds, stream, arena, dict(mode.forced))
+        return Entry(program, tracer.graph.inputs, packing)

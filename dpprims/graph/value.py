@@ -1,0 +1,171 @@
+"""`Value`: an array in a graph, and what a traced function sees in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from dpprims.graph import views
+from dpprims.primitives import checks
+from dpprims.primitives.activation import activation
+from dpprims.primitives.eltwise import eltwise
+from dpprims.primitives.gemm import gemm
+from dpprims.primitives.modes import current_mode
+from dpprims.primitives.operands import Symbolic
+from dpprims.primitives.reduce import reduce
+from dpprims.primitives.reorder import reorder
+from dpprims.selector import Shape, Tensor
+
+if TYPE_CHECKING:
+    from dpprims.graph.graph import Node
+
+
+def _binary(mode: str, swapped: bool = False) -> Callable[[Value, Any], Any]:
+    return lambda self, other: eltwise(mode, other, self) if swapped else eltwise(mode, self, other)
+
+
+def _reduction(mode: str) -> Callable[..., Any]:
+    return lambda self, axis=None, *, keepdims=False: reduce(self, mode, axis, keepdims=keepdims)
+
+
+def _listed(items: tuple[Any, ...]) -> Any:
+    """For methods that take a sequence, or its items."""
+    return items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
+
+
+class Value(Symbolic):
+    """Its description is the one that a plain call would give. Lowering may choose another layout."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, tensor: Tensor, node: Node | None = None, base: Value | None = None, name: str = "") -> None:
+        self.tensor, self.node, self.name = tensor, node, name
+        self._base = base
+        self.constant = False  # known before any run
+        self.volatile = False  # its memory is written in place, so it is not one value throughout
+        self.array: Any = None  # of a captured array or a constant that has been worked out
+        self.reordered: dict[str, Any] = {}  # of a constant, the forms that kernels have asked for
+
+    @property
+    def root(self) -> Value:
+        """The value whose memory this one is a view of."""
+        return self if self._base is None else self._base
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.rank
+
+    @property
+    def size(self) -> int:
+        return self.tensor.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.tensor.dtype)
+
+    def view(self, view: views.View, option: Any) -> Value:
+        tracer = current_mode.get().tracer
+        if tracer is None:
+            raise TypeError(f"{view.name}: a traced value means nothing outside its trace: return it instead")
+        return tracer.view(view, self, option)  # type: ignore[no-any-return]
+
+    def reshape(self, *shape: Any) -> Value:
+        shape = views.new_shape(self.shape, _listed(shape))
+        return self if shape == self.shape else self.view(views.RESHAPE, shape)
+
+    def transpose(self, *axes: Any) -> Value:
+        order = views.permutation(self.ndim, range(self.ndim)[::-1] if axes in ((), (None,)) else _listed(axes))
+        return self if order == tuple(range(self.ndim)) else self.view(views.TRANSPOSE, order)
+
+    def broadcast_to(self, shape: Shape) -> Value:
+        checks.broadcasting("broadcast_to: the array", self.tensor, shape)
+        return self if shape == self.shape else self.view(views.BROADCAST, shape)
+
+    def __getitem__(self, key: Any) -> Value:
+        cuts, shape = views.basic_index(self.shape, key)
+        return (self if cuts == tuple(map(range, self.shape)) else self.view(views.SLICE, cuts)).reshape(shape)
+
+    def swapaxes(self, first: int, second: int) -> Value:
+        order = list(range(self.ndim))
+        order[first], order[second] = (checks.axis_of(axis, self.ndim) for axis in (second, first))
+        return self.transpose(order)
+
+    def squeeze(self, axis: Any = None) -> Value:
+        listed = [a for a, size in enumerate(self.shape) if size == 1] if axis is None else np.atleast_1d(axis).tolist()
+        gone = {checks.axis_of(each, self.ndim) for each in listed}
+        return self.reshape([size for each, size in enumerate(self.shape) if each not in gone])
+
+    def flatten(self) -> Value:
+        return self.reshape(self.size)
+
+    def astype(self, dtype: Any) -> Value:
+        return self if self.dtype == dtype else reorder(self, dtype=dtype)  # type: ignore[no-any-return]
+
+    def copy(self) -> Value:
+        return reorder(self)  # type: ignore[no-any-return]
+
+    T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-1, -2))
+    sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def _logical(self, mode: str, other: Any) -> Any:
+        if self.dtype != bool or np.dtype(getattr(other, "dtype", type(other))) != bool:
+            raise TypeError("&, | and ~ of a traced value take only bool")
+        return eltwise(mode, self, other)
+
+    def __and__(self, other: Any) -> Any:
+        return self._logical("and", other)
+
+    def __or__(self, other: Any) -> Any:
+        return self._logical("or", other)
+
+    def __invert__(self) -> Any:
+        return self._logical("eq", False)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return activation(self, "abs") if self.dtype.kind == "f" else eltwise("max", self, -self)
+
+    def __matmul__(self, other: Any) -> Any:
+        return gemm(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return gemm(other, self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a traced value with no axes has no length")
+        return self.shape[0]
+
+    def _unknown(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no contents while its function is traced, so Python cannot branch on it or convert it: "
+            "use dp.where, or return it and decide outside"
+        )
+
+    __bool__ = __float__ = __int__ = __array__ = item = asnumpy = _unknown
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("a traced value cannot be assigned to: use dp.where or dp.concatenate, or pass it as out=")
+
+    def __repr__(self) -> str:
+        return f"Traced({self.tensor})"

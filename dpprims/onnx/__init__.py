@@ -1,0 +1,8 @@
+"""ONNX models. Each operator is written with the primitives, so that a model is one more function to trace."""
+
+from dpprims.onnx import backend
+from dpprims.onnx.errors import UnsupportedModelError
+from dpprims.onnx.network import Network
+from dpprims.onnx.reading import Port
+
+__all__ = ["Network", "Port", "UnsupportedModelError", "backend"]

@@ -1,0 +1,68 @@
+"""Moves what an operator is given between the host, where shapes are worked out, and the graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dpprims.graph.constants import Constants
+from dpprims.graph.evaluate import evaluate
+from dpprims.graph.graph import ancestors
+from dpprims.graph.tracer import Tracer
+from dpprims.graph.value import Value
+from dpprims.primitives.modes import untraced
+from dpprims.runtime.stream import Stream
+
+Host: TypeAlias = np.ndarray[Any, Any]
+
+
+class Context(NamedTuple):
+    tracer: Tracer
+    constants: Constants
+    stream: Stream
+
+
+_context = ContextVar[Context]("context")
+context = _context.get
+
+
+@contextmanager
+def tracing(tracer: Tracer, constants: Constants, stream: Stream) -> Iterator[None]:
+    token = _context.set(Context(tracer, constants, stream))
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+class ContentsNeeded(Exception):
+    """A shape depends on what these inputs hold."""
+
+    def __init__(self, label: str, leaves: list[Value]) -> None:
+        super().__init__(f"at {label!r} a shape depends on the contents of a traced value")
+        self.label, self.leaves = label, leaves
+
+
+def on_device(x: Any) -> Value:
+    if x is None:
+        raise ValueError("an input that it needs is left out")
+    return x if isinstance(x, Value) else context().constants.of_host(np.asarray(x), context().stream)
+
+
+def on_host(x: Any) -> Host:
+    if not isinstance(x, Value):
+        return np.asarray(x)
+    if not x.constant:
+        reached = [x, *(each for node in ancestors([x]) for each in node.inputs)]
+        raise ContentsNeeded(context().tracer.label, [each for each in reached if not each.node and not each.constant])
+    with untraced():
+        return evaluate(x).asnumpy()  # type: ignore[no-any-return]
+
+
+def operands(*inputs: Any) -> list[Any]:
+    """For a broadcasting operation. A single constant becomes a number, unless it has more axes than the arrays."""
+    arrays = [x for x in inputs if isinstance(x, Value) or x.size != 1] or [max(inputs, key=np.ndim)]
+    rank = max(x.ndim for x in arrays)
+    return [on_device(x) if x.ndim > rank or any(x is array for array in arrays) else x.item() for x in inputs]

@@ -1,0 +1,91 @@
+"""A model's file, its tensors and its description of its inputs. Nothing in it is trusted."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from dpprims.primitives.record import MAX_ELEMENTS
+from dpprims.selector.tensor import ITEM_SIZES
+
+MAX_FILE_BYTES = 1 << 31  # protobuf's limit; larger models keep their weights in other files
+DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name) for name in ITEM_SIZES}
+
+
+class Port(NamedTuple):
+    """An input or an output. A size that is free is a name, or None; so is the whole shape if it is not stated."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype[Any] | None
+
+    @classmethod
+    def of(cls, info: onnx.ValueInfoProto) -> "Port":
+        tensor = info.type.tensor_type
+        sizes = (
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+            for d in tensor.shape.dim
+        )
+        return cls(info.name, tuple(sizes) if tensor.HasField("shape") else None, DTYPES.get(tensor.elem_type))
+
+    def __str__(self) -> str:
+        sizes = "..." if self.shape is None else ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.name}: {self.dtype}[{sizes}]"
+
+
+def type_name(code: int) -> str:
+    known = code in onnx.TensorProto.DataType.values()
+    return onnx.TensorProto.DataType.Name(code).lower() if known else f"type {code}"
+
+
+def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+    """From a path, the bytes of a file, or a model."""
+    if isinstance(source, onnx.ModelProto):
+        return source, None
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise TypeError(f"the model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}")
+    path = None if isinstance(source, bytes) else Path(source).expanduser()
+    if path and path.stat().st_size >= MAX_FILE_BYTES:
+        raise ValueError(
+            f"{path} is over 2 GiB, which no ONNX file is: larger models keep their weights in other files"
+        )
+    try:
+        model = onnx.ModelProto.FromString(path.read_bytes() if path else source)  # type: ignore[arg-type]
+    except DecodeError:
+        raise ValueError(f"{path or 'the model'} is truncated, damaged or not an ONNX file") from None
+    if not model.graph.output or not model.opset_import:
+        raise ValueError(f"{path or 'the model'} is truncated or not an ONNX file: it has no outputs or no opset")
+    return model, path
+
+
+def _external(tensor: onnx.TensorProto, nbytes: int, path: Path | None) -> np.ndarray[Any, Any]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    if path is None:
+        raise ValueError(f"its data is in the file {location!r}: load the model by its path")
+    file = (path.parent / location).resolve()
+    # A hub's cache links a model and its weights into one folder of blobs.
+    folders = [path.parent.resolve(), *[path.resolve().parent] * (".." not in Path(location).parts)]
+    if Path(location).is_absolute() or not any(map(file.is_relative_to, folders)):
+        raise ValueError(f"its data must be in the model's folder, got {location!r}")
+    if not file.is_file():
+        raise ValueError(f"its data is in {file}, which is missing")
+    if offset < 0 or offset + nbytes > file.stat().st_size or int(entries.get("length", nbytes)) != nbytes:
+        raise ValueError(f"{file} is truncated, or does not hold its {nbytes} bytes from byte {offset}")
+    return np.fromfile(file, "uint8", nbytes, offset=offset)
+
+
+def read_tensor(tensor: onnx.TensorProto, path: Path | None) -> np.ndarray[Any, Any]:
+    dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
+    try:
+        if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError("no size may be negative, and there may be at most 2**40 elements")
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return onnx.numpy_helper.to_array(tensor)
+        return _external(tensor, math.prod(shape) * dtype.itemsize, path).view(dtype).reshape(shape)
+    except ValueError as error:
+        raise ValueError(f"the tensor {tensor.name!r} of shape {shape} cannot be read: {error}") from None

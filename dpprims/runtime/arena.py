@@ -1,0 +1,33 @@
+"""One block of device memory that all the programs of a function share. It grows to the largest of them."""
+
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from dpctl.memory import MemoryUSMDevice
+
+from dpprims.runtime.stream import Stream
+
+
+class Arena:
+    """Nothing in it outlives a run, and runs are ordered by the stream's lock, which the caller holds."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._block: Any = None
+        self.bound: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # whatever holds addresses in the block
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._block is None else int(self._block.nbytes)
+
+    def reserve(self, nbytes: int) -> None:
+        if self._block is None or nbytes > self.nbytes:
+            self._stream.wait()
+            self.bound.clear()
+            self._block = None  # first, so that the two never exist together
+            self._block = self._stream.pool.allocate(nbytes)
+
+    def part(self, offset: int, nbytes: int) -> Any:
+        interface = self._block.__sycl_usm_array_interface__ | {"offset": offset, "shape": (max(nbytes, 1),)}
+        return MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface, block=self._block))

@@ -39,6 +39,9 @@ from dpprims.primitives.upsample import upsample, upsample_grad
 from dpprims.runtime import devices as _devices
 from dpprims.runtime.stream import release_memory, synchronize
 from dpprims.selector import NoKernelError
+from dpprims.training.checkpoint import load, save
+from dpprims.training.gradients import stop_gradient, value_and_grad
+from dpprims.training.step import train_step
 
 __version__ = _version("dpprims")
 __all__ = [
@@ -86,6 +89,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_grad",
     "layout_of",
+    "load",
     "load_onnx",
     "log_softmax",
     "log_softmax_grad",
@@ -104,6 +108,7 @@ __all__ = [
     "register_variant",
     "release_memory",
     "reorder",
+    "save",
     "scale",
     "scale_grad_input",
     "scale_grad_weights",
@@ -112,9 +117,12 @@ __all__ = [
     "softmax_grad",
     "softmax_loss",
     "softmax_loss_grad",
+    "stop_gradient",
     "synchronize",
+    "train_step",
     "upsample",
     "upsample_grad",
+    "value_and_grad",
     "variants",
     "where",
 ]

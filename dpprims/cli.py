@@ -2,36 +2,65 @@
 
 import argparse
 import sys
-
-import dpctl
+from pathlib import Path
 
 from dpprims import __version__
-
-GPU_HELP = "For an Intel GPU, install its compute runtime (intel-opencl-icd, or libze-intel-gpu1 for Level Zero)."
-NO_DEVICE = f"""No SYCL device was found.
-For the CPU, install the driver into this environment: pip install "intel-opencl-rt==2026.2.*"
-{GPU_HELP}
-If ONEAPI_DEVICE_SELECTOR is set, it may be hiding the devices."""
+from dpprims.commands import devices, models
+from dpprims.graph.explanation import printable
 
 
-def list_devices() -> int:
-    devices = dpctl.get_devices()
-    if not devices:
-        print(NO_DEVICE, file=sys.stderr)
-        return 1
-    default = dpctl.select_default_device()
-    for device in devices:
-        facts = f"{device.max_compute_units} compute units, {device.global_mem_size / 2**30:.1f} GiB"
-        extras = ", float64" * device.has_aspect_fp64 + " (default)" * (device == default)
-        print(f"{device.filter_string}  {device.name.strip()}: {facts}{extras}")
-    if not any(device.is_gpu for device in devices):
-        print(f"No GPU was found. {GPU_HELP}")
-    return 0
-
-
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dpprims", description="Deep-learning primitives for oneAPI devices.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("devices", help="list the devices that dpprims can run on").set_defaults(run=list_devices)
-    return int(parser.parse_args().run())
+    commands.add_parser("devices", help="list the devices that dpprims can run on").set_defaults(run=devices.show)
+
+    on_model = {}
+    for function in (models.run, models.bench, models.explain, models.tune):
+        command = on_model[function] = commands.add_parser(
+            function.__name__, help=function.__doc__, description=function.__doc__
+        )
+        command.set_defaults(run=function)
+        command.add_argument("model", type=Path, help="an .onnx file")
+        command.add_argument(
+            "inputs", nargs="*", metavar="INPUT", help="FILE.npy (in the model's order), NAME=FILE.npy or FILE.npz"
+        )
+        command.add_argument(
+            "-i", "--input", action="append", default=[], dest="more_inputs", metavar="INPUT", help="the same"
+        )
+        command.add_argument("--device", help="such as cpu, gpu or level_zero:gpu:0")
+        if function is not models.run:
+            command.add_argument(
+                "--shape",
+                action="append",
+                default=[],
+                metavar="NAME=SIZES",
+                help="of an input with no file (x=8,3,224,224), or of a free size (batch=8); others are 1",
+            )
+    on_model[models.run].add_argument(
+        "-o", "--output", type=Path, help="a .npz file, or a .npy file for a model with one output"
+    )
+    on_model[models.bench].add_argument("--seconds", type=float, default=2.0, help="how long to time for (default: 2)")
+    on_model[models.bench].add_argument(
+        "--trace", type=Path, metavar="FILE.json", help="write each launch, for Perfetto"
+    )
+    on_model[models.explain].add_argument(
+        "--dot", "--graphviz", type=Path, metavar="FILE.dot", help="write the graph, for Graphviz"
+    )
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    if rest and (not hasattr(arguments, "inputs") or any(each.startswith("-") for each in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if hasattr(arguments, "inputs"):  # argparse stops collecting these at the first option
+        arguments.inputs += rest + arguments.more_inputs
+    try:
+        return int(arguments.run(arguments) or 0)
+    except (ValueError, TypeError, OSError, MemoryError) as error:
+        print(f"dpprims: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -24,13 +24,15 @@ class Feed:
         """After a run that went through."""
 
 
-class RandomFeed(Feed):
-    def __init__(self, key: Callable[..., tuple[int, ...]], occasion: Callable[[], tuple[int, ...]], call: int) -> None:
-        self._key, self._occasion, self._call = key, occasion, call
-        self.scalars = [Scalar("int32") for _ in key()]
+class NumberFeed(Feed):
+    """Floats, and integers of 32 bits."""
+
+    def __init__(self, read: Callable[[], Sequence[Any]]) -> None:
+        self._read = read
+        self.scalars = [Scalar("real" if isinstance(each, float) else "int32") for each in read()]
 
     def read(self) -> Sequence[Any]:
-        return self._key(*self._occasion(), self._call)
+        return self._read()
 
 
 class OptimizerFeed(Feed):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import dpnp
-
 from dpprims.graph.constants import Constants
 from dpprims.graph.fusion import fuse
 from dpprims.graph.lowering import lower
@@ -19,7 +17,7 @@ from dpprims.graph.tuning import tune
 from dpprims.primitives.modes import PLAIN, changed_mode, current_mode
 from dpprims.primitives.selection import Selection
 from dpprims.runtime.arena import Arena
-from dpprims.runtime.stream import Stream, stream_of
+from dpprims.runtime.stream import Stream, stream_on
 
 MAX_PROGRAMS = 256
 Trace = Callable[[], tuple[Tracer, Any]]  # gives a finished trace, and whatever its caller needs to hand out results
@@ -77,7 +75,7 @@ class Programs:
         return lowered
 
     def _build(self, tracer: Tracer, packing: Any) -> Entry:
-        stream, mode = stream_of(tracer.queue or dpnp.get_normalized_queue_device()), current_mode.get()
+        stream, mode = stream_on(tracer.queue), current_mode.get()
         tracer.arguments.clear()
         lowered = self.lowered(tracer)
         if mode.tuning:

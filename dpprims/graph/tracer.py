@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import dpnp
 
 from dpprims.graph import dpnp_guard
-from dpprims.graph.feeds import Feed, OptimizerFeed, RandomFeed
+from dpprims.graph.feeds import Feed, NumberFeed, OptimizerFeed
 from dpprims.graph.graph import Graph, Node, Scalar
 from dpprims.graph.value import Value
 from dpprims.graph.views import View
@@ -58,7 +59,7 @@ class Tracer:
         self.arguments: dict[Value, Any] = {}  # the arrays of the call that is traced
         self.feeds: list[Feed] = []
         self.label = ""
-        self._occasion = occasion
+        self._occasion, self._random_calls = occasion, itertools.count()
         self._mine: set[Value] = set()
 
     @contextmanager
@@ -153,10 +154,12 @@ class Tracer:
         self.feeds.append(feed)
         return feed.operands
 
+    def numbers(self, read: Callable[[], Sequence[Any]]) -> tuple[Scalar, ...]:
+        """Stand-ins for what `read` gives at each run."""
+        self.feeds.append(NumberFeed(read))
+        return tuple(self.feeds[-1].scalars)
+
     def random(self, key: Callable[..., tuple[int, ...]]) -> tuple[Any, ...]:
         """`key(*occasion, which call this is)`, or without an occasion just `key()`."""
-        if self._occasion is None:
-            return key()
-        feed = RandomFeed(key, self._occasion, sum(isinstance(each, RandomFeed) for each in self.feeds))
-        self.feeds.append(feed)
-        return tuple(feed.scalars)
+        occasion, call = self._occasion, next(self._random_calls)
+        return key() if occasion is None else self.numbers(lambda: key(*occasion(), call))

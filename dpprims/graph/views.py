@@ -31,6 +31,8 @@ RESHAPE = View("reshape", Tensor.reshaped)
 TRANSPOSE = View("transpose", Tensor.transpose)
 BROADCAST = View("broadcast", Tensor.broadcast_to)
 SLICE = View("slice", sliced)
+ALIAS = View("alias", lambda tensor, _: tensor)
+STOP = View("stop_gradient", ALIAS.of)
 
 
 def order_for_reshape(tensor: Tensor, shape: Shape) -> Shape:

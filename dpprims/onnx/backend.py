@@ -56,7 +56,7 @@ class Backend(base.Backend):
         wanted = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = onnx.helper.make_opsetid("", options.get("opset_version", onnx.defs.onnx_opset_version()))
         model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", given, wanted), opset_imports=[opset])
-        return cls.prepare(model, device).run(named)
+        return cls.prepare(onnx.shape_inference.infer_shapes(model), device).run(named)
 
 
 is_compatible, prepare, supports_device = Backend.is_compatible, Backend.prepare, Backend.supports_device

@@ -14,7 +14,7 @@ from dpprims.graph.tracer import Tracer
 from dpprims.graph.value import Value
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
-from dpprims.onnx.operators.context import ContentsNeeded, on_device, tracing
+from dpprims.onnx.operators.context import ContentsNeeded, on_device, tracing, widened
 from dpprims.onnx.parsing import Parser
 from dpprims.onnx.reading import Port, read_model
 from dpprims.primitives import checks
@@ -22,7 +22,7 @@ from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Array, description_of, look
 from dpprims.primitives.record import check_limits
 from dpprims.runtime.arena import Arena
-from dpprims.runtime.stream import refuse_if_forked, stream_of
+from dpprims.runtime.stream import refuse_if_forked, stream_on
 from dpprims.selector import Tensor
 from dpprims.selector.tensor import Slots
 
@@ -33,7 +33,7 @@ class Network:
     """Made by `load_onnx`. `inputs` and `outputs` are its `Port`s."""
 
     def __init__(self, source: Any, device: Any = None, optimize: bool = True) -> None:
-        self._stream = stream_of(dpnp.get_normalized_queue_device(device=device))
+        self._stream = stream_on(device)
         try:
             model, path = read_model(source)
             self._body = Parser(self._stream, path, model.functions).model(model)
@@ -67,8 +67,11 @@ class Network:
         """Compile for dense inputs of these shapes now. An input whose shape the model fixes may be left out."""
         self._for_shapes(shapes).reserve()
 
-    def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> GraphExplanation:
-        """The kernel and the fusions of each step, for the shapes of `prepare`."""
+    def explain(self, shapes: Mapping[str, Any] | None = None) -> GraphExplanation:
+        """The kernel and the fusions of each step, for the shapes of `prepare` or for the inputs of `run`."""
+        if shapes and all(hasattr(each, "dtype") for each in shapes.values()):
+            arrays = self._in_order(shapes)
+            return GraphExplanation.of(self._program(list(map(self._describe, self.inputs, arrays)), arrays)[0])
         return GraphExplanation.of(self._for_shapes(shapes))
 
     def _listed(self) -> str:
@@ -123,8 +126,12 @@ class Network:
 
     def _traced(self, tracer: Tracer, inputs: Sequence[Any]) -> list[Value]:
         with tracer.active(), tracing(tracer, self._programs.constants, self._stream):
-            results = map(on_device, interpreter.run(self._body, inputs, {}, {}))
-            return [each.flatten().reshape(each.shape) for each in results]  # row-major, as ONNX has them
+            results = interpreter.run(self._body, [widened(each, self._stream) for each in inputs], {}, {})
+            typed = (
+                on_device(y).astype("float16") if port.dtype == "float16" else on_device(y)
+                for port, y in zip(self.outputs, results, strict=True)
+            )
+            return [each.flatten().reshape(each.shape) for each in typed]  # row-major, as ONNX has them
 
     def _program(self, tensors: Sequence[Tensor], arrays: Sequence[Any] | None) -> tuple[Program, frozenset[int]]:
         """Also gives the inputs that the program has built in."""

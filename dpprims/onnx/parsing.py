@@ -14,6 +14,7 @@ import onnx
 from dpprims.graph.constants import constant_of, uploaded
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.operators import BY_DEFINITION, OPERATORS
+from dpprims.onnx.operators.context import widened
 from dpprims.onnx.operators.on_host import SMALL
 from dpprims.onnx.reading import DTYPES, read_tensor, type_name
 from dpprims.runtime.stream import Stream
@@ -38,7 +39,6 @@ class Operation:
     attributes: Mapping[str, Any]
     opset: int
     function: Body | None = None  # if the model defines the operator itself
-    definition: bytes = b""  # the node, if ONNX's definition of the operator is to be written out for it
 
     @property
     def branches(self) -> list[Body]:
@@ -145,7 +145,7 @@ class Parser:
         """Small ones stay on the host, where shapes are worked out."""
         if not self._supports(tensor.data_type) or self.missing:
             return None
-        host = read_tensor(tensor, self._path)
+        host = widened(read_tensor(tensor, self._path), self._stream)
         return host.copy() if host.size <= SMALL else constant_of(uploaded(host, self._stream), tensor.name)
 
     def _graph(self, graph: onnx.GraphProto, opset: int) -> Body:
@@ -185,18 +185,16 @@ class Parser:
     def _operation(self, node: onnx.NodeProto, opset: int) -> Operation:
         attributes = {each.name: self._attribute(each, opset) for each in node.attribute}
         op_type = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        outputs, function, definition = list(node.output), None, b""
+        outputs, function = list(node.output), None
         while outputs and not outputs[-1]:
             outputs.pop()
         if (key := (node.domain, node.op_type, node.overload)) in self._functions:
             function = self._called(key, opset)
-        elif op_type in BY_DEFINITION:
-            definition = node.SerializeToString()
         elif op_type not in OPERATORS:
-            self.missing[str(op_type)] = None
+            self.missing |= {} if op_type in BY_DEFINITION else {str(op_type): None}
         else:
             stated = {name: value for name, value in attributes.items() if not isinstance(value, Reference)}
             self.missing |= {
                 f"{op_type} {reason}": None for reason in OPERATORS[op_type].refusals(stated, len(outputs))
             }
-        return Operation(op_type, node.name, tuple(node.input), tuple(outputs), attributes, opset, function, definition)
+        return Operation(op_type, node.name, tuple(node.input), tuple(outputs), attributes, opset, function)

@@ -15,7 +15,7 @@ from dpprims.selector.expression import lift, total
 PAD_MODES = ("constant", "reflect", "edge")
 
 
-def _copies(call: Call, pairs: Iterable[tuple[Tensor, Any]]) -> Loop:
+def copies(call: Call, pairs: Iterable[tuple[Tensor, Any]]) -> Loop:
     """Write each value to its target, in order. The first is the main work."""
     first, *rest = (Loop(target.shape, ((target, lift(value)),)) for target, value in pairs)
     for loop in rest:
@@ -53,7 +53,7 @@ def _listed(caller: str, arrays: Any) -> tuple[Any, ...]:
 def _concatenate(call: Call, *arrays: Description, axis: int) -> Loop:
     tensors, axis, shape = _joined(arrays, axis)
     y = call.result(shape, tensors[0].dtype, max(tensors, key=lambda tensor: tensor.shape[axis] > 1).order)
-    return _copies(call, zip(_parts(y, tensors, axis), tensors, strict=True))
+    return copies(call, zip(_parts(y, tensors, axis), tensors, strict=True))
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None) -> Array:
@@ -66,7 +66,7 @@ def _concatenate_grad(call: Call, dy: Description, *arrays: Description, axis: i
     tensors, axis, shape = _joined(arrays, axis)
     parts = _parts(checks.shaped("dy", dy, shape, tensors[0]), tensors, axis)
     call.features |= Feature.GRADIENT
-    return _copies(call, zip(map(call.result_like, tensors), parts, strict=True))
+    return copies(call, zip(map(call.result_like, tensors), parts, strict=True))
 
 
 def concatenate_grad(dy: Array, arrays: Sequence[Array], axis: int = 0) -> list[Array]:
@@ -118,7 +118,7 @@ def _pad(call: Call, x: Description, value: Description, *, widths: Any, mode: s
     padding = _Padding(x, widths, mode)
     y = call.result(padding.shape, x.dtype, x.order)
     borders = ((border, value if mode == "constant" else source) for _, border, source in padding.borders(y))
-    return _copies(call, [(padding.inside(y), x), *borders])
+    return copies(call, [(padding.inside(y), x), *borders])
 
 
 def pad(x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out: Array | None = None) -> Array:
@@ -134,7 +134,7 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode:
     call.features |= Feature.GRADIENT
     dx = call.result_like(x)
     if mode == "constant":
-        return _copies(call, [(dx, padding.inside(dy))])
+        return copies(call, [(dx, padding.inside(dy))])
     sums = call.slots.new(dy.shape, checks.statistics_type(x), x.order)
     for axis, border, source in reversed(list(padding.borders(sums))):
         if mode == "reflect":
@@ -142,7 +142,7 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode:
         else:
             call.then(Loop(border.shape, ((source, total(border) + source),), (axis,)), reduction.FUSED_VARIANTS)
     call.then(Loop(dx.shape, ((dx, lift(padding.inside(sums))),)), elementwise.VARIANTS)
-    return _copies(call, [(sums, dy)])
+    return copies(call, [(sums, dy)])
 
 
 def pad_grad(

@@ -15,7 +15,7 @@ from dpprims.selector.expression import (
     fma,
     largest_number,
     lift,
-    log,
+    log1p,
     maximum,
     sqrt,
     total,
@@ -26,6 +26,12 @@ from dpprims.selector.expression import (
 def exponentials(x: Any) -> Expr:
     """Of `x` less its maximum, so that none overflows."""
     return exp_of_negative(lift(x) - largest_number(x))  # type: ignore[no-any-return]
+
+
+def log_of_sum(x: Any) -> Expr:
+    """Of the exponentials. The 1 of the largest is kept apart, or a rest that is small would round away beside it."""
+    is_largest = lift(x) - largest_number(x) == 0
+    return log1p(total(where(is_largest, 0.0, exponentials(x))) + (total(is_largest.to("real")) - 1.0))  # type: ignore[no-any-return]
 
 
 def _softmax_of(x: Any) -> Expr:
@@ -72,7 +78,7 @@ def softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = Non
 
 @primitive(reduction.VARIANTS)
 def _log_softmax(call: Call, x: Description, *, axis: int) -> Loop:
-    return _forward(call, x, axis, lambda x: (x - largest_number(x)) - log(total(exponentials(x))))
+    return _forward(call, x, axis, lambda x: (x - largest_number(x)) - log_of_sum(x))
 
 
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:

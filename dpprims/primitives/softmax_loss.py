@@ -7,9 +7,9 @@ from dpprims.primitives import checks
 from dpprims.primitives.apply import apply
 from dpprims.primitives.operands import Array
 from dpprims.primitives.record import Call, Description, Forward, primitive
-from dpprims.primitives.softmax import exponentials
+from dpprims.primitives.softmax import exponentials, log_of_sum
 from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import Expr, affine, fixed, largest_number, log, total, where
+from dpprims.selector.expression import Expr, affine, fixed, largest_number, total, where
 
 CLASSES = 1
 
@@ -29,7 +29,7 @@ def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tens
 def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
     top, losses = largest_number(logits), call.slots.new(labels.shape, checks.statistics_type(logits))
-    loss = log(total(exponentials(logits))) + (top - total(where(is_label, logits, 0.0)))
+    loss = log_of_sum(logits) + (top - total(where(is_label, logits, 0.0)))
     mean = total(losses) * fixed(1 / labels.size if labels.size else math.nan)
     call.then(
         Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS

@@ -1,8 +1,10 @@
-"""The cache on disk. Whatever is wrong with it, missing, damaged or read-only, costs only time."""
+"""Files. Whatever is wrong with the cache, missing, damaged or read-only, costs only time."""
 
 import contextlib
+import errno
 import hashlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -23,10 +25,21 @@ def read(path: Path) -> bytes:
 
 
 def write(path: Path, content: bytes) -> None:
-    """Readers see the whole file or none of it."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(content)
-            draft.replace(path)
+        replace(path, content)
+
+
+def replace(path: Path, content: bytes, durable: bool = False) -> None:
+    """Readers see the whole file or none of it; if it is `durable`, even after a loss of power."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        with Path(folder, "draft").open("wb") as draft:
+            draft.write(content)
+            if durable:
+                draft.flush()
+                os.fsync(draft.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft.name)
+        os.replace(draft.name, path)

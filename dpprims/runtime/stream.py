@@ -10,6 +10,7 @@ from typing import Any
 import dpctl
 import dpctl.program
 import dpctl.utils
+import dpnp
 
 from dpprims.kernels.language.arguments import KERNEL_NAME, Signature
 from dpprims.runtime.devices import describe
@@ -100,6 +101,16 @@ _streams: dict[dpctl.SyclQueue, Stream] = {}
 def stream_of(queue: dpctl.SyclQueue) -> Stream:
     refuse_if_forked()
     return _streams.get(queue) or _streams.setdefault(queue, Stream(queue))
+
+
+def stream_on(device: Any) -> Stream:
+    """Of the queue that dpnp takes for `device=`."""
+    try:
+        return stream_of(dpnp.get_normalized_queue_device(device=device))
+    except (dpctl.SyclDeviceCreationError, dpctl.SyclQueueCreationError, ValueError):
+        raise ValueError(
+            f"there is no device {device or 'at all'!r}: `dpprims devices` lists those that were found"
+        ) from None
 
 
 def refuse_if_forked() -> None:

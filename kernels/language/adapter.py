@@ -71,7 +71,12 @@ _ALONE = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x fl
 def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> bytes:
     """SPIR-V for a kernel that takes one tuple, and whose work-groups have one item if `alone`."""
     _attributes.set(_ALONE if alone else "")
-    with global_compiler_lock:
+    # numba describes its flags to listeners before every pass, and counts references to tuples that hold none.
+    with (
+        global_compiler_lock,
+        mock.patch("numba.core.compiler_machinery.pformat", lambda _: ""),
+        mock.patch("numba.core.runtime.context.NRTContext._call_incref_decref", lambda *_: None),
+    ):
         result = _jit_kernel(function).get_compile_result(numba.void(parameters))
     return bytes(result.kernel_device_ir_module.kernel_bitcode)
 
@@ -121,6 +126,8 @@ def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
 codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
 codegen.SPIRVCodeLibrary._optimize_final_module = _simplify
 spirv_generator.llvm_to_spirv = _to_spirv
+# This runs at every refresh, and would add the maths functions again each time, which makes each compile slower.
+type(target_context).load_additional_registries = lambda self: list(map(self.install_registry, self._registries))
 dispatcher.SPIRVKernelDispatcher._get_dispatcher_for_current_target = lambda self: self
 dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None  # our kernels take bare pointers
 # With numba-dpex's runtime missing, a user's own @njit function would crash on a dpnp array instead of refusing it.

@@ -1,9 +1,15 @@
 """Rewrites of a graph. Each keeps its meaning, and is a function of the graph's tracer."""
 
 from dpprims.graph.constants import Constants
-from dpprims.graph.passes.patterns import recognise_attention, recognise_gelu, recognise_layer_norm
+from dpprims.graph.passes.patterns import (
+    recognise_attention,
+    recognise_gelu,
+    recognise_layer_norm,
+    recognise_log_softmax,
+)
 from dpprims.graph.passes.rewrite import rewrite
 from dpprims.graph.passes.simplify import (
+    expand_power,
     fold_constants,
     merge_duplicates,
     nest_concatenations,
@@ -13,7 +19,7 @@ from dpprims.graph.passes.simplify import (
 from dpprims.graph.passes.weights import fold_into_weights, split_batch_norm
 from dpprims.graph.tracer import Tracer
 
-RULES = (skip_identity, recognise_layer_norm, recognise_gelu, recognise_attention, split_batch_norm)
+PATTERNS = (expand_power, recognise_layer_norm, recognise_gelu, recognise_log_softmax, recognise_attention)
 
 
 def optimise(tracer: Tracer, constants: Constants) -> None:
@@ -21,7 +27,7 @@ def optimise(tracer: Tracer, constants: Constants) -> None:
     remove_dead_nodes(graph)
     merge_duplicates(graph)
     fold_constants(graph, constants)
-    for rules in (RULES, (fold_into_weights,)):
+    for rules in ((skip_identity, *PATTERNS, split_batch_norm), (fold_into_weights,)):
         rewrite(tracer, rules)
         remove_dead_nodes(graph)
     nest_concatenations(graph)

@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from dpprims.graph.passes.rewrite import Uses, activated, binary, either_way, is_number, made_by
 from dpprims.graph.value import Value
 from dpprims.primitives.activation import activation
 from dpprims.primitives.attention import attention
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.layer_norm import layer_norm
+from dpprims.primitives.softmax import log_softmax
 
 MAX_FACTORS = 4
 BLINDING = -1e30  # a mask value so low that the score which it is added to no longer counts
@@ -93,6 +96,15 @@ def recognise_layer_norm(value: Value, uses: Uses) -> Any:
         squared = list(map(id, binary(squares, "mul"))) == [id(centred)] * 2 or activated(squares, "square") is centred
         if squared and same_axis == axis and is_number(eps) and 0 <= eps < math.inf:
             return layer_norm(x, axis=axis, eps=eps)
+    return None
+
+
+def recognise_log_softmax(value: Value, uses: Uses) -> Any:
+    x, logarithm = binary(value, "sub") or (None, None)
+    summing = made_by(activated(logarithm, "log"), "reduce", "sum")
+    if summing and summing.options[2] and activated(summing.operands[0], "exp") is x:
+        axes = np.atleast_1d(summing.options[1]).tolist()
+        return log_softmax(x, axes[0]) if len(axes) == 1 and axes[0] is not None else None
     return None
 
 

@@ -13,10 +13,11 @@ Uses = Counter[Value]
 Rule = Callable[[Value, Uses], Any]
 
 
-def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> None:
+def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> dict[Value, Value]:
     """What a rule replaces stays in the graph, for `remove_dead_nodes` to take if nothing else needs it."""
     graph, replacements = tracer.graph, dict[Value, Value]()
     uses = graph.uses()
+    label = tracer.label
     with tracer.active():
         for node in graph.walk(replacements):
             graph.nodes.append(node)
@@ -27,6 +28,8 @@ def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> None:
             if new is not None:
                 replacements[old] = new.astype(old.dtype)
                 uses[replacements[old]] += uses[old]
+    tracer.label = label
+    return replacements
 
 
 def made_by(value: Any, name: str, *options: Any) -> Node | None:

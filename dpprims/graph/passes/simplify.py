@@ -1,5 +1,7 @@
 """Passes that take work away."""
 
+import functools
+import operator
 from typing import Any
 
 from dpprims.graph.constants import Constants
@@ -40,15 +42,20 @@ def fold_constants(graph: Graph, constants: Constants) -> None:
             graph.nodes.append(node)
 
 
-def skip_identity(value: Value, uses: Uses) -> Any:
-    """Also takes the powers that have a cheaper formula."""
+def expand_power(value: Value, uses: Uses) -> Any:
+    """Those that take only a multiplication or two, or a division."""
     base, power = binary(value, "pow") or (None, None)
-    if is_number(power) and isinstance(base, Value) and base.dtype == value.dtype and power in (1, 2, 3, -1):
-        return (
-            1 / base
-            if power == -1 and value.dtype.kind == "f"
-            else {1: base, 2: base * base, 3: base * base * base}.get(power)
-        )
+    if not is_number(power) or not isinstance(base, Value) or base.dtype != value.dtype:
+        return None
+    if power == -1 and value.dtype.kind == "f":
+        return 1 / base
+    return functools.reduce(operator.mul, [base] * int(power)) if power in (1, 2, 3) else None
+
+
+def skip_identity(value: Value, uses: Uses) -> Any:
+    for name, options in (("alias", ()), ("stop_gradient", ()), ("reorder", (None, None))):
+        if (node := made_by(value, name, *options)) and not value.constant:
+            return node.operands[0]
     for x, other in either_way(value, "mul"):
         if is_number(other) and other == 1 and x.dtype == value.dtype:
             return x

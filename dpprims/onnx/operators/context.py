@@ -51,6 +51,11 @@ def on_device(x: Any) -> Value:
     return x if isinstance(x, Value) else context().constants.of_host(np.asarray(x), context().stream)
 
 
+def widened(x: Any, stream: Stream) -> Any:
+    """A CPU runs a float16 model in float32, as its kernels would convert each tensor anyway."""
+    return x.astype("float32") if stream.device.is_cpu and x is not None and x.dtype == "float16" else x
+
+
 def on_host(x: Any) -> Host:
     if not isinstance(x, Value):
         return np.asarray(x)

@@ -1,6 +1,6 @@
 """Operators that read or write at indices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,11 @@ def _whole(x: Value, shape: tuple[int, ...], batch: int) -> Value:
     return _spread(x, batch, len(shape) - x.ndim).broadcast_to(shape)
 
 
-@operator("ScatterND")
+def _other_reduction(attributes: Mapping[str, Any], outputs: int) -> str | None:
+    return None if attributes.get("reduction", "none") in MODES else f"with reduction={attributes['reduction']!r}"
+
+
+@operator("ScatterND", refuses=_other_reduction)
 def _scatter_by_tuples(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Any:
     _, places, axes = _by_tuples(x, indices, 0)
     return scatter(
@@ -70,7 +74,7 @@ def _scatter_by_tuples(x: Value, indices: Value, updates: Value, *, reduction: s
     )
 
 
-@operator("ScatterElements", "Scatter")
+@operator("ScatterElements", "Scatter", refuses=_other_reduction)
 def _scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Any:
     places = [on_device(positions(size, each, x.ndim)) for each, size in enumerate(indices.shape)]
     places[axis] = indices

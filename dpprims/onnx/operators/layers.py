@@ -24,9 +24,9 @@ def _matmul(a: Value, b: Value) -> Any:
 def _gemm(
     a: Value, b: Value, c: Value | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Any:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError(f"A and B must be matrices, got shapes {a.shape} and {b.shape}")
-    y = fully_connected(a.T if transA else a, b if transB else b.T) * alpha
+    a, weights = a.mT if transA else a, b if transB else b.mT
+    rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    y = fully_connected(rows, weights).reshape(*a.shape[:-1], len(weights)) * alpha
     return y if c is None or beta == 0 else y + c * beta
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from dpprims.graph.value import Value
 from dpprims.onnx.operators.context import Host, on_device
 from dpprims.onnx.operators.registry import Ints, operator
@@ -12,7 +14,7 @@ from dpprims.primitives.activation import activation
 from dpprims.primitives.concatenate import pad
 from dpprims.primitives.cumsum import cumsum
 from dpprims.primitives.eltwise import where
-from dpprims.primitives.reduce import argmax
+from dpprims.primitives.reduce import argmax, reduce
 from dpprims.primitives.softmax import log_softmax, softmax
 
 
@@ -21,8 +23,22 @@ def _real(x: Any) -> Any:
     return x.astype("float32" if x.dtype in ("float16", "float32") else "float64")
 
 
+def _extreme(mode: str, x: Any, axes: Any) -> Any:
+    """Of nothing, ONNX has the far end of the type."""
+    if all(x.shape[axis] for axis in axes):
+        return reduce(x, mode, axes, keepdims=True)
+    ends = (
+        (-math.inf, math.inf)
+        if x.dtype.kind == "f"
+        else (0, 1)
+        if x.dtype == bool
+        else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    )
+    return on_device(np.array(ends[mode == "min"], x.dtype)).broadcast_to(x.sum(axes, keepdims=True).shape)
+
+
 def _log_sum_exp(x: Any, axes: Any) -> Any:
-    top = x.max(axes, keepdims=True)
+    top = _extreme("max", x, axes)
     top = where(abs(top) < math.inf, top, 0)
     return activation(activation(x - top, "exp").sum(axes, keepdims=True), "log") + top
 
@@ -37,8 +53,8 @@ REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Sum": lambda x, axes: x.sum(axes, keepdims=True),
     "Mean": lambda x, axes: (x if x.dtype.kind == "f" else _real(x)).mean(axes, keepdims=True),
     "Prod": lambda x, axes: x.prod(axes, keepdims=True),
-    "Max": lambda x, axes: x.max(axes, keepdims=True),
-    "Min": lambda x, axes: x.min(axes, keepdims=True),
+    "Max": lambda x, axes: _extreme("max", x, axes),
+    "Min": lambda x, axes: _extreme("min", x, axes),
     "L1": lambda x, axes: abs(x).sum(axes, keepdims=True),
     "L2": lambda x, axes: norm(x, axes, 2),
     "SumSquare": lambda x, axes: (x * x).sum(axes, keepdims=True),
@@ -48,12 +64,12 @@ REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _reduction(formula: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def reduce(x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    def apply(x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         listed = tuple(axes or (() if noop_with_empty_axes else range(x.ndim)))
         y = formula(x, listed).astype(x.dtype)
         return y if keepdims else y.squeeze(listed)
 
-    return reduce
+    return apply
 
 
 def _place_of(smallest: bool) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ _CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
 
 
 class Operator:
-    """A function may also ask for `opset` and for `outputs`, their number. An input may be an older opset's attribute."""
+    """A function may also ask for `opset`, and for the number of `outputs`. An input may come as an attribute."""
 
     def __init__(self, function: Callable[..., Any], refuses: Refusal | None) -> None:
         self._function, self._refuses = function, refuses

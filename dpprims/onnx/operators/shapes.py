@@ -168,8 +168,11 @@ def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
 def _pad(x: Value, pads: Ints, value: Host | None = None, axes: Ints | None = None, *, mode: str = "constant") -> Any:
     widths, half = [(0, 0)] * x.ndim, len(pads) // 2
     for axis, before, after in zip(axes or range(x.ndim), pads[:half], pads[half:], strict=True):
-        x = x[along(axis, x.ndim, slice(max(-before, 0), x.shape[axis] + min(after, 0)))]
-        widths[axis] = max(before, 0), max(after, 0)
+        size = x.shape[axis]
+        if size + before + after < 0:
+            raise ValueError(f"an axis of size {size} cannot be padded by {before} and {after}")
+        x = x[along(axis, x.ndim, slice(max(-before, 0), max(size + min(after, 0), 0)))]
+        widths[axis] = max(before + min(size + after, 0), 0), max(after + min(size + before, 0), 0)
     if mode != "wrap":
         return pad(x, widths, mode, value.item() if value is not None and value.size else 0) if np.any(widths) else x
     for axis, (before, after) in enumerate(widths):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dpprims.graph.value import Value
+from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.operators.reductions import norm
 from dpprims.onnx.operators.registry import operator
 from dpprims.primitives.convolution import convolution, deconvolution
@@ -24,6 +25,8 @@ def _beyond_pooling(attributes: Mapping[str, Any], outputs: int) -> str | None:
 
 
 def _slides(window: Sequence[int], strides: Any, dilations: Any) -> list[Slide]:
+    if len(window) > 2:
+        raise UnsupportedModelError("a window may have at most two axes")
     ones = [1] * len(window)
     return [Slide(*each) for each in zip(window, strides or ones, dilations or ones, strict=True)]
 

@@ -1,0 +1,1 @@
+"""Automatic gradients, the compiled training step, and checkpoints."""

@@ -1,0 +1,54 @@
+"""The processes of an MPI run. Whatever goes wrong on one rank raises on all, so that none waits for ever."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dpprims.graph.constants import uploaded
+from dpprims.primitives.operands import Array
+from dpprims.primitives.reorder import reorder
+from dpprims.runtime.memory import block_size
+from dpprims.runtime.stream import stream_of
+
+
+class Ranks:
+    def __init__(self, comm: Any) -> None:
+        if not hasattr(comm, "Allreduce"):
+            raise TypeError(f"train_step: comm must be an mpi4py communicator, got {type(comm).__name__}")
+        self._comm, self.rank = comm, comm.Get_rank()
+
+    def start_alike(self, arrays: Sequence[Array]) -> None:
+        """Every rank takes rank 0's values."""
+        if len(set(self._comm.allgather(str([(array.shape, array.dtype) for array in arrays])))) > 1:
+            raise ValueError("train_step: the ranks must all have parameters of the same shapes and types")
+        for array in arrays:
+            host = np.array(array.asnumpy(), order="C")
+            self._comm.Bcast(host.reshape(-1).view("uint8"))
+            if self.rank:
+                reorder(uploaded(host, stream_of(array.sycl_queue)), out=array)
+
+    def summed(self, share: float, compute: Callable[[], tuple[Array, str]], queue: Any) -> tuple[Array, str, float]:
+        """The sum over the ranks of what `compute` gives, its layout, and the sum of the shares. One of 0 sits out."""
+        try:
+            flat, roles = compute() if share else (None, "")
+        except Exception as error:
+            self._comm.allgather((share, None, f"rank {self.rank} failed: {error}"))
+            raise
+        shares, layouts, failures = zip(
+            *self._comm.allgather((share, flat is not None and (roles, flat.size, flat.dtype), "")), strict=True
+        )
+        if failure := next(filter(None, failures), None):
+            raise RuntimeError(f"train_step: nothing was changed, as {failure}")
+        if len(kinds := set(filter(None, layouts))) != 1:
+            cause = "the ranks have gradients for different parameters" if kinds else "every rank's batch is empty"
+            raise ValueError(f"train_step: {cause}")
+        ((roles, size, dtype),), stream = kinds, stream_of(queue)
+        mine, total = np.zeros(size, dtype) if flat is None else flat.asnumpy(), np.empty(size, dtype)
+        self._comm.Allreduce(mine, total)
+        stream.wait()  # a block from the pool may still be read
+        return (
+            uploaded(total, stream, stream.pool.lease(stream.pool.take(block_size(total.nbytes)))),
+            roles,
+            sum(shares),
+        )

@@ -1,0 +1,168 @@
+"""`train_step`: forward, backward and update as one program, or as two where the update has to wait."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import dpnp
+import optree
+
+from dpprims.graph.compiled import Compiled
+from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.tracer import Tracer
+from dpprims.graph.value import Value
+from dpprims.primitives import checks
+from dpprims.primitives.concatenate import concatenate
+from dpprims.primitives.modes import current_mode
+from dpprims.primitives.operands import Array, identity_of
+from dpprims.primitives.optimizer import Optimizer
+from dpprims.primitives.reorder import reorder
+from dpprims.training.backward import backward
+from dpprims.training.gradients import check_parameters, is_learnable
+from dpprims.training.ranks import Ranks
+
+FIRST_SCALE, MAX_SCALE, MIN_SCALE = 2.0**16, 2.0**24, 2.0**-14
+STEPS_TO_GROW = 2000  # without an overflow, after which the scale doubles
+GRADIENT, STATE, UNTOUCHED = "g", "s", "-"  # what a step has for each array
+
+
+class TrainStep:
+    """Made by `train_step`. `skipped` says whether the last call met an overflow."""
+
+    def __init__(
+        self, fn: Callable[..., Any], params: Any, optimizer: Optimizer, scale: float | None, comm: Any
+    ) -> None:
+        self._fn, self._params, self._optimizer, self._first_scale = fn, params, optimizer, scale
+        self._ranks = None if comm is None else Ranks(comm)
+        self._share = self._total = 1.0  # this rank's samples, and all ranks'
+        self.skipped = False
+        self._adopt(*optree.tree_flatten(params))
+        if self._ranks:
+            self._ranks.start_alike(self._arrays)
+
+    def _adopt(self, leaves: list[Any], structure: Any) -> None:
+        check_parameters("train_step", leaves)
+        self._leaves, self._structure = leaves, structure
+        self._arrays = list({identity_of(each): each for each in leaves if isinstance(each, dpnp.ndarray)}.values())
+        if not self._arrays:
+            raise ValueError("train_step: params holds no dpnp array")
+        self._whole, self._gradients, self._update = (
+            Compiled(function, new_tracer=lambda: Tracer("train_step", self._arrays[0].sycl_queue, self._occasion))
+            for function in (self._trace_whole, self._trace_gradients, self._trace_update)
+        )
+
+    def _occasion(self) -> tuple[int, int]:
+        return self._optimizer.progress.steps, self._ranks.rank if self._ranks else 0
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The one that the next step will use."""
+        return self._first_scale and (self._optimizer.progress.loss_scale or self._first_scale)
+
+    def _differentiate(self, own: list[Value], args: Any, kwargs: Any, seed: Any = 1.0) -> tuple[Any, dict[Value, Any]]:
+        """`own` stand for the arrays."""
+        by_identity = dict(zip(map(identity_of, self._arrays), own, strict=True))
+        leaves = (by_identity[identity_of(each)] if isinstance(each, dpnp.ndarray) else each for each in self._leaves)
+        loss, learned = self._fn(self._structure.unflatten(leaves), *args, **kwargs), list(filter(is_learnable, own))
+        found = zip(learned, backward(current_mode.get().tracer, loss, learned, seed), strict=True)
+        if not (gradients := {value: gradient for value, gradient in found if gradient is not None}):
+            raise ValueError("train_step: the loss depends on none of the parameters")
+        return loss, gradients
+
+    def _trace_whole(self, *args: Any, **kwargs: Any) -> Any:
+        loss, gradients = self._differentiate(list(map(current_mode.get().tracer.value_of, self._arrays)), args, kwargs)
+        self._optimizer.step(list(gradients), list(gradients.values()))
+        return loss
+
+    def _trace_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        """The loss, the gradients and the new state in one array, weighted by this rank's share. Writes nothing."""
+        tracer = current_mode.get().tracer
+        scale, share, unscaled = tracer.numbers(
+            lambda: (self.loss_scale or 1.0, self._share, self._share / (self.loss_scale or 1.0))
+        )
+        own = [tracer.value_of(array).copy() for array in self._arrays]  # the copies that are not written fold away
+        loss, gradients = self._differentiate(own, args, kwargs, scale)
+        roles = "".join(GRADIENT if x in gradients else STATE if x.volatile else UNTOUCHED for x in own)
+        parts = [
+            (loss, share),
+            *((gradients[x], unscaled) if x in gradients else (x, share) for x in own if x in gradients or x.volatile),
+        ]
+        dtype = "float64" if any(part.dtype == "float64" for part, _ in parts) else "float32"
+        return concatenate([part.flatten().astype(dtype) * weight for part, weight in parts]), roles
+
+    def _trace_update(self, flat: Any, roles: str) -> Any:
+        (weight,) = current_mode.get().tracer.numbers(lambda: (1 / self._total,))
+        changed = [(array, role) for array, role in zip(self._arrays, roles, strict=True) if role != UNTOUCHED]
+        starts = itertools.accumulate((array.size for array, _ in changed), initial=1)
+        for (array, role), start in zip(changed, starts, strict=False):
+            mean = flat[start : start + array.size].reshape(array.shape) * weight
+            if role == GRADIENT:
+                self._optimizer.step(array, mean.astype("float64" if array.dtype == "float64" else "float32"))
+            else:
+                reorder(mean, out=array)
+        return flat[0] * weight
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        if current_mode.get().tracer:
+            raise TypeError("train_step: a step is compiled already, and cannot be called during a trace")
+        leaves, structure = optree.tree_flatten(self._params)
+        if structure != self._structure or not all(map(operator.is_, leaves, self._leaves)):
+            self._adopt(leaves, structure)
+        loss = self._in_two_parts(args, kwargs) if self._ranks or self._first_scale else self._whole(*args, **kwargs)
+        self._optimizer.progress.steps += 1
+        return loss
+
+    def _in_two_parts(self, args: Any, kwargs: Any) -> Array:
+        if self._ranks:
+            self._share = float(_samples(args, kwargs))
+            flat, roles, self._total = self._ranks.summed(
+                self._share, lambda: self._gradients(*args, **kwargs), self._arrays[0].sycl_queue
+            )
+        else:
+            flat, roles = self._gradients(*args, **kwargs)
+        if scale := self.loss_scale:
+            progress, self.skipped = self._optimizer.progress, math.isnan(_zero_if_finite(flat))
+            progress.steps_at_scale = 0 if self.skipped else (progress.steps_at_scale + 1) % STEPS_TO_GROW
+            factor = 0.5 if self.skipped else 1 if progress.steps_at_scale else 2
+            progress.loss_scale = min(max(scale * factor, MIN_SCALE), max(scale, MAX_SCALE))
+        return flat[0] / self._total if self.skipped else self._update(flat, roles)
+
+    def explain(self, *args: Any, **kwargs: Any) -> GraphExplanation:
+        """The kernels and fusions of a step; under `comm` or loss scaling, of all but its update. Runs nothing."""
+        return (self._gradients if self._ranks or self._first_scale else self._whole).explain(*args, **kwargs)
+
+
+_zero_if_finite = Compiled(lambda flat: (flat * 0).sum())
+
+
+def _samples(args: Any, kwargs: Any) -> int:
+    arrays = (each for each in optree.tree_leaves((args, kwargs)) if getattr(each, "ndim", 0))
+    return next((len(each) for each in arrays), 1)
+
+
+def train_step(
+    fn: Callable[..., Any],
+    params: Any,
+    optimizer: Optimizer,
+    *,
+    loss_scale: float | str | None = None,
+    comm: Any = None,
+) -> TrainStep:
+    """`step(*args)` returns `fn(params, *args)`, and moves the arrays of `params` in place down its gradient.
+
+    An entry that `fn` writes to is state, and one that the loss does not depend on is left alone. `loss_scale` is the
+    scale to start from, or "dynamic" for 2**16; a step that overflows changes nothing and halves it. `comm` is an
+    mpi4py communicator, over which the gradients are averaged by the length of each rank's first array.
+    """
+    if not callable(fn):
+        raise TypeError(f"train_step: fn must be a function, got {type(fn).__name__}")
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"train_step: optimizer must be one such as dp.SGD, got {type(optimizer).__name__}")
+    if isinstance(loss_scale, str) and loss_scale != "dynamic":
+        raise ValueError(f'train_step: loss_scale must be a number or "dynamic", got {loss_scale!r}')
+    scale = FIRST_SCALE if loss_scale == "dynamic" or loss_scale is True else loss_scale
+    if scale is not None:
+        scale = checks.number("train_step", "loss_scale", scale, low=MIN_SCALE)
+    return TrainStep(fn, params, optimizer, scale, comm)

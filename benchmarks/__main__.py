@@ -3,10 +3,11 @@ import argparse
 import dpnp
 import torch
 
-from benchmarks import convolutions, harness, layers, layouts, memory_bound, products
+from benchmarks import convolutions, harness, layers, layouts, memory_bound, networks, products, training
 from benchmarks.limits import Limits
 
-SUITES = [*memory_bound.SUITES, *products.SUITES, *layouts.SUITES, *convolutions.SUITES, *layers.SUITES]
+GROUPS = memory_bound, products, layouts, convolutions, layers, networks, training
+SUITES = [suite for group in GROUPS for suite in group.SUITES]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers, in float32.")
 parser.add_argument("suites", nargs="*", help="words from the names of: " + "; ".join(suite.name for suite in SUITES))

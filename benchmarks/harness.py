@@ -40,6 +40,14 @@ class Suite:
     rivals: dict[str, tuple[str, ...]] = field(default_factory=dict)  # columns that are the best of several peers
 
 
+@dataclass
+class Report:
+    """For figures that are not ratios of times."""
+
+    name: str
+    lines: Callable[[], Iterable[str]]
+
+
 def _median_seconds(work: Work, finish: Work) -> float:
     """Each call is waited for, so nothing of one overlaps the next."""
     times, deadline = [], time.perf_counter() + BLOCK_SECONDS
@@ -79,9 +87,12 @@ def check(case: Case) -> None:
             raise AssertionError(f"{case.name}: relative error {error:.1e}")
 
 
-def run(suite: Suite, limits: Limits, only: str) -> None:
+def run(suite: Suite | Report, limits: Limits, only: str) -> None:
     """Prints each peer's time over ours, so more than 1 is a win."""
     print(f"\n{suite.name}", flush=True)
+    if isinstance(suite, Report):
+        print(*(f"  {line}" for line in suite.lines()), sep="\n")
+        return
     columns: dict[str, list[float]] = {}
     for case in suite.cases():
         if only not in case.name:

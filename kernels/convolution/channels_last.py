@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dpprims.kernels import elementwise
-from dpprims.kernels.elementwise import clear, copy
+from dpprims.kernels.convolution.padding import pad
+from dpprims.kernels.elementwise import copy
 from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution, Slide, WeightsGradient
 
 ORDER = (0, 3, 4, 1, 2)  # of (batch, group, feature, y, x) in memory
+FEW_PLANES = 4
 
 
 def runs_along_features(tensor: Tensor) -> bool:
@@ -27,24 +29,36 @@ def ready(x: Tensor, planner: Planner) -> Tensor:
     return reordered
 
 
+def _padded(x: Tensor, slides: Sequence[Slide], reach: list[int], planar: bool, planner: Planner) -> Tensor:
+    planner.note("copies the input with its padding")
+    padded, firsts = planner.scratch((*x.shape[:3], *reach), order=None if planar else ORDER), []
+    for axis, slide in enumerate(slides, 3):
+        firsts.append(min(max(slide.before, 0), padded.shape[axis]))
+        count = max(min(x.shape[axis] + slide.before, padded.shape[axis]) - firsts[-1], 0)
+        x = x.narrow(axis, firsts[-1] - slide.before, count)
+    rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])
+    source, target = x.merged(rows), padded.merged(rows)
+    if source is None or source.strides[-1] > 1:
+        dense = planner.scratch(x.shape, order=ORDER)
+        copy(x, dense, planner)
+        source = dense.merged(rows)
+    assert source and target
+    pad(source, target, firsts[0], firsts[1] * (1 if planar else x.shape[1] * x.shape[2]), planner)
+    return padded
+
+
 def windows(x: Tensor, slides: Sequence[Slide], outputs: Shape, planner: Planner) -> Tensor:
-    """(batch, group, feature, y, x, tap y, tap x), as a view of `x` or of a copy with its padding written out."""
+    """(batch, group, feature, y, x, tap y, tap x), as a view of `x` or of a copy with its padding written out.
+
+    A few planes, such as a photograph's, stay planes: the tile reads single elements, so only their runs get shorter.
+    """
     reach = [slide.reach(count) for slide, count in zip(slides, outputs, strict=True)]
+    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == "float32"
     if all(slide.before <= 0 and r - slide.before <= n for slide, r, n in zip(slides, reach, x.shape[3:], strict=True)):
-        padded = ready(x, planner).narrow(3, -slides[0].before, reach[0]).narrow(4, -slides[1].before, reach[1])
+        padded = x if planar else ready(x, planner)
+        padded = padded.narrow(3, -slides[0].before, reach[0]).narrow(4, -slides[1].before, reach[1])
     else:
-        planner.note("copies the input with its padding")
-        padded = inside = planner.scratch((*x.shape[:3], *reach), order=ORDER)
-        for axis, slide in enumerate(slides, 3):
-            first = min(max(slide.before, 0), padded.shape[axis])
-            count = max(min(x.shape[axis] + slide.before, padded.shape[axis]) - first, 0)
-            for border in (
-                inside.narrow(axis, 0, first),
-                inside.narrow(axis, first + count, padded.shape[axis] - first - count),
-            ):
-                clear(border, planner)
-            x, inside = x.narrow(axis, first - slide.before, count), inside.narrow(axis, first, count)
-        copy(x, inside, planner)
+        padded = _padded(x, slides, reach, planar, planner)
     along_y, along_x = padded.strides[3:]
     steps = (
         along_y * slides[0].stride,

@@ -13,7 +13,7 @@ from dpprims.selector import FAIR, ON_CPU, Loop, Params, Planner, Product, Shape
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
-PIXELS, TAPS = (BATCH, Y, X), (TAP_Y, TAP_X, INPUT)
+PIXELS = (BATCH, Y, X)
 
 
 def _runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
@@ -24,8 +24,9 @@ def _runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
 
 def _multiply(taps: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Planner) -> None:
     """`result` lies along the axes `kept`, and has the outputs as its columns."""
-    rows, depth = (PIXELS, TAPS) if BATCH in kept else (TAPS, PIXELS)
     a = taps.along([BATCH, GROUP, INPUT, Y, X, TAP_Y, TAP_X], 8)
+    window = (TAP_Y, TAP_X, INPUT) if a.strides[INPUT] <= 1 else (INPUT, TAP_Y, TAP_X)
+    rows, depth = (PIXELS, window) if BATCH in kept else (window, PIXELS)
     shape = (*a.shape[:OUTPUT], b.shape[OUTPUT], *a.shape[OUTPUT + 1 :])
     stores = restride(result.stores, lambda tensor: tensor.along(kept, 8))
     product = Product.of(shape, stores, depth, a, b, rows, (OUTPUT,))

@@ -60,6 +60,8 @@ from dpprims.selector import (
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution
 
+LAUNCH = 150_000  # what one more launch costs, in the units of `_cycles`
+
 
 @inline
 def _transform_back(c: Constants, products: View, column: int, pixels: View) -> None:
@@ -274,9 +276,13 @@ def _cycles(scheme: Scheme | None, work: Convolution, device: Device) -> float:
     transforms = (
         tiles * points * 14 * (ceil_div(inputs, device.lanes) + ceil_div(outputs, device.lanes)) if scheme else 0
     )
-    fetching = weights * (7 if weights * device.lanes * 4 < 16 << 20 else 14)  # from the last cache, or from memory
+    # Packed weights come from memory, as a network's others have pushed them out; a core fetches a vector in 10 cycles.
+    fetching = weights * (20 if work.weights.packed else 7 if weights * device.lanes * 4 < 16 << 20 else 14)
     preparing = 0 if work.weights.packed else 2 * fetching if scheme else fetching
-    return math.hypot(products, fetching) + transforms + preparing
+    tasks = work.weights.shape[0] * ceil_div(tiles, tile.rows) * ceil_div(outputs, tile.columns)
+    idling = round_up(tasks, device.compute_units) / tasks
+    padding = 0 if scheme else LAUNCH / work.weights.shape[0]
+    return (math.hypot(products, fetching) + transforms) * idling + preparing + padding
 
 
 def priority(scheme: Scheme, params: Params[Convolution], device: Device) -> int:

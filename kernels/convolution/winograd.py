@@ -3,14 +3,15 @@
 With G, B and A from the tables, the tile is A [(G g G') * (B d B')] A'. The points are 0, +-1, +-2 and infinity.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dpprims.kernels.convolution.channels_last import not_empty
-from dpprims.kernels.language import View, at, device_function, inline, load, store
+from dpprims.kernels.language import View, at, device_function, inline, load, private, shifted, store
 from dpprims.selector import Device, Params, Shape, Tensor, ceil_div
-from dpprims.selector.expression import fma, maximum, minimum, where
+from dpprims.selector.expression import fma
 from dpprims.selector.window import Convolution, WeightsGradient
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -114,33 +115,37 @@ class Transform:
 
 
 @inline
-def _transform_vector(
-    transform: Transform, image: View, top: Any, left: Any, feature: int, count: Any, target: View
-) -> None:
-    """With no `count`, the patch is inside the image and the vector whole. Else the outside reads as zeros."""
-
-    def element(row: int, column: int) -> Any:
-        y, x, lanes = top + row, left + column, count
-        if count is not None:
-            lanes = where((y >= 0) & (y < image.shape[0]) & (x >= 0) & (x < image.shape[1]), count, 0)
-            y, x = minimum(maximum(y, 0), image.shape[0] - 1), minimum(maximum(x, 0), image.shape[1] - 1)
-        return load(image, (y, x, feature), transform.lanes, lanes, ordered=True)
-
-    for row, column, value in both_sides(transform.matrix, element):
+def _transform_vector(transform: Transform, patch: View, target: View) -> None:
+    for row, column, value in both_sides(
+        transform.matrix, lambda y, x: load(patch, (y, x), transform.lanes, ordered=True)
+    ):
         store(target, (row * len(transform.matrix) + column,), value, transform.lanes)
+
+
+@inline
+def _cleared(transform: Transform) -> View:
+    patch = private(transform.size, transform.size, transform.lanes)
+    for index in itertools.product(range(transform.size), repeat=2):
+        store(patch, index, 0.0, transform.lanes)
+    return patch
 
 
 @device_function
 def transform_patch(transform: Transform, image: View, top: int, left: int, target: View) -> None:
-    """From `image[y, x, feature]` to `target[vector of features, point, lane]`."""
-    features, size = image.shape[2], transform.size
-    inside = top >= 0 and left >= 0 and top + size <= image.shape[0] and left + size <= image.shape[1]
-    for feature in range(0, features, transform.lanes):
-        vector = at(target, (feature // transform.lanes,))
-        if inside and feature + transform.lanes <= features:
-            _transform_vector(transform, image, top, left, feature, None, vector)
-        else:
-            _transform_vector(transform, image, top, left, feature, features - feature, vector)
+    """From `image[y, x, feature]` to `target[vector of features, point, lane]`. What lies outside counts as zeros."""
+    features, size, lanes, whole = image.shape[2], transform.size, transform.lanes, 0
+    if top >= 0 and left >= 0 and top + size <= image.shape[0] and left + size <= image.shape[1]:
+        whole = features // lanes * lanes
+    for feature in range(0, whole, lanes):
+        _transform_vector(transform, shifted(image, (top, left, feature)), at(target, (feature // lanes,)))
+    if whole < features:  # copying the part that is there costs far less than a mask for each load
+        patch = _cleared(transform)
+        for feature in range(whole, features, lanes):
+            source = shifted(image, (top, left, feature))
+            for y in range(max(-top, 0), min(image.shape[0] - top, size)):
+                for x in range(max(-left, 0), min(image.shape[1] - left, size)):
+                    store(patch, (y, x), load(source, (y, x), lanes, features - feature), lanes)
+            _transform_vector(transform, patch, at(target, (feature // lanes,)))
 
 
 def by_pixel(tensor: Tensor) -> Tensor:

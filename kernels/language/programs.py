@@ -1,13 +1,16 @@
 """Runs an elementwise program at one index. Kernels call it and know nothing of what is in it."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from dpprims.kernels.language.functions import builder, inline
 from dpprims.kernels.language.values import Value, as_value, constant
 from dpprims.kernels.language.views import Index, View, carved, gather, load, prefetch, store
 from dpprims.selector import Program
 from dpprims.selector.tensor import POSITION
+
+T = TypeVar("T")
 
 
 @inline
@@ -61,7 +64,12 @@ def run_several(
     ahead: Any,
     streamed: int = -1,
 ) -> tuple[tuple[Any, ...], ...]:
-    """`run` on `times` adjacent vectors, with their instructions taken in turn.
+    """`run` on `times` adjacent vectors together."""
+    return interleaved(lambda n: run(program, row, (begin + n * lanes,), given, lanes, None, ahead, streamed), times)
+
+
+def interleaved(emit: Callable[[int], T], times: int) -> tuple[T, ...]:
+    """`emit` for each of `range(times)`, with their instructions taken in turn.
 
     A long formula is one chain of dependent instructions, and a core cannot look far enough ahead to overlap several.
     """
@@ -69,7 +77,7 @@ def run_several(
     start = len(instructions)
     for number in range(times):
         before = len(instructions)
-        results.append(run(program, row, (begin + number * lanes,), given, lanes, None, ahead, streamed))
+        results.append(emit(number))
         chains.append(instructions[before:])
     instructions[start:] = itertools.chain.from_iterable(zip(*chains, strict=True))
     return tuple(results)

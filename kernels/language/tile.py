@@ -5,8 +5,8 @@ from typing import Any
 
 from dpprims.kernels.language.functions import device_function, inline
 from dpprims.kernels.language.indexing import next_index, unravel
-from dpprims.kernels.language.programs import run
-from dpprims.kernels.language.values import constant
+from dpprims.kernels.language.programs import interleaved, run
+from dpprims.kernels.language.values import as_value, constant
 from dpprims.kernels.language.views import Index, View, at, carved, load, prefetch, store
 from dpprims.selector import Device, Program, ceil_div, round_up
 from dpprims.selector.expression import fma, maximum, minimum, where
@@ -118,6 +118,28 @@ def multiply(
 
 
 @inline
+def list_offset(offsets: View, k: int, a: View, index: Index) -> None:
+    """Note where `index`, along the last axes of `a`, lies in a row. The list is float32 only in name."""
+    offset = sum(at * step for at, step in zip(index, a.steps[-len(index) :], strict=True))
+    store(offsets, (k,), as_value(offset).to("int32").bits_as("float32"))
+
+
+@inline
+def _at_listed(rows: tuple[View, ...], offsets: View, k: int) -> tuple[View, ...]:
+    offset = load(offsets, (k,), ordered=True).bits_as("int32").to("int64")
+    return tuple(View.of(row.origin + offset, (1,), (0,), row.kind.dtype) for row in rows)
+
+
+@device_function
+def multiply_listed(tile: Tile, rows: tuple[View, ...], b: View, depth: int, offsets: View) -> Sums:
+    """`multiply` where the depth falls into runs too short to pay for a loop each, as on an image of three features."""
+    sums = zero_sums(tile)
+    for k in range(depth):
+        sums = _add_outer_product(tile, sums, _at_listed(rows, offsets, k), b, k, None)
+    return sums
+
+
+@inline
 def two_lines(view: View, start: Any, pace: Any) -> tuple[tuple[View, Any], ...]:
     """For `multiply` to fetch from `start` on, at a pace of up to two lines."""
     return (carved(view, (start,), 1), pace), (carved(view, (start + LINE,), 1), pace)
@@ -143,6 +165,16 @@ def fetch_results(tile: Tile, operands: Any, shape: Index, index: Index, rows: i
         index = next_index(index, shape)
 
 
+@inline
+def _finish_row(tile: Tile, epilogue: Program, line: Any, sums: View) -> None:
+    def finish(vector: int) -> Any:
+        return run(
+            epilogue, line, (vector * tile.lanes,), (load(sums, (vector * tile.lanes,), tile.lanes),), tile.lanes
+        )
+
+    interleaved(finish, tile.vectors)
+
+
 @device_function
 def finish_tile(
     tile: Tile, epilogue: Program, operands: Any, shape: Index, index: Index, rows: int, columns: int, sums: View
@@ -151,8 +183,7 @@ def finish_tile(
     for row in range(rows):
         line = at(operands, index)
         if columns >= tile.columns:
-            for column in range(0, tile.columns, tile.lanes):
-                run(epilogue, line, (column,), (load(sums, (row, column), tile.lanes),), tile.lanes)
+            _finish_row(tile, epilogue, line, at(sums, (row,)))
         else:
             for column in range(0, columns, tile.lanes):
                 run(epilogue, line, (column,), (load(sums, (row, column), tile.lanes),), tile.lanes, columns - column)

@@ -14,6 +14,7 @@ from dpprims.kernels.language import (
     item_id,
     kernel,
     next_index,
+    private,
     share,
     shifted,
     size_of,
@@ -21,10 +22,13 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.tile import (
     LINE,
+    Sums,
     Tile,
     fetch_results,
     finish_tile,
+    list_offset,
     multiply,
+    multiply_listed,
     rows_of,
     store_sums,
     two_lines,
@@ -37,7 +41,6 @@ from dpprims.kernels.matmul.matrices import (
     Epilogue,
     facing_result,
     has_unit_stride,
-    is_row_major_float32,
     matrix,
     sizes,
 )
@@ -47,6 +50,7 @@ from dpprims.selector.expression import where
 # Where a tile finds B.
 PACKED, COPIED, IN_PLACE = range(3)
 MAX_STEP = 4096  # of the depth, summed in one run of roundings
+MAX_LISTED = 1024  # of a depth whose offsets are looked up
 MAX_TILES = 256  # down a block, which bounds the scratch for its unfinished sums
 
 
@@ -83,10 +87,25 @@ def _ahead(c: Constants, following: View, start: int, pace: int, row: View, rows
     return (*two_lines(following, start, pace), next_rows) if c.source == PACKED else (next_rows,)
 
 
+@device_function
+def _in_runs(c: Constants, rows: Any, b: View, shape: Index, span: Index, fetching: Any) -> Sums:
+    """A loop for each run of the depth's last axis."""
+    (start, depth, columns), (following, done, pace, next_rows, column) = span, fetching
+    sums, outer, inner, covered = zero_sums(c.tile), start[:-1], start[-1], 0
+    while covered < depth:
+        length = min(shape[-1] - inner, depth - covered)
+        runs = shifted(at(rows, outer), (inner,))
+        ahead = _ahead(c, following, (done * depth + covered) * pace, pace, runs[0], next_rows, column)
+        sums = multiply(c.tile, sums, runs, shifted(b, (covered,)), length, _width(c, columns - column), ahead)
+        outer, inner, covered = next_index(outer, shape[:-1]), 0, covered + length
+    return sums
+
+
 @inline
-def _depth(c: Constants, shape: Index, step: int) -> tuple[Index, int]:
-    """Compiled in when its runs are too short to pay for a loop each, as on an image of three features."""
-    return (c.short_runs, size_of(c.short_runs)) if c.short_runs else (shape, step)
+def _summed(c: Constants, rows: Any, b: View, shape: Index, span: Index, fetching: Any, offsets: View) -> Sums:
+    return (
+        multiply_listed(c.tile, rows, b, span[1], offsets) if c.listed else _in_runs(c, rows, b, shape, span, fetching)
+    )
 
 
 @kernel
@@ -112,8 +131,12 @@ def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, 
 def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, place: Index) -> None:
     a, b, operands, (unfinished, copied) = matrices
     tile, row_shape, pace, (top, bottom, panel, columns) = c.tile, shapes[1], blocking[2], place
-    depth_shape, step = _depth(c, shapes[2], blocking[1])
+    depth_shape, step = shapes[2], blocking[1]
     full_depth = size_of(depth_shape)
+    offsets = private(MAX_LISTED)
+    if c.listed:
+        for k in range(full_depth):
+            list_offset(offsets, k, a, unravel(k, depth_shape))
     spacing = tile.rows * tile.columns if full_depth > step else 0
     for k in range(0, max(full_depth, 1), step):
         depth, is_last = min(step, full_depth - k), k + step >= full_depth
@@ -128,25 +151,23 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
                 results = shifted(operands, (*first_index(row_shape), panel * tile.columns + column))
                 if is_last:
                     fetch_results(tile, results, row_shape, index, count)
-                sums = zero_sums(tile)
-                outer, inner, covered = start[:-1], start[-1], 0
-                while covered < depth:  # once for each run of the depth's last axis
-                    length = min(depth_shape[-1] - inner, depth - covered)
-                    runs = shifted(at(rows, outer), (inner,))
-                    b_run = shifted(at(block, (column // tile.columns,)), (covered,))
-                    ahead = _ahead(c, following, (done * depth + covered) * pace, pace, runs[0], blocking[3], column)
-                    sums = multiply(tile, sums, runs, b_run, length, _width(c, columns - column), ahead)
-                    outer, inner, covered = next_index(outer, depth_shape[:-1]), 0, covered + length
+                b_panel, fetching = at(block, (column // tile.columns,)), (following, done, pace, blocking[3], column)
+                sums = _summed(c, rows, b_panel, depth_shape, (start, depth, columns), fetching, offsets)
                 store_sums(tile, kept, with_stored(tile, kept, sums) if k else sums)
                 if is_last:
                     finish_tile(tile, c.epilogue, results, row_shape, index, count, columns - column, kept)
                 done += 1
 
 
+def _suits(a: Tensor) -> bool:
+    """Each step down a transposed matrix is another cache line, so only a shallow one is read as it lies."""
+    return a.dtype == "float32" and (has_unit_stride(a, -1) or (has_unit_stride(a, -2) and a.shape[-1] <= 128))
+
+
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
     product = facing_result(params.work)
     axes = Axes.of(product)
-    launch(product, axes, matrix(product.a, axes.of_a, planner, is_row_major_float32), planner, depth_step)
+    launch(product, axes, matrix(product.a, axes.of_a, planner, _suits), planner, depth_step)
 
 
 def _blocks_of_b(
@@ -159,7 +180,7 @@ def _blocks_of_b(
         source, most = PACKED, max(depth, 1) if all_fits else room // tile.columns
     elif not has_unit_stride(b, -1):
         source, most = COPIED, room // tile.columns
-    elif depth * width <= room // 8:
+    elif depth * width <= room // 8 and height <= 64 * tile.rows:
         source, most = IN_PLACE, max(depth, 1)
     else:
         source, most = (IN_PLACE, 16) if height <= tile.rows else (COPIED, 256)
@@ -204,10 +225,9 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
     streams_b = keeps and (strips > 1 or depth > step or down < 8)
     pace = min(ceil_div(tile.columns, block_rows), 2 * LINE) if streams_b else 0
     next_rows = _next_rows(tile.rows * a.strides[first_depth_axis - 1], a.strides[-1], min(step, deep[-1]) or 1)
-    short_runs = deep if len(deep) > 1 and deep[-1] < 24 and depth <= min(step, 256) and a.strides[-1] == 1 else None
-    if short_runs:
-        a, b = a.pin(len(deep) + 1), b.pin(2)
-    constants = Constants(tile=tile, source=source, epilogue=epilogue.program, short_runs=short_runs)
+    reach = sum(size * abs(stride) for size, stride in zip(deep, a.strides[first_depth_axis:], strict=True))
+    is_short = len(deep) > 1 and deep[-1] < 32 and depth <= min(step, MAX_LISTED) and reach < 1 << 31
+    constants = Constants(tile=tile, source=source, epilogue=epilogue.program, listed=is_short and source != IN_PLACE)
     shapes, blocking = (batch, rows, deep, width), (strips, step, pace, next_rows)
     planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)
     epilogue.finish()

@@ -80,10 +80,6 @@ def matrix(tensor: Tensor, groups: Sequence[Shape], planner: Planner, suits: Cal
     return merged
 
 
-def is_row_major_float32(view: Tensor) -> bool:
-    return view.dtype == "float32" and has_unit_stride(view, -1)
-
-
 class Epilogue:
     """What becomes of each sum: a program over (*batch, rows, columns) that is given it.
 
@@ -116,9 +112,14 @@ class Epilogue:
 
 
 def facing_result(product: Product) -> Product:
-    """With `a` and `b` exchanged, if the result's rows are what is adjacent in memory."""
-    result = product.targets[0]
-    if product.b.packed or not any(result.strides[axis] == 1 for axis in product.rows) or sizes(product)[1] == 1:
+    """With `a` and `b` exchanged, if the result's rows are what is adjacent in memory.
+
+    Also if `b` would have to be transposed, and is so much larger that turning `a` and the result costs less.
+    """
+    (height, width, depth), result = sizes(product), product.targets[0]
+    turns_b = any(product.b.strides[axis] == 1 for axis in product.reduced) and product.b.dtype == "float32"
+    cheaper = turns_b and height >= 32 and 2 * height * (width + depth) < width * depth
+    if product.b.packed or not (cheaper or any(result.strides[axis] == 1 for axis in product.rows)) or width == 1:
         return product
     stores = product.replaced({dot(product.a, product.b): dot(product.b, product.a)}).stores
     return replace(product, stores=stores, a=product.b, b=product.a, rows=product.columns, columns=product.rows)

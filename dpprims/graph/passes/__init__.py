@@ -7,6 +7,7 @@ from dpprims.graph.passes.patterns import (
     recognise_layer_norm,
     recognise_log_softmax,
 )
+from dpprims.graph.passes.products import merge_projections
 from dpprims.graph.passes.rewrite import rewrite
 from dpprims.graph.passes.simplify import (
     expand_power,
@@ -30,5 +31,7 @@ def optimise(tracer: Tracer, constants: Constants) -> None:
     for rules in ((skip_identity, *PATTERNS, split_batch_norm), (fold_into_weights,)):
         rewrite(tracer, rules)
         remove_dead_nodes(graph)
+    merge_projections(tracer)
+    remove_dead_nodes(graph)
     nest_concatenations(graph)
     fold_constants(graph, constants)

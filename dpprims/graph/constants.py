@@ -26,7 +26,7 @@ def uploaded(host: np.ndarray[Any, Any], stream: Stream, memory: Any = None) -> 
     """Ten times as fast as `dpnp.asarray`. `memory`, if given, must not be in use."""
     memory = stream.pool.allocate(host.nbytes) if memory is None else memory
     if host.size:
-        memory.copy_from_host(np.require(host, requirements="CW").reshape(-1).view("uint8"))
+        memory.copy_from_host(np.require(host, requirements=["C", "W"]).reshape(-1).view("uint8"))
     return array_on(memory, Slots(0).new(host.shape, host.dtype.name))
 
 

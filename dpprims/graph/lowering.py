@@ -136,7 +136,7 @@ class _Lowering:
             if value in self.homes or value in self.tensors or order != next(filter(None, call.results)).order:
                 call = self.check(node.op, operands, node.options, self.place(value, order))
         self.add(node.op, call, node)
-        self.tensors.update({value: tensor for value, tensor in zip(node.results, call.results, strict=True) if tensor})
+        self.tensors.update(zip(node.outputs, filter(None, call.results), strict=True))
 
     def hand_out(self, value: Value, wanted: Tensor) -> None:
         """In memory of its own, with the layout that plain calls would have given."""

@@ -35,7 +35,7 @@ def checks_first(lowered: Lowered) -> int:
 
 def selection_for(step: Step, device: Device, forced: Mapping[str, str]) -> Selection | None:
     params = step.params and replace(step.params, work=step.work)
-    return params and Selection(step.variants, params, device, forced.get(params.primitive))
+    return Selection(step.variants, params, device, forced.get(params.primitive)) if params else None
 
 
 def plan_steps(lowered: Lowered, device: Device, forced: Mapping[str, str]) -> list[Planned]:

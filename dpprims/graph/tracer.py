@@ -124,7 +124,7 @@ class Tracer:
             options = (like.shape,)
         tensors, written = _checked(primitive, options, *map(look_of, operands), None)
         node = Node(primitive, operands, options, writes=tuple(operands[slot] for slot in written), label=self.label)
-        node.results = tuple(each and self._own(Value(replace(each, slot=0), node)) for each in tensors)
+        node.results = tuple(self._own(Value(replace(each, slot=0), node)) if each else None for each in tensors)
         for each in node.writes:
             each.root.volatile = True
         return self._append(node)

@@ -105,7 +105,7 @@ class Value(Symbolic):
         return self.reshape(self.size)
 
     def astype(self, dtype: Any) -> Value:
-        return self if self.dtype == dtype else reorder(self, dtype=dtype)  # type: ignore[no-any-return]
+        return self if self.dtype == dtype else reorder(self, dtype=dtype)
 
     def copy(self) -> Value:
         return reorder(self)  # type: ignore[no-any-return]
@@ -120,7 +120,7 @@ class Value(Symbolic):
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
-    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
     __hash__ = object.__hash__
 
     def _logical(self, mode: str, other: Any) -> Any:

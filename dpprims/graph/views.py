@@ -75,7 +75,7 @@ def basic_index(shape: Shape, key: Any) -> tuple[Cuts, Shape]:
         elif isinstance(item, slice):
             cuts.append(range(shape[len(cuts)])[item])
             sizes.append(len(cuts[-1]))
-        elif isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+        elif isinstance(item, bool) or not hasattr(item, "__index__") or (hasattr(item, "ndim") and item.ndim):
             raise TypeError(
                 f"a traced value takes integers, slices, None and ... as indices: use dp.gather, got {item!r}"
             )

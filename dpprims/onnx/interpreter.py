@@ -58,10 +58,10 @@ def _apply(operation: Operation, values: Mapping[str, Any], callers: Mapping[str
 def _definition(operation: Operation, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Body:
     """ONNX's own definition of an operator in simpler ones, for inputs like these."""
     try:
-        schema = onnx.defs.get_schema(operation.op_type, operation.opset)
+        schema: Any = onnx.defs.get_schema(operation.op_type, operation.opset)
     except onnx.defs.SchemaError:
         raise ValueError(f"opset {operation.opset} has no such operator") from None
-    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+    if schema.has_context_dependent_function:
         types = [
             onnx.TypeProto()
             if each is None
@@ -72,7 +72,7 @@ def _definition(operation: Operation, inputs: Sequence[Any], attributes: Mapping
         described = [each.SerializeToString() for each in types]
         function = onnx.FunctionProto.FromString(
             schema.get_context_dependent_function(node.SerializeToString(), described)
-        )  # type: ignore[attr-defined]
+        )
     else:
         function = schema.function_body
     if not function.node:

@@ -14,7 +14,7 @@ from dpprims.graph.tracer import Tracer
 from dpprims.graph.value import Value
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
-from dpprims.onnx.operators.context import ContentsNeeded, on_device, tracing, widened
+from dpprims.onnx.operators.context import ContentsNeeded, Context, on_device, tracing, widened
 from dpprims.onnx.parsing import Parser
 from dpprims.onnx.reading import Port, read_model
 from dpprims.primitives import checks
@@ -125,7 +125,9 @@ class Network:
                     )
 
     def _traced(self, tracer: Tracer, inputs: Sequence[Any]) -> list[Value]:
-        with tracer.active(), tracing(tracer, self._programs.constants, self._stream):
+        is_widened = self._stream.device.is_cpu and any(port.dtype == "float16" for port in self.inputs)
+        context = Context(tracer, self._programs.constants, self._stream, "float32" if is_widened else "float16")
+        with tracer.active(), tracing(context):
             results = interpreter.run(self._body, [widened(each, self._stream) for each in inputs], {}, {})
             typed = (
                 on_device(y).astype("float16") if port.dtype == "float16" else on_device(y)

@@ -13,7 +13,9 @@ from dpprims.primitives.record import MAX_ELEMENTS
 from dpprims.selector.tensor import ITEM_SIZES
 
 MAX_FILE_BYTES = 1 << 31  # protobuf's limit; larger models keep their weights in other files
-DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name) for name in ITEM_SIZES}
+DTYPES: dict[int, np.dtype[Any]] = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name) for name in ITEM_SIZES
+}
 
 
 class Port(NamedTuple):
@@ -54,7 +56,7 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
             f"{path} is over 2 GiB, which no ONNX file is: larger models keep their weights in other files"
         )
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes() if path else source)  # type: ignore[arg-type]
+        model = onnx.ModelProto.FromString(path.read_bytes() if path else source)
     except DecodeError:
         raise ValueError(f"{path or 'the model'} is truncated, damaged or not an ONNX file") from None
     if not model.graph.output or not model.opset_import:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def _assemble(call: Call, *pieces: Tensor, shape: Shape, order: Shape, cuts: tup
 
 
 _ASSEMBLE = Primitive("slice_grad", _assemble, elementwise.VARIANTS)
-_OF_VIEWS = {
+_OF_VIEWS: dict[views.View, Callable[..., Any]] = {
     views.RESHAPE: lambda dy, x, _: dy.reshape(x.shape),
     views.TRANSPOSE: lambda dy, x, axes: dy.transpose(np.argsort(axes).tolist()),
     views.BROADCAST: lambda dy, x, _: summed_to(dy, x),

@@ -140,7 +140,7 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, de
         with safetensors.safe_open(path, "np") as file:
             reader, plain = _Reader(file, device), [[name, {"tensor": name, "order": None}] for name in file.keys()]  # noqa: SIM118
             stored = (file.metadata() or {}).get("dpprims")
-            record = json.loads(stored) if stored else {"format": FORMAT, "tree": {"dict": plain}}
+            record: Any = json.loads(stored) if stored else {"format": FORMAT, "tree": {"dict": plain}}
             if record["format"] != FORMAT:
                 raise ValueError(f"its format is {record['format']}, which needs a newer dpprims")
             kind = record.get("optimizer", {}).get("kind")

@@ -144,6 +144,14 @@ def test_what_only_looks_like_a_layer_is_not():
     assert "softmax" in after_rules([patterns.recognise_attention], lambda q: dp.softmax(q @ q.mT, 2) @ q, Q)
 
 
+def test_projections_of_one_input_become_one_product():
+    def function(x):
+        first, second = (x @ MATRIX[:, part] + MATRIX[0, part] for part in (slice(16), slice(16, 32)))
+        return dp.softmax(first) @ dp.softmax(second).T
+
+    assert launches(function, X) == (7, 4)
+
+
 def test_bias_residual_and_activation_fuse_into_their_producer():
     assert launches(lambda x: dp.activation(x @ MATRIX + MATRIX[0] + x, "silu"), X) == (4, 1)
 
@@ -160,14 +168,14 @@ def test_fusing_keeps_conversions():
 
 
 def test_layouts_change_only_at_the_edges():
-    filters = device(random(16, 16, 3, 3) / 12)
+    filters, planes = device(random(16, 16, 3, 3) / 12), device(random(2, 16, 16, 16))
 
     def function(x):
         for _ in range(3):
             x = dp.convolution(x, filters, padding=1, activation="relu")
         return x
 
-    assert launches(function, dp.reorder(IMAGE, "bfyx")) == (12, 5)
+    assert launches(function, planes) == (12, 5)
 
 
 def test_concatenation_crop_and_reshape_copy_nothing():
@@ -175,7 +183,7 @@ def test_concatenation_crop_and_reshape_copy_nothing():
         parts = [dp.convolution(x, FILTERS)]
         for _ in range(3):
             parts.append(dp.convolution(dp.concatenate(parts, 1)[:, -16:], FILTERS, activation="relu"))
-        return dp.concatenate(parts, 1).reshape(2, 64, 36)
+        return dp.concatenate(parts, 1).transpose(0, 2, 3, 1).reshape(2, 36, 64)
 
     assert launches(function, IMAGE) == (17, 4)
 

@@ -139,7 +139,7 @@ def recognise_attention(value: Value, uses: Uses) -> Any:
         return None
     v, logits = outer.operands[1], softmax.operands[0]
     for scores, mask in _maskings(logits) if uses[outer.operands[0]] == 1 and value.dtype != "float64" else ():
-        scale, product = _scaled(scores) if isinstance(scores, Value) else (1.0, None)
+        scale, product = _scaled(scores)
         if not (inner := made_by(product, "gemm")) or product.shape != logits.shape:
             continue
         (q_scale, q), (k_scale, keys) = map(_scaled, inner.operands[:2])

@@ -8,6 +8,7 @@ from dpprims.graph.value import Value
 from dpprims.primitives.apply import apply
 from dpprims.primitives.batch_norm import batch_norm
 from dpprims.primitives.eltwise import eltwise
+from dpprims.primitives.record import PRIMITIVES
 
 # For each layer, the axis of its weights that runs along its outputs.
 LAYERS = {"convolution": 0, "fully_connected": 0, "deconvolution": 1}
@@ -22,17 +23,19 @@ def _is_constant(operand: Any) -> bool:
     return operand is None or is_number(operand) or (isinstance(operand, Value) and operand.constant)
 
 
-def _wide(value: Value) -> Value:
+def _wide(value: Any) -> Any:
     return value.astype("float32") if value.dtype == "float16" else value
+
+
+def _flat(parameter: Any) -> Any:
+    return None if parameter is None else _wide(parameter).reshape(-1)
 
 
 def split_batch_norm(value: Value, uses: Uses) -> Any:
     """A constant batch norm or scale as plain arithmetic, for the next rule. The square root is taken once."""
     if (node := made_by(value, "batch_norm")) and all(map(_is_constant, node.operands[1:])):
         x, mean, var, gamma, beta, eps, *_ = node.operands
-        mean, var, gamma, beta = (
-            None if each is None else _wide(each).reshape(-1) for each in (mean, var, gamma, beta)
-        )
+        mean, var, gamma, beta = map(_flat, (mean, var, gamma, beta))
         zeros = (mean < mean).astype(mean.dtype)
         factor = batch_norm(zeros[None] + 1, zeros, var, gamma, eps=eps)[0]
         x, bias, axis = x - _along_features(mean, x), beta, 1
@@ -59,7 +62,7 @@ def _one_a_feature(operand: Any, y: Value) -> Any:
         return operand if is_number(operand) else None
     shape = (1,) * (y.ndim - operand.ndim) + operand.shape
     fits = len(shape) == y.ndim and operand.size == shape[1] in (1, y.shape[1])
-    return _wide(operand).reshape(-1) if fits else None
+    return _flat(operand) if fits else None
 
 
 def fold_into_weights(value: Value, uses: Uses) -> Any:
@@ -78,5 +81,5 @@ def fold_into_weights(value: Value, uses: Uses) -> Any:
                 bias = (factor if mode == "add" else -factor).broadcast_to(y.shape[1:2])
             elif mode in ("add", "sub"):
                 return None
-            return apply(layer.op, (x, weights, bias, *rest), layer.options)
+            return apply(PRIMITIVES[layer.op.name], (x, weights, bias, *rest), layer.options)
     return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from dpprims.graph.value import Value
 from dpprims.onnx.errors import UnsupportedModelError
-from dpprims.onnx.operators.context import Host, on_device, on_host, operands
+from dpprims.onnx.operators.context import Host, context, on_device, on_host, operands
 from dpprims.onnx.operators.registry import operator
 from dpprims.onnx.reading import DTYPES, type_name
 from dpprims.primitives.activation import activation
@@ -176,7 +176,7 @@ def _unknown_type(attributes: Mapping[str, Any], outputs: int) -> str | None:
 @operator("Cast", refuses=_unknown_type)
 def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """The other two attributes are for 8-bit floats."""
-    return x.astype(DTYPES[to])
+    return x.astype(context().half if DTYPES[to] == "float16" else DTYPES[to])
 
 
 @operator("CastLike")

@@ -22,6 +22,7 @@ class Context(NamedTuple):
     tracer: Tracer
     constants: Constants
     stream: Stream
+    half: str  # what a cast to float16 gives: float32 where the model's own float16 inputs are widened too
 
 
 _context = ContextVar[Context]("context")
@@ -29,8 +30,8 @@ context = _context.get
 
 
 @contextmanager
-def tracing(tracer: Tracer, constants: Constants, stream: Stream) -> Iterator[None]:
-    token = _context.set(Context(tracer, constants, stream))
+def tracing(new: Context) -> Iterator[None]:
+    token = _context.set(new)
     try:
         yield
     finally:

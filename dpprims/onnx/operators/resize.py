@@ -1,5 +1,6 @@
 """Resize. Which inputs an output mixes, and how, depends on shapes alone, so it is worked out while planning."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,7 +80,8 @@ def _axes(x: Value, listed: list[int], roi: Any, scales: Any, sizes: Any, policy
         sizes = [int(size * factors[0] + 0.5) for size in old]
     sizes = sizes or [int(np.float32(size) * np.float32(factor)) for size, factor in zip(old, factors, strict=True)]
     windows = [(0, 1)] * len(old) if roi is None else zip(*roi.reshape(2, -1).tolist(), strict=True)
-    return {axis: _Axis(*facts) for axis, *facts in zip(listed, old, sizes, factors, windows, strict=True)}
+    facts = zip(old, sizes, factors, windows, strict=True)
+    return dict(zip(listed, itertools.starmap(_Axis, facts), strict=True))
 
 
 @operator("Resize", "Upsample")

@@ -81,7 +81,7 @@ def _deconvolution(
             wanted = output_shape[axis - len(slides)] if output_shape else size * slide.stride
             total = slide.reach(size) + extras[axis] - wanted
             padding[axis], extras[axis] = _halves(max(total, 0), auto_pad), extras[axis] - min(total, 0)
-    steps = {"stride": strides or 1, "dilation": dilations or 1}
+    steps: dict[str, Any] = {"stride": strides or 1, "dilation": dilations or 1}
     return deconvolution(x, weights, bias, padding=padding, output_padding=extras, groups=group, **steps)
 
 

@@ -1,0 +1,79 @@
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from dpprims import cli
+from tests.onnx.models import parsed
+from tests.support import random
+
+W, X, B = random(32, 32), random(6, 32), random(32)
+NAME = 'a "name"\\N <b>\n\x1b[2J'
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    text = "g (float[batch, 32] x, float[32] b) => (float[batch, 32] file)"
+    text += "{ h = MatMul(x, w) s = Add(h, b) file = Relu(s) }"
+    model = parsed(text, w=W)
+    model.graph.node[0].name = NAME
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model, "my model.onnx")
+    np.save("x.npy", np.asfortranarray(X.astype("float64")))
+    np.save("b.npy", B)
+    np.savez_compressed("both.npz", b=B, x=X)
+
+    def run(name, *arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["dpprims", name, "my model.onnx", *arguments])
+        assert cli.main() == status
+        return capsys.readouterr()[status]
+
+    return run
+
+
+@pytest.mark.parametrize("inputs", [["x.npy", "b.npy"], ["b=b.npy", "x.npy"], ["both.npz"], ["-i", "both.npz"]])
+def test_run(command, inputs):
+    assert "file: float32[6, 32]" in command("run", "-o", "y.npy", *inputs)
+    command("run", *inputs, "-o", "y.npz")
+    for got in (np.load("y.npy"), np.load("y.npz")["file"]):
+        np.testing.assert_allclose(got, np.maximum(X @ W + B, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "x.npy"], "'b' is missing"),
+        (["run", "b.npy", "x.npy"], "cannot have shape"),
+        (["run", "my model.onnx"], "not a .npy or .npz file"),
+        (["run", "none.npy"], "No such file"),
+        (["run", "both.npz", "-o", "y.txt"], "must end in .npz or .npy"),
+        (["run", "both.npz", "--device", "quantum"], "no device 'quantum'"),
+        (["bench", "--shape", "size=3"], "--shape size=3"),
+    ],
+)
+def test_mistakes_get_one_line(command, arguments, words):
+    (line,) = command(*arguments, status=1).splitlines()
+    assert words in line
+
+
+def test_bench(command, tmp_path):
+    said = command("bench", "--shape", "batch=6", "--seconds", "0", "--trace", "trace.json")
+    assert all(word in said for word in ("x: float32[6, 32]", "latency", "samples/s", "cpu_tile"))
+    (event,) = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert (event["name"], event["ph"], event["dur"] > 0) == (NAME, "X", True)
+
+
+def test_explain_keeps_names_as_text(command, tmp_path):
+    said = command("explain", "--shape", "x=6,32", "--dot", "graph.dot")
+    assert "gemm + add + relu  cpu_tile" in said
+    assert "\x1b" not in said
+    assert r'label="a \"name\"\\N <b>\\n\\x1b[2J\ngemm + add + relu' in (tmp_path / "graph.dot").read_text()
+
+
+def test_tune(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("DPPRIMS_CACHE_DIR", str(tmp_path / "cache"))
+    assert "after" in command("tune", "--shape", "batch=5")
+    (record,) = (tmp_path / "cache/tuning").iterdir()
+    assert "gemm(a: float32[5, 32]" in record.read_text()

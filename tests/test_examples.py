@@ -1,0 +1,36 @@
+"""The examples, started as users start them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def output_of(name, *arguments, launcher=()):
+    done = subprocess.run(
+        [*launcher, sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def accuracy(said):
+    return float(re.search(r"test accuracy ([\d.]+)%", said)[1])
+
+
+def test_the_photograph_and_the_new_head():
+    assert "daisy" in output_of("classify_photo.py").splitlines()[0]
+    assert accuracy(output_of("fine_tune.py")) > 90
+
+
+def test_sentences():
+    alike, *unlike = (float(line.split()[0]) for line in output_of("embed_sentences.py").splitlines())
+    assert alike > 0.5 > 0.2 > max(unlike)
+
+
+def test_the_cnn_alone_and_on_two_ranks(tmp_path):
+    assert accuracy(output_of("train_cnn.py", tmp_path / "curves.png")) > 97
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert accuracy(output_of("train_mpi.py", launcher=[Path(sys.executable).with_name("mpiexec"), "-n", "2"])) > 97

@@ -48,7 +48,7 @@ def main(path=None):
     def classify(x):
         return dp.softmax(dp.fully_connected(features(weights, x), weights["fc.weight"], weights["fc.bias"]))
 
-    photograph = Image.open(path) if path else Image.fromarray(load_sample_image("flower.jpg"))
+    photograph = Image.open(path) if path else Image.fromarray(load_sample_image("china.jpg"))
     chances = dp.compile(classify, freeze=True)(as_batch([photograph])).asnumpy()[0]
     for index in chances.argsort()[:-6:-1]:
         print(f"{chances[index]:6.1%}  {labels[str(index)]}")

@@ -28,5 +28,10 @@ class Device:
         return Capability.CPU in self.capabilities
 
     @property
+    def busy_items(self) -> int:
+        """Work-items that fill a GPU and hide the latency of its memory: sixteen sub-groups to each unit."""
+        return self.compute_units * 16 * max(self.sub_group_sizes, default=1)
+
+    @property
     def registers(self) -> int:
         return 32 if self.lanes >= 16 else 16

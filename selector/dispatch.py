@@ -3,7 +3,7 @@
 from dpprims.selector.device import Device
 from dpprims.selector.plan import Dispatch
 
-MAX_ITEMS = 1 << 30  # a launch holds fewer than 2**31 items, so kernels loop over what is left
+MAX_ITEMS = (1 << 31) - (1 << 16)  # a launch holds fewer than 2**31 items, so kernels loop over what is left
 GROUP_SIZE = 256
 BYTES_A_CORE = 48 << 10  # below this, waking another core costs more than it saves
 

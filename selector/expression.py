@@ -166,6 +166,15 @@ def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
     return Expr("take", (offset,), origin)
 
 
+def steps_of_take(node: Expr) -> list[tuple[int, int]]:
+    """The stride and the size of each axis that a `take` indexes. Nothing for another node."""
+    steps, offset = [], node.args[0] if node.op == "take" else node
+    while node.op == "take" and offset.op == "add":
+        offset, term = offset.args
+        steps.append((term.args[1].leaf.value, term.args[0].args[1].leaf.value + 1))
+    return steps
+
+
 def within(index: Expr, size: int) -> Expr:
     return (index >= 0) & (index < fixed(size))
 

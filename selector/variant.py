@@ -10,7 +10,7 @@ from typing import Any
 from dpprims.selector.device import Device
 from dpprims.selector.key import ParamsKey
 from dpprims.selector.params import Params, Work
-from dpprims.selector.plan import Dispatch, Launch, Plan, Reorder
+from dpprims.selector.plan import Dispatch, Launch, LocalMemory, Plan, Reorder
 from dpprims.selector.tensor import Shape, Slots, Tensor
 
 # The lowest priority wins, and the earlier variant wins a tie.
@@ -95,6 +95,12 @@ class Planner:
             raise ValueError(
                 f"{self._variant} asks for work-groups of {dispatch.group_size}, "
                 f"but {self.device.name} allows {self.device.max_work_group_size}"
+            )
+        local = 4 * sum(each.count for each in arguments if isinstance(each, LocalMemory))
+        if local > self.device.local_memory_bytes:
+            raise ValueError(
+                f"{self._variant} asks for {local} bytes of local memory, "
+                f"but {self.device.name} has {self.device.local_memory_bytes}"
             )
         if dispatch.groups:
             self._launches.append(Launch(self._variant, kernel, arguments, dispatch))

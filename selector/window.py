@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dpprims.selector.expression import Expr, affine, fixed, maximum, quotient, within
@@ -34,6 +35,13 @@ class Slide:
         scaled = affine(shape, {input_axis: 1, tap_axis: -self.dilation}, self.before)
         index = quotient(maximum(scaled, 0), fixed(self.stride))
         return index, (index * fixed(self.stride) == scaled) & within(index, outputs)
+
+
+def sliding(x: Tensor, slides: Sequence[Slide], outputs: Shape) -> Tensor:
+    """(..., y, x, tap y, tap x), as a view of an image (..., y, x) that needs no padding."""
+    pairs = list(zip(slides, x.strides[-2:], strict=True))
+    steps = *(slide.stride * step for slide, step in pairs), *(slide.dilation * step for slide, step in pairs)
+    return x.view((*x.shape[:-2], *outputs, *(slide.size for slide in slides)), (*x.strides[:-2], *steps))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,18 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import dpprims.runtime.stream
+
+# Last, or the folder kernels/ would hide the package of that name, which transformers imports.
+ROOT = str(Path(__file__).parents[1])
+sys.path[:] = [*(each for each in sys.path if os.path.abspath(each) != ROOT), ROOT]
 
 settings.register_profile(
     "dpprims", max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -61,6 +61,7 @@ class Programs:
         return entry
 
     def lowered(self, tracer: Tracer) -> Lowered:
+        """A finished trace as steps, which can be planned for any device."""
         graph = tracer.graph
         wanted = [value.tensor for value in graph.outputs]
         frozen = [v for v in tracer.captured.values() if self._freezes and not v.volatile and not v.constant]

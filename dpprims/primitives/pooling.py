@@ -24,7 +24,7 @@ from dpprims.selector.expression import (
     where,
     within,
 )
-from dpprims.selector.window import Slide
+from dpprims.selector.window import Slide, sliding
 
 SPATIAL, TAPS = (2, 3), (4, 5)
 
@@ -62,15 +62,14 @@ class _Pool:
 
     def taps(self) -> tuple[Expr, Expr]:
         """The input under each tap, and whether it is there. If not, the nearest stands in: the window has it too."""
-        x, inside, indices, steps = self.x, lift(True), {}, [0, 0]
-        for number, (slide, axis, tap) in enumerate(zip(self.slides, SPATIAL, TAPS, strict=True)):
+        x, inside, indices = self.x, lift(True), {}
+        for slide, axis, tap in zip(self.slides, SPATIAL, TAPS, strict=True):
             indices[axis] = slide.input_index(self.shape, axis, tap)
             inside &= within(indices[axis], x.shape[axis])
-            steps[number] = slide.stride * x.strides[axis]
         if all(
             not s.before and s.reach(self.shape[a]) <= x.shape[a] for s, a in zip(self.slides, SPATIAL, strict=True)
         ):
-            return lift(x.view(self.shape, (*x.strides[:2], *steps, *x.strides[2:4]))), lift(True)
+            return lift(sliding(x.transpose(range(4)), self.slides, self.shape[2:4])), lift(True)
         return take(x, indices), inside
 
     def weight(self, outputs: list[Expr]) -> Expr:

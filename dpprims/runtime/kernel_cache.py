@@ -26,10 +26,10 @@ def _code_version() -> str:
 
 
 def _compile(signature: Signature) -> bytes:
-    from dpprims.kernels.language.compiler import compile_to_spirv
+    from dpprims.kernels.language.compiler import compile_signature
 
     start = time.perf_counter()
-    spirv = compile_to_spirv(signature)
+    spirv = compile_signature(signature)
     log.info("compiled %s in %.0f ms", signature.kernel, 1e3 * (time.perf_counter() - start))
     return spirv
 

@@ -1,8 +1,9 @@
 """Variants that run an `Attention`, forward or backward."""
 
-from dpprims.kernels.attention import cpu_fused, ref
+from dpprims.kernels.attention import cpu_fused, stepwise
 
 VARIANTS = [
     cpu_fused.VARIANT,
-    ref.VARIANT,
+    stepwise.GPU,
+    stepwise.REF,
 ]

@@ -7,6 +7,8 @@ from dpprims.kernels.convolution import (
     cpu_winograd,
     cpu_winograd_weights,
     gathered,
+    gpu_depthwise,
+    gpu_implicit,
 )
 
 VARIANTS = [
@@ -15,6 +17,8 @@ VARIANTS = [
     cpu_winograd.LARGE_TILES,
     cpu_winograd.SMALL_TILES,
     cpu_direct.VARIANT,
+    gpu_depthwise.VARIANT,
+    gpu_implicit.VARIANT,
     gathered.GPU,
     gathered.REF,
 ]
@@ -22,6 +26,8 @@ WEIGHTS_VARIANTS = [
     cpu_depthwise.WEIGHTS_VARIANT,
     cpu_winograd_weights.VARIANT,
     cpu_direct.WEIGHTS_VARIANT,
+    gpu_depthwise.VARIANT,
+    gpu_implicit.WEIGHTS_VARIANT,
     gathered.GPU,
     gathered.REF,
 ]

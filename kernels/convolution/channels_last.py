@@ -8,7 +8,7 @@ from dpprims.kernels.convolution.padding import pad
 from dpprims.kernels.elementwise import copy
 from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
-from dpprims.selector.window import Convolution, Slide, WeightsGradient
+from dpprims.selector.window import Convolution, Slide, WeightsGradient, sliding
 
 ORDER = (0, 3, 4, 1, 2)  # of (batch, group, feature, y, x) in memory
 FEW_PLANES = 4
@@ -59,14 +59,7 @@ def windows(x: Tensor, slides: Sequence[Slide], outputs: Shape, planner: Planner
         padded = padded.narrow(3, -slides[0].before, reach[0]).narrow(4, -slides[1].before, reach[1])
     else:
         padded = _padded(x, slides, reach, planar, planner)
-    along_y, along_x = padded.strides[3:]
-    steps = (
-        along_y * slides[0].stride,
-        along_x * slides[1].stride,
-        along_y * slides[0].dilation,
-        along_x * slides[1].dilation,
-    )
-    return padded.view((*x.shape[:3], *outputs, slides[0].size, slides[1].size), (*padded.strides[:3], *steps))
+    return sliding(padded, slides, outputs)
 
 
 def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], None]) -> None:

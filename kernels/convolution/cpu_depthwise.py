@@ -1,10 +1,12 @@
 """One filter for each feature. Vectors run along the features, and neighbouring outputs share their loads."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels import reduction
 from dpprims.kernels.convolution.channels_last import in_phases, not_empty, ready
+from dpprims.kernels.convolution.gathered import not_depthwise
 from dpprims.kernels.elementwise import copy
 from dpprims.kernels.language import (
     Index,
@@ -162,11 +164,10 @@ def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index
 
 
 def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
-    work = params.work
-    shape = work.weights.shape if isinstance(work, Convolution) else work.result.shape
-    if shape[1:3] != (1, 1) or shape[0] == 1:
-        return "needs several groups, each of one input and one output"
-    return f"takes up to {MAX_TAPS} taps" if shape[3] * shape[4] > MAX_TAPS else not_empty(params, device)
+    taps = math.prod(slide.size for slide in params.work.slides)
+    return not_depthwise(params.work) or (
+        f"takes up to {MAX_TAPS} taps" if taps > MAX_TAPS else not_empty(params, device)
+    )
 
 
 def _by_pixel(tensor: Tensor) -> Tensor:

@@ -6,7 +6,19 @@ Where the taps of a row are adjacent they are one run of the depth, which keeps 
 from collections.abc import Sequence
 
 from dpprims.kernels.convolution.channels_last import in_phases, not_empty, ready, windows
-from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OF_OUTPUT, OF_WEIGHTS, OUTPUT, TAP_X, TAP_Y, X, Y
+from dpprims.kernels.convolution.gathered import (
+    BATCH,
+    GROUP,
+    INPUT,
+    OF_OUTPUT,
+    OF_WEIGHTS,
+    OF_WINDOWS,
+    OUTPUT,
+    TAP_X,
+    TAP_Y,
+    X,
+    Y,
+)
 from dpprims.kernels.matmul import cpu_tile
 from dpprims.kernels.matmul.matrices import Axes
 from dpprims.selector import FAIR, ON_CPU, Loop, Params, Planner, Product, Shape, Tensor, Variant
@@ -24,7 +36,7 @@ def _runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
 
 def _multiply(taps: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Planner) -> None:
     """`result` lies along the axes `kept`, and has the outputs as its columns."""
-    a = taps.along([BATCH, GROUP, INPUT, Y, X, TAP_Y, TAP_X], 8)
+    a = taps.along(OF_WINDOWS, 8)
     window = (TAP_Y, TAP_X, INPUT) if a.strides[INPUT] <= 1 else (INPUT, TAP_Y, TAP_X)
     rows, depth = (PIXELS, window) if BATCH in kept else (window, PIXELS)
     shape = (*a.shape[:OUTPUT], b.shape[OUTPUT], *a.shape[OUTPUT + 1 :])

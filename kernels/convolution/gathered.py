@@ -1,20 +1,23 @@
 """A convolution as its definition: one sum for each result, read in place. Any reduction variant can run that."""
 
-from dataclasses import replace
-
 from dpprims.kernels.reduction import gpu_group, ref
-from dpprims.selector import Loop, Params, Planner, Shape, Tensor, Variant
+from dpprims.selector import FAIR, FALLBACK, Device, Loop, Params, Shape, Tensor, Variant
 from dpprims.selector.expression import SUM, Expr, lift, take, total, where, within
 from dpprims.selector.loop import restride
-from dpprims.selector.window import Convolution, WeightsGradient
+from dpprims.selector.window import Convolution, WeightsGradient, sliding
 
 BATCH, GROUP, OUTPUT, Y, X, INPUT, TAP_Y, TAP_X = range(8)
 OF_OUTPUT, OF_WEIGHTS = (BATCH, GROUP, OUTPUT, Y, X), (GROUP, OUTPUT, INPUT, TAP_Y, TAP_X)
+OF_WINDOWS = (BATCH, GROUP, INPUT, Y, X, TAP_Y, TAP_X)
 
 
 def _under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr, Expr]:
     """The input under each tap of each output, and whether it is there or padding."""
     x, inside, indices = work.x.along([BATCH, GROUP, INPUT, Y, X], 8), lift(True), {}
+    reaches = (slide.reach(count) for slide, count in zip(work.slides, shape[Y : X + 1], strict=True))
+    fits = all(not s.before and r <= size for s, r, size in zip(work.slides, reaches, work.x.shape[3:], strict=True))
+    if fits and not getattr(work, "transposed", False):
+        return lift(sliding(work.x, work.slides, shape[Y : X + 1]).along(OF_WINDOWS, 8)), inside
     for slide, axis, tap in zip(work.slides, (Y, X), (TAP_Y, TAP_X), strict=True):
         if isinstance(work, Convolution) and work.transposed:
             indices[axis], present = slide.output_index(shape, axis, tap, x.shape[axis])
@@ -25,7 +28,8 @@ def _under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr
     return take(x, indices), inside
 
 
-def as_loop(work: Convolution | WeightsGradient) -> Loop:
+def terms(work: Convolution | WeightsGradient) -> tuple[Loop, Expr, Expr, Tensor]:
+    """Over all eight axes: the epilogue, the input and whether it is there, and what that is multiplied by."""
     if isinstance(work, Convolution):
         factor, kept = work.weights.along(OF_WEIGHTS, 8), OF_OUTPUT
         shape = (*work.result.shape, *work.weights.shape[2:])
@@ -36,16 +40,30 @@ def as_loop(work: Convolution | WeightsGradient) -> Loop:
     def placed(tensor: Tensor) -> Tensor:
         return tensor.along(kept, 8)
 
-    value, inside = _under_taps(work, shape)
-    loop = Loop(shape, restride(work.result.stores, placed), tuple(axis for axis in range(8) if axis not in kept))
-    return loop.replaced({SUM: total(where(inside, value * factor, 0.0))})
+    reduced = tuple(axis for axis in range(8) if axis not in kept)
+    return Loop(shape, restride(work.result.stores, placed), reduced), *_under_taps(work, shape), factor
 
 
-def _through(variant: Variant) -> Variant:
-    def plan(params: Params[Convolution | WeightsGradient], planner: Planner) -> None:
-        variant.plan(Params(params.primitive, as_loop(params.work)), planner)
-
-    return replace(variant, plan=plan, validate=None)
+def as_loop(work: Convolution | WeightsGradient) -> Loop:
+    result, value, inside, factor = terms(work)
+    return result.replaced({SUM: total(where(inside, value * factor, 0.0))})
 
 
-REF, GPU = _through(ref.VARIANT), _through(gpu_group.VARIANT)
+def not_depthwise(work: Convolution | WeightsGradient) -> str | None:
+    shape = work.weights.shape if isinstance(work, Convolution) else work.result.shape
+    return "needs several groups, each of one input and one output" if shape[1:3] != (1, 1) or shape[0] == 1 else None
+
+
+def _through(variant: Variant, priority: int) -> Variant:
+    def gathered(params: Params[Convolution | WeightsGradient]) -> Params[Loop]:
+        return Params(params.primitive, as_loop(params.work))
+
+    def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
+        return variant.validate(gathered(params), device) if variant.validate and not device.is_cpu else None
+
+    return Variant(
+        variant.name, variant.key, lambda params, planner: variant.plan(gathered(params), planner), priority, validate
+    )
+
+
+REF, GPU = _through(ref.VARIANT, FALLBACK), _through(gpu_group.VARIANT, FAIR)

@@ -1,12 +1,13 @@
 """Variants that run any `Loop` without reductions."""
 
-from dpprims.kernels.elementwise import cpu_transpose, cpu_vector, gpu_vector, ref
+from dpprims.kernels.elementwise import cpu_transpose, cpu_vector, gpu_transpose, gpu_vector, ref
 from dpprims.selector import Loop, Planner, Tensor
 from dpprims.selector.expression import lift
 
 VARIANTS = [
     cpu_transpose.VARIANT,
     cpu_vector.VARIANT,
+    gpu_transpose.VARIANT,
     gpu_vector.VARIANT,
     ref.VARIANT,
 ]

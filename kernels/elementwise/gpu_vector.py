@@ -2,29 +2,38 @@
 
 from typing import Any
 
-from dpprims.kernels.language import Index, item_count, item_id, kernel, run, size_of, unravel
-from dpprims.selector import Constants, Loop, Params, ParamsKey, Planner, Variant, item_each
+from dpprims.kernels.elementwise.gpu_shapes import VECTOR, too_large, vector_lanes
+from dpprims.kernels.language import item_id, kernel, run
+from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
+from dpprims.selector import Constants, Device, Loop, Params, ParamsKey, Planner, Variant, item_each
+
+WORTH_A_TAIL = 1 << 12  # elements, from which a second launch for the last few pays for the vectors
 
 
 @kernel
-def map_vectors(c: Constants, operands: Any, shape: Index) -> None:
-    for element in range(item_id() * c.lanes, size_of(shape), item_count() * c.lanes):
-        run(c.program, operands, unravel(element, shape), (), c.lanes)
+def map_vectors(c: Constants, operands: Any, shape: Divisors, count: int) -> None:
+    if item_id() < count:
+        run(c.program, narrowed(operands), split_index(item_id() * c.lanes, shape), (), c.lanes)
 
 
-def plan(params: Params[Loop], planner: Planner, lanes: int = 4) -> None:
+def validate(params: Params[Loop], device: Device) -> str | None:
+    return too_large(params.work.tensors, params.work.values)
+
+
+def _launch(loop: Loop, planner: Planner, most: int) -> None:
+    (program, operands), lanes = loop.as_program(), vector_lanes(loop.shape[-1], loop.values, loop.targets, most)
+    count, constants = loop.size // lanes, Constants(program=program, lanes=lanes)
+    planner.launch(map_vectors, item_each(planner.device, count), constants, operands, divisors(loop.shape), count)
+
+
+def plan(params: Params[Loop], planner: Planner, lanes: int = 0) -> None:
     loop = params.work.collapsed
-    if any(tensor.strides[-1] not in (0, 1) for tensor in loop.tensors):
-        lanes = 1
-    last, width = len(loop.shape) - 1, loop.shape[-1]
-    whole = width - width % lanes
-    for part, part_lanes in (
-        (loop.viewed(lambda tensor: tensor.narrow(last, 0, whole)), lanes),
-        (loop.viewed(lambda tensor: tensor.narrow(last, whole, width - whole)), 1),
-    ):
-        program, operands = part.as_program()
-        dispatch = item_each(planner.device, part.size // part_lanes)
-        planner.launch(map_vectors, dispatch, Constants(program=program, lanes=part_lanes), operands, part.shape)
+    lanes = lanes or (2 * VECTOR if loop.lead.dtype == "float16" and not loop.gathers else VECTOR)
+    if len(loop.shape) == 1 and loop.size >= WORTH_A_TAIL and (tail := loop.size % lanes):
+        whole = loop.size - tail
+        _launch(loop.viewed(lambda tensor: tensor.narrow(0, whole, tail)), planner, 1)
+        loop = loop.viewed(lambda tensor: tensor.narrow(0, 0, whole))
+    _launch(loop, planner, lanes)
 
 
-VARIANT = Variant("gpu_vector", ParamsKey(), plan, tunables={"lanes": (1, 2, 8)})
+VARIANT = Variant("gpu_vector", ParamsKey(), plan, validate=validate, tunables={"lanes": (1, 2, 8)})

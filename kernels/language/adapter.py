@@ -63,14 +63,16 @@ spirv_intrinsic = intrinsic(target="spirv", prefer_literal=True)
 # Under Python's error model, a division by zero silently ends the work-item.
 _jit_kernel = _dpex.kernel(error_model="numpy")
 jit_device_function = _dpex.device_func(error_model="numpy")
-_attributes = ContextVar[str]("attributes")
+Translation = Callable[[str], bytes]  # from the text of LLVM IR
+_attributes, _translation = ContextVar[str]("attributes"), ContextVar[Translation]("translation")
 # Stops the CPU driver from also vectorising across work-items, which makes its build many times longer for nothing.
 _ALONE = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x float> undef, i32 0}"
 
 
-def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> bytes:
-    """SPIR-V for a kernel that takes one tuple, and whose work-groups have one item if `alone`."""
+def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool, translate: Translation) -> bytes:
+    """A kernel that takes one tuple, and whose work-groups have one item if `alone`."""
     _attributes.set(_ALONE if alone else "")
+    _translation.set(translate)
     # numba describes its flags to listeners before every pass, and counts references to tuples that hold none.
     with (
         global_compiler_lock,
@@ -103,9 +105,16 @@ _VECTOR_SELECT = r"""  %"\2.one" = insertelement <\5 x i1> undef, i1 \3, i32 0
   %\1\2\1 = select <\5 x i1> %"\2.all", \4"""
 
 
-def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
+def _finish(context: Any, module: Any, bitcode: bytes) -> bytes:
     text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
     text = re.sub(r"(spir_kernel void @)\S+?(\(.*) {$", rf"\1{KERNEL_NAME}\2 {_attributes.get()} {{", text, flags=re.M)
+    # Inlining names blocks after mangled functions, and LLVM's parser cuts names short, which makes two of them one.
+    labels: dict[str, str] = {}
+    text = re.sub(r"_ZN[\w.$]{200,}", lambda name: labels.setdefault(name[0], f"inlined.{len(labels)}"), text)
+    return _translation.get()(text)
+
+
+def to_spirv(text: str) -> bytes:
     text = _SCALAR_SELECT.sub(_VECTOR_SELECT, text)
     text += "!opencl.ocl.version = !{!999999}\n!999999 = !{i32 2, i32 0}\n"  # makes built-ins SPIR-V instructions
     command = [
@@ -125,7 +134,7 @@ def _to_spirv(context: Any, module: Any, bitcode: bytes) -> bytes:
 # Without the native widths LLVM emits integers such as i2 or i63, and the driver's build crashes.
 codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
 codegen.SPIRVCodeLibrary._optimize_final_module = _simplify
-spirv_generator.llvm_to_spirv = _to_spirv
+spirv_generator.llvm_to_spirv = _finish
 # This runs at every refresh, and would add the maths functions again each time, which makes each compile slower.
 type(target_context).load_additional_registries = lambda self: list(map(self.install_registry, self._registries))
 dispatcher.SPIRVKernelDispatcher._get_dispatcher_for_current_target = lambda self: self

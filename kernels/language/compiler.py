@@ -179,11 +179,11 @@ def _parameter_type(kind: str, dtype: str) -> Any:
     return Native(memory.STORED[dtype].as_pointer(memory.LOCAL if kind == "local" else memory.GLOBAL))
 
 
-def compile_to_spirv(signature: Signature) -> bytes:
+def compile_signature(signature: Signature, translate: adapter.Translation = adapter.to_spirv) -> bytes:
     call_kernel = InlineFunction(lambda real: enter(signature, real))
 
     def entry(real: tuple[Any, ...]) -> None:  # numba passes each item of a tuple as an argument of its own
         call_kernel(real)
 
     parameters = types.Tuple([_parameter_type(*each) for each in (("memory", "int64"), *signature.parameters)])
-    return adapter.compile_kernel(entry, parameters, signature.alone)
+    return adapter.compile_kernel(entry, parameters, signature.alone, translate)

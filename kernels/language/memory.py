@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
-from dpprims.kernels.language.values import I32, TYPES, Value, call, lane_numbers, widened
+from dpprims.kernels.language.values import I32, TYPES, Value, as_value, call, lane_numbers, widened
 from dpprims.selector.expression import minimum, where
 from dpprims.selector.tensor import ITEM_SIZES
 
@@ -20,8 +20,8 @@ CACHE_LINE = 64
 class Pointer:
     ir: Any
 
-    def __add__(self, elements: Value) -> "Pointer":
-        return Pointer(builder().gep(self.ir, [elements.ir]))
+    def __add__(self, elements: Value | int) -> "Pointer":
+        return Pointer(builder().gep(self.ir, [as_value(elements).ir]))
 
     def to_vector(self, lanes: int) -> Any:
         return builder().bitcast(self.ir, widened(self.ir.type.pointee, lanes).as_pointer(self.ir.type.addrspace))

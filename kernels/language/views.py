@@ -47,11 +47,8 @@ class View(NamedTuple):
 
     def address(self, index: Index) -> Any:
         """Of the element at `index`, which may leave out trailing axes."""
-        offset = as_value(0)
-        for at, step in zip(index, self.steps, strict=False):
-            if not (isinstance(step, int) and step == 0):
-                offset = offset + as_value(at) * step
-        return self.origin + offset
+        pairs = zip(index, self.steps, strict=False)
+        return self.origin + sum(at * step for at, step in pairs if not (isinstance(step, int) and step == 0))
 
 
 def _each(operands: Any, change: Any) -> Any:

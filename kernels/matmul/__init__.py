@@ -1,11 +1,13 @@
-"""Variants that run a `Product`. It is also a reduction, which gives it a reference and a GPU variant."""
+"""Variants that run a `Product`. It is also a reduction, which gives it a reference and serves for vectors on a GPU."""
 
-from dpprims.kernels.matmul import cpu_dot, cpu_tile
-from dpprims.kernels.reduction import gpu_group, ref
+from dpprims.kernels.matmul import cpu_dot, cpu_tile, gpu_tile
+from dpprims.kernels.reduction import gpu_columns, gpu_group, ref
 
 VARIANTS = [
     cpu_dot.VARIANT,
     cpu_tile.VARIANT,
+    gpu_tile.VARIANT,
     gpu_group.VARIANT,
+    gpu_columns.VARIANT,
     ref.VARIANT,
 ]

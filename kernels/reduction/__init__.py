@@ -1,14 +1,18 @@
 """Variants that run any `Loop` with reductions: statistics, norms, softmax, losses and weight gradients."""
 
-from dpprims.kernels.reduction import cpu_columns, cpu_planes, cpu_split, cpu_unrolled, gpu_group, ref
+from dpprims.kernels.reduction import (
+    cpu_columns,
+    cpu_planes,
+    cpu_split,
+    gpu_columns,
+    gpu_group,
+    gpu_split,
+    ref,
+    unrolled,
+)
 
-VARIANTS = [
-    cpu_planes.VARIANT,
-    cpu_columns.VARIANT,
-    cpu_split.VARIANT,
-    gpu_group.VARIANT,
-    ref.VARIANT,
-]
-# For loops that read what they write, or read at computed indices: each group is finished where it is begun.
+GPU_VARIANTS = [gpu_group.VARIANT, gpu_columns.VARIANT, gpu_split.VARIANT]
+VARIANTS = [cpu_planes.VARIANT, cpu_columns.VARIANT, cpu_split.VARIANT, *GPU_VARIANTS, ref.VARIANT]
+# cpu_split takes no loop that reads what it writes, or reads at computed indices.
 FUSED_VARIANTS = [variant for variant in VARIANTS if variant is not cpu_split.VARIANT]
-WINDOW_VARIANTS = [cpu_unrolled.VARIANT, *FUSED_VARIANTS]
+WINDOW_VARIANTS = [unrolled.CPU, unrolled.GPU, *FUSED_VARIANTS]

@@ -30,6 +30,12 @@ def combined(stage: Stage, sums: Sums, terms: Sums, count: Any = None) -> Sums:
 
 
 @inline
+def paired(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
+    half = len(terms) // 2
+    return combined(stage, paired(stage, terms[:half]), paired(stage, terms[half:])) if half else terms[0]
+
+
+@inline
 def carried(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
     """Add a block to the sums, and start the next block with what rounding lost (Kahan's summation)."""
     results = combined(stage, sums, block)

@@ -79,13 +79,24 @@ def _exponentials_kept(
     return [(target, terms[0])], [] if value is terms[0] else [(target, kept)]
 
 
-def schedule(loop: Loop, lanes: int = 1, streamed: bool = False) -> tuple[Schedule, tuple[Tensor | Number, ...]]:
-    """`streamed` asks for the first of the stores for each element to bypass the caches."""
+def steady_nodes(loop: Loop) -> set[Expr]:
+    """Those that have one value for a whole group."""
     steady: set[Expr] = set()
     for node in walk(loop.values):
         varies = (isinstance(node.leaf, Tensor) and _varies(node.leaf, loop)) or not steady.issuperset(node.args)
         if node.op in REDUCTIONS or not varies:
             steady.add(node)
+    return steady
+
+
+def schedule(
+    loop: Loop, lanes: int = 1, streamed: bool = False, parks: bool = True
+) -> tuple[Schedule, tuple[Tensor | Number, ...]]:
+    """`streamed` asks for the first of the stores for each element to bypass the caches.
+
+    If it `parks`, exponentials wait in the result. A GPU works them out again faster than it stores them.
+    """
+    steady = steady_nodes(loop)
     operands, stages, totals = Operands(loop.real), [], list[Expr]()
 
     def add_stage(reductions: list[Expr], stores: list[Store]) -> None:
@@ -106,7 +117,7 @@ def schedule(loop: Loop, lanes: int = 1, streamed: bool = False) -> tuple[Schedu
         totals.extend(reductions)
 
     passes, (each, once) = levels(loop), split_stores(loop)
-    early, each = _exponentials_kept(passes, each, steady)
+    early, each = _exponentials_kept(passes, each, steady) if parks else ([], each)
     streamed = streamed and not early
     for level in passes:
         add_stage(level, early if level is passes[-1] else [])

@@ -14,14 +14,18 @@ from dpprims.kernels.language import (
     run_several,
     size_of,
 )
-from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, extent, finished, folded, identities
+from dpprims.kernels.reduction.accumulators import (
+    BLOCK,
+    Sums,
+    carried,
+    combined,
+    extent,
+    finished,
+    folded,
+    identities,
+    paired,
+)
 from dpprims.kernels.reduction.stages import Stage
-
-
-@inline
-def _paired(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
-    half = len(terms) // 2
-    return combined(stage, _paired(stage, terms[:half]), _paired(stage, terms[half:])) if half else terms[0]
 
 
 @device_function
@@ -37,7 +41,7 @@ def _reduce(stage: Stage, given: Any, group: Any, reduced: Index, ahead: Any) ->
             room -= end - begin
             while begin + stage.times * stage.lanes <= end:
                 terms = run_several(stage.program, row, begin, given, stage.lanes, stage.times, ahead)
-                block, begin = combined(stage, block, _paired(stage, terms)), begin + stage.times * stage.lanes
+                block, begin = combined(stage, block, paired(stage, terms)), begin + stage.times * stage.lanes
             while stage.lanes > 1 and begin < end:
                 last = run(stage.program, row, (begin,), given, stage.lanes, end - begin, ahead)
                 block, begin = combined(stage, block, last, end - begin), min(begin + stage.lanes, end)

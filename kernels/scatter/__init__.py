@@ -1,6 +1,6 @@
 """Variants that run a `Scatter`."""
 
-from dpprims.kernels.scatter.columns import CPU, REF, Scatter
+from dpprims.kernels.scatter.columns import CPU, GPU, REF, Scatter
 
-VARIANTS = [CPU, REF]
+VARIANTS = [CPU, GPU, REF]
 __all__ = ["VARIANTS", "Scatter"]

@@ -6,18 +6,20 @@ from typing import Any
 
 from dpprims.kernels.elementwise import clear, copy
 from dpprims.kernels.language import (
+    Index,
     Value,
     View,
     at,
     first_index,
     inline,
+    item_id,
     kernel,
     load,
     next_index,
     run,
-    share,
     size_of,
     store,
+    unravel,
 )
 from dpprims.selector import (
     EVERYTHING,
@@ -26,6 +28,7 @@ from dpprims.selector import (
     Constants,
     Operands,
     Params,
+    ParamsKey,
     Planner,
     Tensor,
     Variant,
@@ -33,6 +36,7 @@ from dpprims.selector import (
     core_each,
     item_each,
 )
+from dpprims.selector.dispatch import MAX_ITEMS
 from dpprims.selector.expression import Expr, substitute, tensors_in
 
 
@@ -66,19 +70,21 @@ def _join(c: Constants, source: View, target: View, column: int, count: int) -> 
 
 
 @kernel
-def add_rows(c: Constants, rows: View, operands: Any, table: View) -> None:
-    width = table.shape[1]
-    first, last = share((width + c.lanes - 1) // c.lanes)
+def add_rows(c: Constants, rows: View, operands: Any, table: View, owners: Index) -> None:
+    """`owners` counts the work-items down and across the table. Those down it, a power of two, take rows in turn."""
+    width, (down, across) = table.shape[1], unravel(item_id(), owners)
+    vectors = (width + c.lanes - 1) // c.lanes
+    first, last = vectors * across // owners[1], vectors * (across + 1) // owners[1]
     index = first_index(rows.shape[:-1])
     for _ in range(size_of(rows.shape[:-1])):
         row = run(c.index, operands, index)[0]
-        if 0 <= row < table.shape[0]:
-            for column in range(first * c.lanes, last * c.lanes, c.lanes):
-                _join(c, at(rows, index), at(table, (row,)), column, width - column)
+        if 0 <= row < table.shape[0] and row & (owners[0] - 1) == down:
+            for vector in range(first, last):
+                _join(c, at(rows, index), at(table, (row,)), vector * c.lanes, width - vector * c.lanes)
         index = next_index(index, rows.shape[:-1])
 
 
-def plan(vectors: bool, params: Params[Scatter], planner: Planner) -> None:
+def plan(kind: str, params: Params[Scatter], planner: Planner) -> None:
     work, device = params.work, planner.device
     in_place = work.table.dtype != "float16" and (not work.by_element or work.table.reshaped((work.table.size,)))
     sums = work.table if in_place else planner.scratch(work.table.shape, work.table.dtype.replace("16", "32"))
@@ -89,15 +95,21 @@ def plan(vectors: bool, params: Params[Scatter], planner: Planner) -> None:
     table = sums.reshaped((sums.size, 1)) if work.by_element else sums
     assert table is not None
     width, operands = table.shape[1], Operands()
-    lanes = device.lanes if vectors and width > 1 else 1
+    lanes = device.lanes if kind == "cpu" and width > 1 else 1
     index = operands.program(results=[substitute(work.index, {}, lambda each: each.broadcast_to(work.rows.shape[:-1]))])
-    dispatch = core_each(device, ceil_div(width, lanes), work.rows.nbytes) if vectors else item_each(device, width)
-    planner.launch(
-        add_rows, dispatch, Constants(lanes=lanes, index=index, op=work.op), work.rows, operands.arguments, table
-    )
+    if kind == "cpu":
+        dispatch = core_each(device, ceil_div(width, lanes), work.rows.nbytes)
+        owners = 1, dispatch.groups
+    else:
+        down = min(device.busy_items // 4 // max(width, 1), table.shape[0]) if kind == "gpu" else 1
+        owners = 1 << max(down, 1).bit_length() - 1, min(width, MAX_ITEMS)
+        dispatch = item_each(device, size_of(owners))
+    constants = Constants(lanes=lanes, index=index, op=work.op)
+    planner.launch(add_rows, dispatch, constants, work.rows, operands.arguments, table, owners)
     if sums is not work.table:
         copy(sums, work.table, planner)
 
 
-CPU = Variant("cpu_columns", ON_CPU, functools.partial(plan, True))
-REF = Variant("ref", EVERYTHING, functools.partial(plan, False), FALLBACK)
+CPU = Variant("cpu_columns", ON_CPU, functools.partial(plan, "cpu"))
+GPU = Variant("gpu_columns", ParamsKey(), functools.partial(plan, "gpu"))
+REF = Variant("ref", EVERYTHING, functools.partial(plan, "ref"), FALLBACK)

@@ -11,11 +11,14 @@ from dpprims.primitives.eltwise import MODES
 from tests.support import assert_close, device, forced, random
 
 NAMES = {"max": "maximum", "min": "minimum", "mod": "fmod", "and": "logical_and", "or": "logical_or"}
+TRUNC_DIV = functools.partial(torch.div, rounding_mode="trunc")
 
 
 def check(mode, *inputs, forms=(None, None, None)):
     operands = [torch.tensor(each) if isinstance(each, np.ndarray) else each for each in inputs]
-    expected = functools.reduce(getattr(torch, NAMES.get(mode, mode)), operands).numpy()
+    expected = functools.reduce(
+        TRUNC_DIV if mode == "trunc_div" else getattr(torch, NAMES.get(mode, mode)), operands
+    ).numpy()
     got = dp.eltwise(
         mode, *(device(x, form) if isinstance(x, np.ndarray) else x for x, form in zip(inputs, forms, strict=False))
     )

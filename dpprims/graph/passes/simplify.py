@@ -56,6 +56,8 @@ def skip_identity(value: Value, uses: Uses) -> Any:
     for name, options in (("alias", ()), ("stop_gradient", ()), ("reorder", (None, None))):
         if (node := made_by(value, name, *options)) and not value.constant:
             return node.operands[0]
+    if (node := made_by(value, "concatenate")) and len(node.operands) == 1:
+        return node.operands[0]
     for x, other in either_way(value, "mul"):
         if is_number(other) and other == 1 and x.dtype == value.dtype:
             return x

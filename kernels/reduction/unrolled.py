@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 
-from dpprims.kernels.elementwise import cpu_vector
+from dpprims.kernels.elementwise import cpu_vector, gpu_vector
 from dpprims.kernels.reduction.stages import levels, split_stores
 from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
 from dpprims.selector.expression import REDUCTIONS, operation, substitute
@@ -20,7 +20,7 @@ def validate(params: Params[Loop], device: Device) -> str | None:
     return "stores only once a group" if split_stores(loop)[0] else None
 
 
-def plan(params: Params[Loop], planner: Planner) -> None:
+def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
     loop = params.work
 
     def term_at(index: tuple[int, ...], tensor: Tensor) -> Tensor:
@@ -31,7 +31,14 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     while passes := levels(loop):
         terms = {node: [substitute(node.args[0], {}, view) for view in views] for node in passes[0]}
         loop = loop.replaced({node: functools.reduce(operation(REDUCTIONS[node.op]), terms[node]) for node in terms})
-    cpu_vector.plan(Params(params.primitive, loop.viewed(views[0])), planner)
+    elementwise.plan(Params(params.primitive, loop.viewed(views[0])), planner)
 
 
-VARIANT = Variant("cpu_unrolled", ON_CPU, plan, BEST, validate)
+CPU = Variant("cpu_unrolled", ON_CPU, functools.partial(plan, cpu_vector.VARIANT), BEST, validate)
+GPU = Variant(
+    "gpu_unrolled",
+    gpu_vector.VARIANT.key,
+    functools.partial(plan, gpu_vector.VARIANT),
+    BEST,
+    lambda params, device: validate(params, device) or gpu_vector.validate(params, device),
+)

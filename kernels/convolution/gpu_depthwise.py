@@ -1,0 +1,25 @@
+"""One filter for each feature leaves a product nothing to share, so on a GPU it is a plain sum over each window."""
+
+from dataclasses import replace
+
+from dpprims.kernels import reduction
+from dpprims.kernels.convolution import gpu_implicit
+from dpprims.kernels.convolution.channels_last import runs_along_features
+from dpprims.kernels.convolution.gathered import as_loop, not_depthwise
+from dpprims.kernels.reduction import gpu_group, unrolled
+from dpprims.selector import BEST, Device, Params, Planner, Variant
+from dpprims.selector.window import Convolution, WeightsGradient
+
+
+def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
+    return not_depthwise(params.work) or gpu_implicit.validate(params, device)
+
+
+def plan(params: Params[Convolution | WeightsGradient], planner: Planner) -> None:
+    work = params.work
+    if isinstance(work, Convolution) and runs_along_features(work.targets[0]):
+        work = replace(work, weights=gpu_implicit.outputs_last(work.weights, planner))
+    planner.include(as_loop(work), [unrolled.GPU, *reduction.GPU_VARIANTS])
+
+
+VARIANT = Variant("gpu_depthwise", gpu_group.KEY, plan, BEST, validate)

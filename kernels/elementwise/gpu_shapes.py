@@ -1,0 +1,35 @@
+"""What every GPU variant asks of its tensors while it plans."""
+
+from collections.abc import Iterable, Sequence
+
+from dpprims.kernels.language.narrow import LIMIT
+from dpprims.selector import Capability, ParamsKey, Tensor
+from dpprims.selector.expression import Expr, steps_of_take, tensors_in, walk
+from dpprims.selector.tensor import POSITION
+
+WITH_LOCAL_MEMORY = ParamsKey(requires=Capability.LOCAL_MEMORY)
+VECTOR = 4  # elements
+
+
+def too_large(tensors: Iterable[Tensor], values: Iterable[Expr] = ()) -> str | None:
+    """A reason to refuse, if an offset or a count may not fit 32 bits. There is room to count past the end."""
+    taken = sum(abs(step) * size for node in walk(values) for step, size in steps_of_take(node))
+    for tensor in tensors:
+        reach = sum(abs(stride) * size for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+        if max(reach + taken, tensor.distinct) >= LIMIT - (LIMIT >> 4):
+            return "indexes in 32 bits"
+    return None
+
+
+def vector_lanes(width: int, values: Sequence[Expr], targets: Sequence[Tensor] = (), most: int = VECTOR) -> int:
+    """The widest vector along the last axis that is always aligned, and so never straddles a cache line."""
+    tensors = [each for each in (*targets, *tensors_in(values)) if each.dtype != POSITION]
+    largest = max((each.distinct for each in tensors), default=0)
+    if any(each.strides[-1] not in (0, 1) and each.distinct == largest for each in tensors):
+        return 1
+    vectors = [each for each in tensors if each.strides[-1] == 1]
+    steps = [width, *(step for each in vectors for step in (each.start, int(each.offset), *each.strides[:-1]))]
+    steps += [
+        step for node in walk(values) if node.op == "take" and node.leaf in vectors for step, _ in steps_of_take(node)
+    ]
+    return next(lanes for lanes in (8, 4, 2, 1) if lanes <= most and not any(step % lanes for step in steps))

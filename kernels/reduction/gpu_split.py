@@ -1,0 +1,82 @@
+"""For groups that are too few to fill a GPU, as in batch norm. Many work-groups share each, stage by stage.
+
+A stage leaves partial results, which a small launch combines. The stores for each element are one elementwise launch.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from dpprims.kernels.elementwise import gpu_vector
+from dpprims.kernels.reduction import gpu_columns, gpu_group
+from dpprims.kernels.reduction.gpu_sweep import in_parts
+from dpprims.kernels.reduction.stages import levels, split_stores, steady_nodes
+from dpprims.selector import BEST, FAIR, GOOD, Device, Loop, Params, Planner, Tensor, Variant, round_up
+from dpprims.selector.expression import REDUCTIONS, SAMPLE_FRACTION, Expr, frontier, lift, variable, walk
+from dpprims.selector.loop import restride
+from dpprims.selector.program import Store
+
+ELEMENTS_AN_ITEM = 16  # at the least, or the partial results would cost more than the data
+ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg", "log", "log1p"})
+
+
+def _kernel_for(loop: Loop, device: Device) -> ModuleType:
+    return gpu_group if gpu_group.priority(Params("step", loop), device) == GOOD else gpu_columns
+
+
+def _parts(loop: Loop, device: Device, fraction: int = 1) -> int:
+    dispatch = _kernel_for(loop, device).shape_of(in_parts(loop), device)[0]
+    items = max(dispatch.groups * dispatch.group_size, 1)
+    return int(max(min(device.busy_items, loop.size // (ELEMENTS_AN_ITEM * fraction)) // items, 1))
+
+
+def priority(params: Params[Loop], device: Device) -> int:
+    return BEST if _parts(params.work.collapsed, device) >= 4 else FAIR + 1
+
+
+def _of_totals(loop: Loop, each: list[Store]) -> list[Expr]:
+    """The outermost floats that the stores for each element work out from the totals, and so once a group."""
+    steady, found = steady_nodes(loop), set[Expr]()
+    for node in walk(value for _, value in each):
+        if node.op in REDUCTIONS or (node.op in ARITHMETIC and node in steady and not found.isdisjoint(node.args)):
+            found.add(node)
+    return frontier((value for _, value in each), found)
+
+
+def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int, planner: Planner) -> None:
+    """`stores` are made once a group, from `reductions`."""
+    parts, rank = round_up(parts, 4) if parts > 4 else max(parts, 2), len(loop.shape)
+    partials = [planner.scratch((*loop.group_shape, parts)) for _ in reductions]
+    shared = in_parts(Loop(loop.shape, tuple(zip(_first(partials), reductions, strict=True)), loop.reduced), parts)
+    targets = [each.transpose([rank, *range(rank)]) for each in partials]
+    _kernel_for(loop, planner.device).launch(
+        Loop(shared.shape, tuple(zip(targets, shared.values, strict=True)), shared.reduced), planner
+    )
+
+    shape, names = (*loop.group_shape, parts), {node: variable(str(number)) for number, node in enumerate(reductions)}
+    named = Loop(loop.shape, tuple(stores)).replaced(names).stores
+    finish = Loop(shape, restride(named, lambda tensor: tensor.view(shape, (*tensor.strides, 0))), (rank,))
+    ops = ["total" if node.op == "estimate" else node.op for node in reductions]
+    combined = {names[node]: Expr.apply(op, each) for node, op, each in zip(reductions, ops, partials, strict=True)}
+    planner.include(finish.replaced(combined), [gpu_group.VARIANT, gpu_columns.VARIANT])
+
+
+def _first(partials: list[Tensor]) -> Any:
+    return (each.transpose(range(each.rank - 1)) for each in partials)
+
+
+def plan(params: Params[Loop], planner: Planner, parts: int = 0) -> None:
+    loop = params.work.collapsed
+    while passes := levels(loop):
+        (each, once), is_last = split_stores(loop), len(passes) == 1
+        kept = {node: planner.scratch(loop.group_shape) for node in (_of_totals(loop, each) if is_last else passes[0])}
+        count = parts or _parts(loop, planner.device, SAMPLE_FRACTION // 4 if passes[0][0].op == "estimate" else 1)
+        _reduce(loop, passes[0], [*((tensor, node) for node, tensor in kept.items()), *once * is_last], count, planner)
+        loop = Loop(loop.shape, tuple(each) if is_last else loop.stores, loop.reduced)
+        loop = loop.replaced({node: lift(tensor) for node, tensor in kept.items()})
+    for stores, shape in zip(split_stores(loop), (loop.shape, loop.group_shape), strict=True):
+        if stores:
+            views = restride(stores, lambda tensor: tensor.view(shape, tensor.strides))  # noqa: B023
+            planner.include(Loop(shape, views), [gpu_vector.VARIANT])
+
+
+VARIANT = Variant("gpu_split", gpu_group.KEY, plan, priority, gpu_group.validate, {"parts": (4, 16, 64)})

@@ -1,4 +1,4 @@
-"""A PyTorch module of the benchmarks as a dpprims function of the same parameters, for training."""
+"""A PyTorch module of the benchmarks as a dpprims function of the same parameters."""
 
 from typing import Any
 
@@ -31,6 +31,8 @@ def forward(module: nn.Module, params: dict[str, Any], x: Any, prefix: str = "")
             return dp.convolution(x, *own("weight", "bias"), stride=module.stride, padding=module.padding)
         case nn.BatchNorm1d() | nn.BatchNorm2d():
             gamma, beta, mean, var = own("weight", "bias", "running_mean", "running_var")
+            if not module.training:
+                return dp.batch_norm(x, mean, var, gamma, beta)
             return dp.batch_norm_train(x, gamma, beta, running_mean=mean, running_var=var).y
         case nn.Linear():
             return dp.fully_connected(x.reshape(-1, x.shape[-1]), *own("weight", "bias")).reshape(*x.shape[:-1], -1)

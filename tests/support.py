@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import dpnp
 import numpy as np
 import torch
 
 import dpprims as dp
+from dpprims.primitives.prepared import forget_choices
+from dpprims.runtime.stream import stream_on
 from dpprims.selector.tensor import LAYOUTS
 
 torch.set_num_threads(1)
@@ -75,6 +78,18 @@ def forced(variant, *primitives):
     for primitive in primitives:
         kernels = {record.kernel for record in profile.records if record.primitive == primitive}
         assert variant in kernels, profile
+
+
+@contextlib.contextmanager
+def described_as(change):
+    """Plan for another description of the device, and run on the real one."""
+    stream = stream_on(None)
+    try:
+        with mock.patch.object(stream, "device", change(stream.device)):
+            forget_choices()
+            yield
+    finally:
+        forget_choices()
 
 
 def python(code, check=True, **environment):

@@ -150,7 +150,7 @@ def _differentiated(name: str, inputs: list[Input], ours: Callable[..., Any], th
 
 def _awkward() -> Iterator[Case]:
     """Every variant, on ragged sizes in both types."""
-    for dtype, order, more in (("float32", LAST, 0), ("float16", None, 1)):
+    for dtype, order, more in (("float32", LAST, 0), ("float16", LAST, 4), ("float16", None, 1)):
 
         def array(*shape: int, dtype: str = dtype, order: Any = order) -> Input:
             return Input(shape, order if len(shape) == 4 else None, dtype)
@@ -163,7 +163,7 @@ def _awkward() -> Iterator[Case]:
             ("wide depthwise", (features, 1, 5, 5), (features, 8, 9), {"groups": features, "stride": 2}),
         ):
             yield _differentiated(
-                f"{name}, {dtype}",
+                f"{name}, {dtype}, {features} features",
                 [x, array(*filters, order=None), array(y[0]), array(5, *y)],
                 lambda dp, *a, options=options: dp.convolution(*a, **options),
                 lambda *a, options=options: F.conv2d(*a, **options),
@@ -183,6 +183,11 @@ def _awkward() -> Iterator[Case]:
                 [x, vector, vector, x],
                 lambda dp, x, g, b: dp.group_norm(x, 1, g, b),
                 lambda x, g, b: F.group_norm(x, 1, g, b),
+            ),
+            "layer norm": (
+                [array(70, 300 + more), array(300 + more), array(300 + more), array(70, 300 + more)],
+                lambda dp, *a: dp.layer_norm(*a),
+                lambda x, g, b: F.layer_norm(x, g.shape, g, b),
             ),
             "softmax": ([x, x], lambda dp, x: dp.softmax(x, 1), lambda x: x.softmax(1)),
             "transposition": (
@@ -212,7 +217,7 @@ def _awkward() -> Iterator[Case]:
             ),
         }
         for name, parts in pairs.items():
-            yield _differentiated(f"{name}, {dtype}", *parts)
+            yield _differentiated(f"{name}, {dtype}, {features} features", *parts)
     inputs, forced = [Input((2, 5, 9, 9)), Input((7, 5, 3, 3))], {"convolution": "gpu_group"}
     yield Case("convolution by its definition", inputs, lambda dp, *a: dp.convolution(*a), F.conv2d, forced=forced)
 

@@ -71,6 +71,23 @@ def _with_table_by_value(text: str, count: int) -> str:
     return re.sub(r"(?P<name>%\S+) = load i64, i64 addrspace\(1\)\* (?P<pointer>%[^\s,]+),.*", read, text)
 
 
+def _widening(found: re.Match[str]) -> str:
+    """Lane by lane. LLVM 14 folds a vector's conversion from half into its load, and then leaves the conversion out."""
+    name, lanes, source = found["name"].strip('%"'), int(found["lanes"]), found["source"]
+    lines, vector = [f'%"{name}.bits" = bitcast <{lanes} x half> {source} to <{lanes // 2} x i32>'], "undef"
+    for lane in range(lanes):
+        order = "{x, y}" if lane % 2 == 0 else "{y, x}"
+        convert = f"{{.reg .b16 x, y; mov.b32 {order}, $1; cvt.f32.f16 $0, x;}}"
+        result = found["name"] if lane == lanes - 1 else f'%"{name}.v{lane}"'
+        lines += [
+            f'%"{name}.p{lane}" = extractelement <{lanes // 2} x i32> %"{name}.bits", i32 {lane // 2}',
+            f'%"{name}.f{lane}" = call float asm "{convert}", "=f,r"(i32 %"{name}.p{lane}")',
+            f'{result} = insertelement <{lanes} x float> {vector}, float %"{name}.f{lane}", i32 {lane}',
+        ]
+        vector = result
+    return "\n".join(lines)
+
+
 def _retargeted(text: str, table: int) -> str:
     text = re.sub(r"^(target .*|!opencl.*)$", "", _with_table_by_value(text, table), flags=re.M)
     declaration = r"^declare spir_func (?P<result>.+?) @(?P<symbol>_Z(?P<length>\d+)\w+)\((?P<types>.*?)\).*$"
@@ -89,6 +106,7 @@ def _retargeted(text: str, table: int) -> str:
         return f"{access[1]}{min(int(access[2]) * int(access[3]), 16)}"
 
     text = re.sub(r"((?:load|store) <(\d+) x .*, align )(\d+)", aligned, text)
+    text = re.sub(r"(?P<name>%\S+) = fpext <(?P<lanes>\d+) x half> (?P<source>\S+) to .*", _widening, text)
     return "\n".join([text, *DECLARATIONS])
 
 
@@ -107,8 +125,8 @@ def to_ptx(arguments: Arguments, items: int) -> str:
     machine.add_analysis_passes(passes)
     options.populate(passes)
     passes.run(module)
-    # An Intel GPU leaves a work-item 128 registers, and so does this.
-    bounds = f"\n.maxntid {items}, 1, 1\n.minnctapersm {min(max(512 // items, 1), 32)}\n{{"
+    # Only a launch tells an OpenCL driver its group size, but this one's register allocator needs it now.
+    bounds = f"\n.maxntid {items}, 1, 1\n.minnctapersm {min(max(384 // items, 1), 32)}\n{{"
     return re.sub(
         rf"(\.entry {KERNEL_NAME}\([^)]*\))\s*\{{", lambda entry: entry[1] + bounds, machine.emit_assembly(module)
     )

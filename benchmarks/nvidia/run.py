@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -64,7 +65,7 @@ class Replay:
             *sizes,
             tuple(arguments),
             shared_mem=local,
-            stream=cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream),
+            stream=cupy.cuda.Stream.from_external(torch.cuda.current_stream()),
         )
 
     def __call__(self) -> None:
@@ -124,6 +125,8 @@ def main() -> int:
     parser.add_argument("--small", action="store_true", help="take only the cases that are not timed")
     parser.add_argument("--launches", action="store_true", help="also show each launch's time and registers")
     options = parser.parse_args()
+    if options.check:  # or a stray access would land in the allocator's own pool, where no sanitizer sees it
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = not options.check
     torch.manual_seed(0)
@@ -149,7 +152,9 @@ def main() -> int:
         print(f"{name:42}{1e6 * ours:8.0f} us, PyTorch {1e6 * theirs:6.0f} us  {rows[case.row][-1]:5.2f}", end="")
         for launch, run in zip(plan["launches"], replay.launches, strict=True) if options.launches else ():
             kernel = _kernel(options.folder / launch["kernel"])
-            sizes = f"{launch['groups']}x{launch['items']}, {kernel.num_regs} registers, {kernel.local_size_bytes} spilled"
+            sizes = (
+                f"{launch['groups']}x{launch['items']}, {kernel.num_regs} registers, {kernel.local_size_bytes} spilled"
+            )
             print(f" [{1e6 * device_seconds(run):.0f} us {sizes}]", end="")
         print(flush=True)
     for row, ratios in rows.items():

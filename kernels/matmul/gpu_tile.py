@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels import reduction
@@ -33,12 +34,12 @@ from dpprims.selector.loop import dot
 
 Element = tuple[Expr, Expr]  # a factor's value, and whether it is there or padding
 
+NARROW = TileShape(8, 8, 2, 8)  # its items move twice as much as the others'
 # Each with its share of the largest one's speed, once the device is full.
 TILES = {
     TileShape(16, 16, 2, 8): 1.0,
-    TileShape(16, 8, 2, 8): 0.93,
-    TileShape(8, 8, 2, 8): 0.85,
-    TileShape(16, 16, 1, 16): 0.6,
+    NARROW: 0.92,
+    TileShape(16, 16, 1, 16): 0.72,
     TileShape(8, 8, 1, 8): 0.45,
 }
 TUNABLES = {"tile": range(1, len(TILES) + 1), "parts": (1, 4)}
@@ -47,24 +48,34 @@ FULL = 256  # items that keep busy what one work-group runs on: an Xe core, or a
 LAUNCH, PARTIAL_SUM, SET_UP = 400_000, 30, 24
 
 
-def _cost(tile: TileShape, parts: int, problem: Shape, device: Device) -> float:
+def _cost(tile: TileShape, parts: int, speed: float, problem: Shape, device: Device) -> float:
     (batch, height, width, depth), cores = problem, max(device.busy_items // (8 * FULL), 1)
     groups = ceil_div(parts * batch * ceil_div(height, tile.rows) * ceil_div(width, tile.columns), cores)
     steps = round_up(ceil_div(depth, parts), tile.depth) + SET_UP
-    multiplying = max(groups, 1.25 * FULL / tile.items) * tile.rows * tile.columns * steps / TILES[tile]
+    multiplying = max(groups, 1.25 * FULL / tile.items) * tile.rows * tile.columns * steps / speed
     return multiplying + (parts > 1) * (LAUNCH + PARTIAL_SUM * parts * batch * height * width / cores)
 
 
-def _choose(problem: Shape, device: Device, tile: int, parts: int) -> tuple[TileShape, int]:
-    """A `tile`, counted from 1, or a number of `parts` may be given."""
-    tiles = [each for each in list(TILES)[max(tile - 1, 0) :] if each.items <= device.max_work_group_size]
+def _tiles_for(*factors: Factor) -> dict[TileShape, float]:
+    """Each element in flight also holds an address and a mask, and an Intel GPU has 128 registers for all of it."""
+    singles = [each for each in factors if each.lanes == 1]
+    if any(step[0] == "take" for each in singles for step in each.program.steps):
+        return {tile: speed for tile, speed in TILES.items() if tile.blocks == 1}
+    return {replace(tile, depth=4) if singles and tile == NARROW else tile: speed for tile, speed in TILES.items()}
+
+
+def _choose(
+    tiles: dict[TileShape, float], problem: Shape, device: Device, tile: int, parts: int
+) -> tuple[TileShape, int]:
+    """A `tile`, counted from the smallest, or a number of `parts` may be given."""
+    fitting = [each for each in tiles if each.items <= device.max_work_group_size]
     splits = (
         [parts]
         if parts
         else [n for n in (*range(1, 9), 12, 16, 24, 32, 48, 64, 128, 256) if n == 1 or n * 32 <= problem[3]]
     )
-    ways = [(each, split) for each in (tiles[:1] if tile else tiles) for split in splits]
-    return min(ways, key=lambda way: _cost(*way, problem, device))
+    ways = [(each, split) for each in (fitting[-tile:][:1] if tile else fitting) for split in splits]
+    return min(ways, key=lambda way: _cost(*way, tiles[way[0]], problem, device))
 
 
 def _merging(tensors: Sequence[Tensor], batch: Shape, *groups: Shape) -> tuple[Callable[[Tensor], Tensor], Any]:
@@ -103,7 +114,10 @@ def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, t
         a, b, rows, columns = b, a, columns, rows
     batch = tuple(axis for (axis,) in axes.batch if result.shape[axis] > 1)
     problem = _, height, width, deep = tuple(math.prod(result.sizes(each)) for each in (batch, rows, columns, depth))
-    shape, parts = _choose(problem, planner.device, tile, parts)
+    (first, of_a), (second, of_b) = (
+        _factor(element, result.shape, batch, side, depth) for element, side in ((a, rows), (b, columns))
+    )
+    shape, parts = _choose(_tiles_for(first, second), problem, planner.device, tile, parts)
     chunk = round_up(ceil_div(deep, parts), shape.depth)
     parts = ceil_div(deep, chunk)
 
@@ -114,9 +128,6 @@ def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, t
         flat = sums.reshaped((parts, *result.sizes(batch), height, width))
         assert flat is not None
         stores, shapes = Loop(flat.shape, ((flat, SUM),)), [(height,), (width,)]
-    (first, of_a), (second, of_b) = (
-        _factor(*each, depth) for each in ((a, result.shape, batch, rows), (b, result.shape, batch, columns))
-    )
     epilogue, operands = stores.as_program(given=[SUM])
     lanes = VECTOR if vector_lanes(shapes[1][-1], stores.values, stores.targets) == VECTOR else 1
     grid = (parts, *result.sizes(batch), ceil_div(height, shape.rows), ceil_div(width, shape.columns))

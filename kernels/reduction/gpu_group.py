@@ -27,7 +27,7 @@ from dpprims.kernels.language.vectors import fold_sub_group
 from dpprims.kernels.reduction import gpu_sweep
 from dpprims.kernels.reduction.accumulators import Sums, combined, finished, folded, identities, through_stages
 from dpprims.kernels.reduction.gpu_sweep import accumulate, count_for, counts, in_parts
-from dpprims.kernels.reduction.stages import Stage, schedule, split_stores
+from dpprims.kernels.reduction.stages import Schedule, Stage, schedule, split_stores
 from dpprims.selector import (
     FAIR,
     GOOD,
@@ -42,10 +42,10 @@ from dpprims.selector import (
     Planner,
     Variant,
 )
-from dpprims.selector.dispatch import group_each
+from dpprims.selector.dispatch import ceil_div, group_each
 from dpprims.selector.expression import walk
 
-VECTORS_AN_ITEM = 4
+ELEMENTS_AN_ITEM = 16
 SHORT = 32  # elements, up to which a group is better left to one work-item
 
 
@@ -72,7 +72,7 @@ def _nothing(stage: Stage) -> Sums:
 
 
 @device_function
-def _meet(stage: Stage, mine: Sums, board: View) -> Sums:
+def meet(stage: Stage, mine: Sums, board: View) -> Sums:
     """Each total has its own part of the board, so one barrier a stage is enough."""
     sums = _across_sub_group(stage, mine)
     if sub_group_lane() == 0:
@@ -88,7 +88,7 @@ def _meet(stage: Stage, mine: Sums, board: View) -> Sums:
 def _sweep(stage: Stage, totals: Sums, group: Any, walk: Any, first: Any, both: Index, board: View) -> Sums:
     count = count_for(stage, both)
     mine = accumulate(stage, run(stage.invariants, group, (), totals), group, walk, first, count)
-    return finished(stage, _meet(stage, mine, board), (count,)) if stage.ops else ()
+    return finished(stage, meet(stage, mine, board), (count,)) if stage.ops else ()
 
 
 @kernel
@@ -120,14 +120,19 @@ def priority(params: Params[Loop], device: Device) -> int:
 def shape_of(loop: Loop, device: Device) -> tuple[Dispatch, int]:
     """The dispatch and the lanes for a collapsed loop `in_parts`."""
     lanes = vector_lanes(loop.shape[-1], loop.values, [target for target, _ in split_stores(loop)[0]])
-    items = size_of(loop.sizes(loop.reduced)) // (lanes * VECTORS_AN_ITEM * loop.shape[0])
+    items = ceil_div(size_of(loop.sizes(loop.reduced)), ELEMENTS_AN_ITEM * loop.shape[0])
     return group_each(device, size_of(loop.sizes(loop.kept)), items), lanes
+
+
+def board_for(stages: Schedule, dispatch: Dispatch, device: Device) -> LocalMemory:
+    """With room for the narrowest sub-groups that the compiler may choose."""
+    return LocalMemory(max(stages.totals, 1) * dispatch.group_size // min(device.sub_group_sizes))
 
 
 def launch(loop: Loop, planner: Planner) -> None:
     (dispatch, lanes), kept, reduced = shape_of(loop, planner.device), loop.sizes(loop.kept), loop.sizes(loop.reduced)
     stages, operands = schedule(loop, lanes, parks=False)
-    board = LocalMemory(max(stages.totals, 1) * dispatch.group_size // min(planner.device.sub_group_sizes))
+    board = board_for(stages, dispatch, planner.device)
     constants, sizes = Constants(schedule=stages, sweep=_sweep, lanes=lanes), (kept[0], counts(size_of(reduced), lanes))
     planner.launch(reduce_together, dispatch, constants, operands, divisors(kept), divisors(reduced), *sizes, board)
 

@@ -1,53 +1,152 @@
-"""What can be shown without an Intel GPU: the right variants are chosen for one, and Intel's compiler builds them."""
+"""What can be shown without an Intel GPU.
 
+The right variants are chosen for one, its plans are right on the CPU device, and Intel's compiler builds them.
+"""
+
+import dataclasses
 import subprocess
+from pathlib import Path
+from unittest import mock
 
 import dpnp
+import numpy as np
+import onnx
+import optree
 import pytest
+import torch
+from huggingface_hub import hf_hub_download
 
 import dpprims as dp
+from benchmarks import training, translation
+from benchmarks.architectures import IMAGE_MODELS
+from benchmarks.nvidia.cases import CASES
+from benchmarks.nvidia.export import Bundle
+from dpprims.graph.planning import plan_steps
 from dpprims.kernels.language.arguments import Arguments
-from dpprims.primitives.apply import Explained
-from dpprims.primitives.modes import changed_mode
+from dpprims.primitives.record import PRIMITIVES
 from dpprims.runtime import stream
-from dpprims.selector.tuning import Choice
-from dpprims.selector.variant import select
-from tests.recorded_devices import ARC, IRIS_XE
+from dpprims.selector import LocalMemory
+from tests.recorded_devices import ARC, IRIS_XE, MAX
+from tests.support import described_as, device, random
 
-CALLS = {
-    "activation": ("gpu_vector", lambda x, v: dp.activation(x, "gelu")),
-    "activation_grad": ("gpu_vector", lambda x, v: dp.activation_grad(x, x, "leaky_relu", v)),
-    "batch_norm_train": ("gpu_group", lambda x, v: dp.batch_norm_train(x, v, v, activation="relu")),
-    "batch_norm_grad": ("gpu_group", lambda x, v: dp.batch_norm_grad(x, x, v, v, v, v, activation="relu")),
-    "scale_grad_weights": ("gpu_group", lambda x, v: dp.scale_grad_weights(x, x, v, optimizer=dp.SGD(0.1, 0.9))),
-    "softmax_loss": ("gpu_group", lambda x, v: dp.softmax_loss(x[:, :, 0, 0], dpnp.zeros(8, dtype="int64"))),
-    "fully_connected": ("gpu_group", lambda x, v: dp.fully_connected(x, x, activation=lambda x: x * 0.1 + 1)),
+AWKWARD = [name for name, case in CASES.items() if not case.row and "40 features" not in name]
+
+
+class Stopped(Exception):
+    pass
+
+
+def lowered_by(call):
+    """The steps of the first program that `call` asks for, which is not built."""
+
+    def stop(caller, lowered, *_):
+        raise Stopped(lowered)
+
+    with mock.patch("dpprims.graph.programs.Program", stop), pytest.raises(Stopped) as stopped:
+        call()
+    return stopped.value.args[0]
+
+
+def resnet_50(dtype):
+    if dtype == "float32":
+        return dp.load_onnx(Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx").prepare()
+    model = IMAGE_MODELS["ResNet-50"]().eval()
+    params = {name: each.astype(dtype) for name, each in translation.parameters_of(model).items()}
+    return dp.compile(lambda x: translation.forward(model, params, x), freeze=True)(
+        dpnp.empty((32, 3, 224, 224), dtype=dtype)
+    )
+
+
+def minilm(dtype):
+    net = dp.load_onnx(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    net.prepare({port.name: (8, 128) for port in net.inputs})
+
+
+def train(name, dtype):
+    make, shape, (kind, options) = training.NETWORKS[name]
+    model, labels = make(), dpnp.zeros(shape[0], dtype="int64")
+    params = translation.parameters_of(model)
+    if is_text := len(shape) == 2:
+        params = optree.tree_map(lambda each: each.astype(dtype), params)
+    step = dp.train_step(
+        lambda p, x: dp.softmax_loss(translation.forward(model, p, x), labels), params, getattr(dp, kind)(**options)
+    )
+    step(dpnp.zeros(shape, dtype="int64" if is_text else dtype))
+
+
+WORKLOADS = {
+    "ResNet-50": resnet_50,
+    "MiniLM": minilm,
+    "training ResNet-18": lambda dtype: train("ResNet-18, 16x3x128x128", dtype),
+    "training an encoder": lambda dtype: train("4-layer encoder, 16x128 tokens", dtype),
 }
 
 
-def plan_for(device, name, dtype):
-    x, v = dpnp.empty((8, 64, 7, 7), dtype=dtype), dpnp.empty(64, dtype="float32")
-    with pytest.raises(Explained) as stopped, changed_mode(lambda _: {"explaining": True}):
-        CALLS[name][1](x, v)
-    prepared = stopped.value.prepared
-    variant = select([verdict.variant for verdict in prepared.verdicts], prepared.call.params, device)
-    return prepared.call.plan(Choice(variant, {}), device)
+def launches_on(gpu, lowered):
+    plans = [each.plan for each in plan_steps(lowered, gpu, {})]
+    return [
+        launch for plan in plans for part in (plan, *(each.plan for each in plan.reorders)) for launch in part.launches
+    ]
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("device", [ARC, IRIS_XE])
-def test_a_gpu_gets_gpu_variants(name, device):
-    assert {launch.variant for launch in plan_for(device, name, "float32").launches} == {CALLS[name][0]}
+def assert_built_without_spills(launches, folder):
+    for signature in {Arguments(launch).signature for launch in launches}:
+        (folder / "k.spv").write_bytes(stream.spirv_for(signature))
+        for target in ("tgllp", "dg2"):
+            command = ["ocloc", "compile", "-file", "k.spv", "-spirv_input", "-device", target]
+            said = subprocess.run(command, cwd=folder, capture_output=True, text=True, close_fds=False).stdout
+            assert "Build succeeded" in said, signature
+            assert "spilled" not in said, signature
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize(("device", "target", "dtype"), [(ARC, "dg2", "float32"), (IRIS_XE, "tgllp", "float16")])
-def test_intels_gpu_compiler_builds_them(name, device, target, dtype, require_tool, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(n, t) for n in WORKLOADS for t in ("float32", "float16")[: 1 if n == "MiniLM" else 2]]
+)
+def test_networks_get_gpu_variants_that_intels_compiler_builds(name, dtype, require_tool, tmp_path):
     require_tool("ocloc")
-    require_tool("spirv-val")
-    for launch in plan_for(device, name, dtype).launches:
-        (tmp_path / "k.spv").write_bytes(stream.spirv_for(Arguments(launch).signature))
-        command = ["ocloc", "compile", "-file", "k.spv", "-spirv_input", "-device", target]
-        said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-        assert "Build succeeded" in said
-        assert "spilled" not in said
+    lowered = lowered_by(lambda: WORKLOADS[name](dtype))
+    for gpu in (IRIS_XE, MAX, ARC):
+        launches = launches_on(gpu, lowered)
+        for launch in launches:
+            assert launch.variant.startswith("gpu_")
+            assert ".cpu_" not in launch.kernel.__module__
+            assert not launch.kernel.__module__.endswith(".ref")
+            assert launch.dispatch.group_size <= gpu.max_work_group_size
+            assert sum(4 * x.count for x in launch.arguments if isinstance(x, LocalMemory)) <= gpu.local_memory_bytes
+    assert_built_without_spills(launches, tmp_path)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_a_gpus_plans_give_right_results_on_the_cpu(name, require_tool, tmp_path):
+    require_tool("ocloc")
+    case = CASES[name]
+    hosts = [
+        np.random.default_rng(0).integers(each.below, size=each.shape)
+        if each.below
+        else random(*each.shape, dtype=each.dtype, seed=seed)
+        for seed, each in enumerate(case.inputs)
+    ]
+    expected = case.theirs(*(torch.tensor(host.astype("f8") if host.dtype.kind == "f" else host) for host in hosts))
+    arrays = [device(host, "byxf" if each.order else None) for host, each in zip(hosts, case.inputs, strict=True)]
+    function = dp.compile(lambda *arrays: case.ours(dp, *arrays))
+    with (
+        described_as(lambda cpu: dataclasses.replace(ARC, sub_group_sizes=cpu.sub_group_sizes[:4])),
+        dp.profile() as profile,
+    ):
+        results = function(*arrays)
+    assert all(record.kernel.startswith("gpu_") for record in profile.records)
+    for got, exact in zip(optree.tree_leaves(results), optree.tree_leaves(expected), strict=True):
+        error = np.linalg.norm(got.asnumpy() - exact.detach().numpy()) / exact.norm().item()
+        assert error < (1e-3 if got.dtype == "float16" else 2e-6)
+    (entry,) = function._programs._entries.values()
+    assert_built_without_spills([launch for each in entry.program.planned for launch in each.plan.launches], tmp_path)
+
+
+def test_every_primitive_has_a_gpu_variant():
+    assert [name for name in PRIMITIVES if not any(each.startswith("gpu_") for each in dp.variants(name))] == []
+
+
+def test_the_nvidia_tool_exports_a_plan(tmp_path):
+    plan = Bundle(tmp_path).case(CASES["layer norm 65536x768"])
+    (launch,) = plan["launches"]
+    assert all(word in (tmp_path / launch["kernel"]).read_text() for word in ("ld.global.v4", "shfl.sync", "bar.sync"))

@@ -50,6 +50,7 @@ GENERAL = {"stride": (2, 3), "dilation": (1, 2), "padding": ((2, 0), (1, 3)), "g
     [
         ("ref", "reversed", "float64"),
         ("gpu_group", "yxfb", "float16"),
+        ("gpu_implicit", "stepped", "float32"),
         ("cpu_direct", "byxf", "float32"),
         ("cpu_direct", "bfyx", "float16"),
         ("cpu_direct", "stepped", "float32"),

@@ -15,7 +15,7 @@ from tests.support import check_primitive, check_with_gradients, device, forced,
     [
         (("cpu_vector", "cpu_columns"), None, "float32", (5, 9)),
         (("cpu_vector", "cpu_columns"), "fb", "float16", (40,)),
-        (("gpu_vector", "ref"), "padded", "float32", ()),
+        (("gpu_vector", "gpu_columns"), "padded", "float32", ()),
         (("ref", "ref"), "reversed", "float64", (5, 9)),
     ],
 )

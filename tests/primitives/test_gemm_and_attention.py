@@ -23,7 +23,9 @@ def test_gemm_broadcasts_like_matmul(a, b):
     check_primitive("gemm", torch.matmul, [random(*a), random(*b, seed=1)])
 
 
-@pytest.mark.parametrize(("variant", "form"), [("cpu_tile", "fyxb"), ("gpu_group", "padded"), ("ref", "reversed")])
+@pytest.mark.parametrize(
+    ("variant", "form"), [("cpu_tile", "fyxb"), ("gpu_group", "padded"), ("gpu_tile", "stepped"), ("ref", "reversed")]
+)
 def test_gemm_in_float16(variant, form):
     with forced(variant, "gemm", "gemm_grad"):
         check_primitive(

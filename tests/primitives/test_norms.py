@@ -13,6 +13,8 @@ EVERY = [
     ("cpu_columns", "byxf", "float16"),
     ("cpu_split", "yxfb", "float32"),
     ("gpu_group", "fyxb", "float32"),
+    ("gpu_columns", "byxf", "float32"),
+    ("gpu_split", "bfyx", "float16"),
     ("ref", "reversed", "float64"),
 ]
 SOME = [EVERY[0], ("cpu_columns", "yxfb", "float32")]

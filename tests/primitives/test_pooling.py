@@ -25,6 +25,7 @@ def check(x, mode, size, form="byxf", **options):
         ("cpu_columns", "yxfb", "float32"),
         ("cpu_planes", "padded", "float32"),
         ("gpu_group", "fyxb", "float32"),
+        ("gpu_unrolled", "byxf", "float16"),
         ("ref", "reversed", "float64"),
     ],
 )

@@ -1,0 +1,104 @@
+"""A work-group for each row that fits in its registers, as in softmax and layer norm. Memory is read once."""
+
+from typing import Any
+
+from dpprims.kernels.language import (
+    View,
+    at,
+    device_function,
+    group_id,
+    inline,
+    kernel,
+    load,
+    local_count,
+    local_id,
+    private,
+    run,
+    shifted,
+    store,
+)
+from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed, split_index
+from dpprims.kernels.reduction import gpu_group
+from dpprims.kernels.reduction.accumulators import Sums, combined, finished, identities, through_stages
+from dpprims.kernels.reduction.gpu_sweep import in_parts
+from dpprims.kernels.reduction.stages import Stage, levels, schedule
+from dpprims.selector import BEST, FAIR, GOOD, Constants, Device, Loop, Params, Planner, Tensor, Variant, ceil_div
+from dpprims.selector.expression import minimum, where
+
+MAX_HELD = 32  # floats an item
+
+
+def _places(c: Constants) -> list[Any]:
+    return [narrow(local_id() + turn * local_count()) * c.lanes for turn in range(c.turns)]
+
+
+@inline
+def _held(c: Constants, row: Any, width: Any) -> Any:
+    """For each of this item's vectors, the operands from there on, with copies in registers for those of `c.held`."""
+    turns = []
+    for place in _places(c):
+        operands = list(shifted(row, (minimum(place, narrow(width) - c.lanes),)))
+        for number in c.held:
+            vector, operands[number] = load(operands[number], (0,), c.lanes), private(c.lanes)
+            store(operands[number], (0,), vector, c.lanes)
+        turns.append(tuple(operands))
+    return tuple(turns)
+
+
+@device_function
+def _store_if(stage: Stage, operands: Any, given: Any, is_inside: bool) -> None:
+    if is_inside:
+        run(stage.program, operands, (0,), given, stage.lanes)
+
+
+@inline
+def _sweep(stage: Stage, totals: Sums, c: Constants, row: Any, turns: Any, width: Any, board: View) -> Sums:
+    """With the row at hand, a sample is the whole of it."""
+    given, sums = run(stage.invariants, row, (), totals), identities(stage)
+    for place, operands in zip(_places(c), turns, strict=True):
+        if stage.ops:
+            added = combined(stage, sums, run(stage.program, operands, (0,), given, c.lanes))
+            sums = tuple(where(place < narrow(width), new, old) for new, old in zip(added, sums, strict=True))
+        else:
+            _store_if(stage, operands, given, place < narrow(width))
+    return finished(stage, gpu_group.meet(stage, sums, board), (width,)) if stage.ops else ()
+
+
+@kernel
+def reduce_rows(c: Constants, operands: Any, kept: Divisors, width: int, board: View) -> None:
+    row = at(narrowed(operands), split_index(group_id(), kept))
+    totals = through_stages(c.schedule, c.sweep, c, row, _held(c, row, width), width, board)
+    if local_id() == 0:
+        run(c.schedule.finish, row, (), totals)
+
+
+def _inputs(loop: Loop) -> list[Tensor]:
+    """Those worth holding: they differ from row to row, and along each."""
+    return [t for t in loop.sources if t.distinct == loop.size and t.dtype in ("float16", "float32") and t.strides[-1]]
+
+
+def validate(params: Params[Loop], device: Device) -> str | None:
+    loop = in_parts(params.work.collapsed)
+    if len(loop.reduced) != 1 or loop.gathers or loop.size == 0:
+        return "needs each group to be one plain row"
+    dispatch, lanes = gpu_group.shape_of(loop, device)
+    held = ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes * max(len(_inputs(loop)), 1)
+    return f"holds {MAX_HELD} floats an item, not {held}" if held > MAX_HELD else gpu_group.validate(params, device)
+
+
+def priority(params: Params[Loop], device: Device) -> int:
+    return BEST if gpu_group.priority(params, device) == GOOD and len(levels(params.work)) > 1 else FAIR + 1
+
+
+def plan(params: Params[Loop], planner: Planner) -> None:
+    loop = in_parts(params.work.collapsed)
+    (dispatch, lanes), (*kept, width) = gpu_group.shape_of(loop, planner.device), loop.shape
+    stages, operands = schedule(loop, lanes, parks=False)
+    held = tuple(operands.index(each) for each in _inputs(loop) if each not in loop.targets)
+    turns = ceil_div(width, dispatch.group_size * lanes)
+    constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, turns=turns, held=held)
+    board = gpu_group.board_for(stages, dispatch, planner.device)
+    planner.launch(reduce_rows, dispatch, constants, operands, divisors(tuple(kept)), width, board)
+
+
+VARIANT = Variant("gpu_rows", gpu_group.KEY, plan, priority, validate)

@@ -82,7 +82,7 @@ def check(case: Case) -> None:
     got = _arrays(case.ours())
     expected = _arrays((case.reference or next(iter(case.peers.values())))())
     for ours, theirs in zip(got, expected, strict=True):
-        error = np.linalg.norm(ours.ravel() - theirs.ravel()) / np.linalg.norm(theirs.ravel())
+        error = np.linalg.norm(ours.ravel() - theirs.ravel().astype("f8")) / np.linalg.norm(theirs.ravel().astype("f8"))
         if not error <= case.tolerance:
             raise AssertionError(f"{case.name}: relative error {error:.1e}")
 

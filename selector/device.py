@@ -22,6 +22,9 @@ class Device:
     local_memory_bytes: int
     lanes: int  # float32 values in one vector register of a CPU
     cache_bytes: int  # on a CPU, the largest cache that a core has to itself
+    item_registers: int = (
+        128  # floats that a GPU's work-item holds; on Intel's, 128 registers at the narrowest sub-group
+    )
 
     @property
     def is_cpu(self) -> bool:

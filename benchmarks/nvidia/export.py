@@ -24,13 +24,13 @@ from dpprims.selector.tensor import Slots
 
 # A quarter of a multiprocessor has one scheduler, as one of Intel's vector engines does.
 H100 = Device(
-    "NVIDIA H100", Capability.SUB_GROUPS | Capability.LOCAL_MEMORY, 4 * 132, 1024, (32,), 48 << 10, 1, 50 << 20
+    "NVIDIA H100", Capability.SUB_GROUPS | Capability.LOCAL_MEMORY, 4 * 132, 1024, (32,), 48 << 10, 1, 50 << 20, 192
 )
 
 
 class Bundle:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._files = folder, dict[Any, str]()
+    def __init__(self, folder: Path, device: Device = H100) -> None:
+        self.folder, self._device, self._files = folder, device, dict[Any, str]()
 
     def launch(self, launch: Launch) -> dict[str, Any]:
         arguments, items = Arguments(launch), launch.dispatch.group_size
@@ -46,7 +46,7 @@ class Bundle:
         with tracer.active():
             tracer.graph.outputs = optree.tree_leaves(case.ours(dp, *inputs))
         lowered = Programs(freeze=False, optimises=True).lowered(tracer)
-        plans = [each.plan for each in plan_steps(lowered, H100, case.forced)]
+        plans = [each.plan for each in plan_steps(lowered, self._device, case.forced)]
         reorders = [reorder for plan in plans for reorder in plan.reorders]
         once = [reorder.plan for reorder in reorders]
         fed = {scalar: x for feed in tracer.feeds for scalar, x in zip(feed.scalars, feed.read(), strict=True)}
@@ -81,9 +81,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("words", nargs="*", default=[""], help="take only the cases whose names hold one of these")
+    parser.add_argument("--registers", type=int, default=H100.item_registers, help="128 gives the tiles of Intel GPUs")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    bundle, chosen = Bundle(options.folder), [name for name in CASES if any(word in name for word in options.words)]
+    bundle, chosen = (
+        Bundle(options.folder, replace(H100, item_registers=options.registers)),
+        [name for name in CASES if any(word in name for word in options.words)],
+    )
     (options.folder / "plans.json").write_text(
         json.dumps({name: bundle.case(CASES[name]) for name in tqdm(chosen, disable=None)})
     )

@@ -101,11 +101,10 @@ def _retargeted(text: str, table: int) -> str:
         start = f"  {local[2]} = bitcast [0 x float] addrspace(3)* @local to float addrspace(3)*\n"
         text = text.replace(local[0], local[0].replace(local[1], "") + start)
 
-    # The GPU variants use a vector only where it is aligned.
-    def aligned(access: re.Match[str]) -> str:
-        return f"{access[1]}{min(int(access[2]) * int(access[3]), 16)}"
-
-    text = re.sub(r"((?:load|store) <(\d+) x .*, align )(\d+)", aligned, text)
+    # Local memory starts aligned here, which OpenCL does not promise, and the kernels use whole vectors of it.
+    text = re.sub(
+        r"(<(\d+) x float> addrspace\(3\)\* \S+, align )4", lambda found: f"{found[1]}{4 * int(found[2])}", text
+    )
     text = re.sub(r"(?P<name>%\S+) = fpext <(?P<lanes>\d+) x half> (?P<source>\S+) to .*", _widening, text)
     return "\n".join([text, *DECLARATIONS])
 

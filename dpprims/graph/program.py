@@ -149,13 +149,12 @@ class Program:
             finally:
                 for arguments, place, _, _ in open_places:
                     arguments[place] = None
-            for feed in self.feeds:
-                feed.commit()
         return outputs
 
     def _replay(self, launches: list[tuple[Any, ...]], inputs: Sequence[Any], values: Values, fixed: Values) -> None:
         saved = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._at_risk}
-        self._submit(launches, 0, self._gate, (values, fixed))
+        gate = self._gate if self._lowered.checks else 0
+        self._submit(launches, 0, gate, (values, fixed))
         for check in self._lowered.checks:
             self._stream.wait()
             if fixed[check.count.slot].copy_to_host()[:4].any():
@@ -166,7 +165,11 @@ class Program:
                 for slot, before in saved.items():
                     apply(COPY, (before,), (None,), self._array(slot, inputs))
                 raise error
-        self._submit(launches, self._gate, len(launches), (values, fixed))
+        try:
+            self._submit(launches, gate, len(launches), (values, fixed))
+        finally:  # an interrupt is raised only once the launches are in
+            for feed in self.feeds:
+                feed.commit()
 
     def _submit(self, launches: list[tuple[Any, ...]], first: int, last: int, keep: Any) -> None:
         observers = current_mode.get().observers

@@ -59,9 +59,9 @@ def look(operands: tuple[Any, ...], values: dict[int, Any]) -> list[Any]:
             memory, offset = array.usm_data, array._element_offset  # usm_data is the allocation, whatever the view
             # A pending launch holds the block and not its lease, which would keep the block from the next result.
             values[slot] = memory.block if type(memory) is Lease else memory
-            if offset:
+            if shifted := bool(offset or memory._pointer & 15):  # memory from another library may start anywhere
                 values[~slot] = offset
-            looks.append((array.shape, array.strides, array.dtype, array.sycl_queue, offset != 0, kind is Packed))
+            looks.append((array.shape, array.strides, array.dtype, array.sycl_queue, shifted, kind is Packed))
         elif kind is float:
             values[slot] = operand
             looks.append("real")

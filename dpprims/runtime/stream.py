@@ -1,6 +1,7 @@
 """One queue, and what we keep for it: its place in dpnp's order, its pool and its built kernels."""
 
 import functools
+import itertools
 import os
 import threading
 from collections import deque
@@ -70,9 +71,8 @@ class Stream:
             return
         submit, earlier = self._in_order.submit_async, self.order.submitted_events
         try:
-            submit(*launches[0], earlier)
-            for launch in launches[1:]:
-                submit(*launch)
+            # A loop in C, which Ctrl-C cannot break: a training step is never left half done.
+            deque(itertools.starmap(submit, [(*launches[0], earlier), *launches[1:]]), 0)
         finally:
             if self._lends_core:
                 self._in_order.wait()

@@ -33,7 +33,18 @@ class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
         buf[-1] = buf[-1].replace("load", "load volatile", 1)
 
 
-def read(pointer: Pointer, dtype: str, lanes: int = 1, count: Value | None = None, ordered: bool = False) -> Value:
+def _alignment(dtype: str, lanes: int, aligned: bool) -> int:
+    return min(ITEM_SIZES[dtype] * (lanes if aligned else 1), 16)
+
+
+def read(
+    pointer: Pointer,
+    dtype: str,
+    lanes: int = 1,
+    count: Value | None = None,
+    ordered: bool = False,
+    aligned: bool = False,
+) -> Value:
     """`lanes` adjacent elements. With `count` (CPU only), the rest are zeros and their memory is not touched.
 
     `ordered` loads keep their order. Left free, the driver's scheduler draws a tile's loads together and spills it.
@@ -41,7 +52,7 @@ def read(pointer: Pointer, dtype: str, lanes: int = 1, count: Value | None = Non
     address = pointer.to_vector(lanes)
     vector = address.type.pointee
     if count is None:
-        stored = builder().load(address, align=ITEM_SIZES[dtype])
+        stored = builder().load(address, align=_alignment(dtype, lanes, aligned))
         if ordered:
             stored.__class__ = _VolatileLoad
     else:
@@ -55,7 +66,14 @@ def read(pointer: Pointer, dtype: str, lanes: int = 1, count: Value | None = Non
     return Value(stored)
 
 
-def write(pointer: Pointer, dtype: str, value: Value, count: Value | None = None, streaming: bool = False) -> None:
+def write(
+    pointer: Pointer,
+    dtype: str,
+    value: Value,
+    count: Value | None = None,
+    streaming: bool = False,
+    aligned: bool = False,
+) -> None:
     """A streaming store bypasses the caches, and must be aligned to its own size."""
     address = pointer.to_vector(value.lanes)
     vector, emit = address.type.pointee, builder()
@@ -72,7 +90,7 @@ def write(pointer: Pointer, dtype: str, value: Value, count: Value | None = None
         store = emit.store(stored, address, align=ITEM_SIZES[dtype] * value.lanes)
         store.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
     else:
-        emit.store(stored, address, align=ITEM_SIZES[dtype])
+        emit.store(stored, address, align=_alignment(dtype, value.lanes, aligned))
 
 
 def fetch(pointer: Pointer, level: int) -> None:

@@ -37,7 +37,10 @@ def split_index(number: Any, by: Divisors) -> Index:
 
 @inline
 def narrowed(operands: Any, positions: bool = False) -> Any:
-    """With 32-bit strides; and with 32-bit `positions` and integers, for programs that are known not to overflow."""
+    """With 32-bit strides, and vectors that are aligned, as `vector_lanes` plans them.
+
+    `positions` and integers become 32-bit too, for programs that are known not to overflow.
+    """
 
     def of(each: Any) -> Any:
         if not isinstance(each, View):
@@ -45,6 +48,6 @@ def narrowed(operands: Any, positions: bool = False) -> Any:
         if each.kind.dtype == POSITION and not positions:
             return each
         origin = narrow(each.origin) if each.kind.dtype == POSITION else each.origin
-        return View.of(origin, each.shape, tuple(map(narrow, each.steps)), each.kind.dtype)
+        return View.of(origin, each.shape, tuple(map(narrow, each.steps)), each.kind.dtype, aligned=True)
 
     return tuple(map(of, operands))

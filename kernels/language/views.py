@@ -27,6 +27,7 @@ class Kind:
 
     dtype: str
     strides: tuple[int | None, ...]  # None where the stride is known only at run time
+    aligned: bool = False  # whether each vector starts at a multiple of its own size
 
 
 class View(NamedTuple):
@@ -36,9 +37,9 @@ class View(NamedTuple):
     kind: Kind
 
     @classmethod
-    def of(cls, origin: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> View:
+    def of(cls, origin: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: str, aligned: bool = False) -> View:
         known = tuple(stride if isinstance(stride, int) else None for stride in strides)
-        return cls(origin, tuple(shape), tuple(strides), Kind(dtype, known))
+        return cls(origin, tuple(shape), tuple(strides), Kind(dtype, known, aligned))
 
     @property
     def steps(self) -> Index:
@@ -61,7 +62,9 @@ def _each(operands: Any, change: Any) -> Any:
 def at(operands: Any, index: Index) -> Any:
     """`view[index]`, with the leading axes gone, for one view or each view in a tuple of operands."""
     rank = len(index)
-    return _each(operands, lambda x: View.of(x.address(index), x.shape[rank:], x.steps[rank:], x.kind.dtype))
+    return _each(
+        operands, lambda x: View.of(x.address(index), x.shape[rank:], x.steps[rank:], x.kind.dtype, x.kind.aligned)
+    )
 
 
 @inline
@@ -74,7 +77,7 @@ def shifted(operands: Any, index: Index) -> Any:
 def flipped(view: View) -> View:
     """With the last two axes exchanged."""
     shape, steps = ((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.steps))
-    return View.of(view.origin, shape, steps, view.kind.dtype)
+    return View.of(view.origin, shape, steps, view.kind.dtype, view.kind.aligned)
 
 
 @inline
@@ -87,7 +90,7 @@ def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, order
     if step == 0:
         return memory.read(first, dtype, ordered=ordered)
     if step == 1:
-        return memory.read(first, dtype, lanes, count, ordered)
+        return memory.read(first, dtype, lanes, count, ordered, view.kind.aligned)
     return vector_of([memory.read(pointer, dtype) for pointer in _lane_addresses(view, first, lanes, count)])
 
 
@@ -106,7 +109,7 @@ def gather(view: View, index: Index, offset: Value, lanes: int, count: Any, ahea
 def store(view: View, index: Index, value: Any, lanes: int = 1, count: Any = None, streaming: bool = False) -> None:
     first, dtype, vector = view.address(index), view.kind.dtype, as_value(value).spread(lanes)
     if lanes == 1 or view.kind.strides[-1] == 1:
-        memory.write(first, dtype, vector, count if lanes > 1 else None, streaming)
+        memory.write(first, dtype, vector, count if lanes > 1 else None, streaming, view.kind.aligned)
         return
     # Lanes past `count` land on the last good one, so going backwards leaves the right value there.
     for lane, pointer in reversed(list(enumerate(_lane_addresses(view, first, lanes, count)))):

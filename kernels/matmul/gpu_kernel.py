@@ -32,11 +32,12 @@ from dpprims.selector.expression import fma, minimum, where
 
 @dataclass(frozen=True)
 class Shape:
-    """`down` by `across` work-items, each with `blocks` squared blocks of four by four sums."""
+    """`down` by `across` work-items, each with `tall` by `wide` blocks of four by four sums."""
 
     down: int
     across: int
-    blocks: int
+    tall: int
+    wide: int
     depth: int  # of a slice
 
     @property
@@ -45,11 +46,11 @@ class Shape:
 
     @property
     def rows(self) -> int:
-        return self.down * self.blocks * VECTOR
+        return self.down * self.tall * VECTOR
 
     @property
     def columns(self) -> int:
-        return self.across * self.blocks * VECTOR
+        return self.across * self.wide * VECTOR
 
     @property
     def slice_floats(self) -> int:
@@ -116,15 +117,13 @@ def _own(shape: Shape) -> tuple[list[Any], list[Any]]:
     item, runs_across = narrow(local_id()), shape.across // 8
     y = (item >> 5 >> runs_across.bit_length() - 1) * 4 + (item >> 3 & 3)
     x = (item >> 5 & runs_across - 1) * 8 + (item & 7)
-    rows, columns = (
-        [(at + n * size) * VECTOR for n in range(shape.blocks)] for at, size in ((y, shape.down), (x, shape.across))
-    )
-    return rows, columns
+    rows = [(y + block * shape.down) * VECTOR for block in range(shape.tall)]
+    return rows, [(x + block * shape.across) * VECTOR for block in range(shape.wide)]
 
 
 @inline
 def _zeros(shape: Shape) -> Sums:
-    return (constant(0, "float32", VECTOR),) * (VECTOR * shape.blocks**2)
+    return (constant(0, "float32", VECTOR),) * (VECTOR * shape.tall * shape.wide)
 
 
 @inline

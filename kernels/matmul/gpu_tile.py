@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels import reduction
@@ -34,48 +33,49 @@ from dpprims.selector.loop import dot
 
 Element = tuple[Expr, Expr]  # a factor's value, and whether it is there or padding
 
-NARROW = TileShape(8, 8, 2, 8)  # its items move twice as much as the others'
 # Each with its share of the largest one's speed, once the device is full.
 TILES = {
-    TileShape(16, 16, 2, 8): 1.0,
-    NARROW: 0.92,
-    TileShape(16, 16, 1, 16): 0.72,
-    TileShape(8, 8, 1, 8): 0.45,
+    TileShape(16, 16, 2, 2, 8): 1.0,
+    TileShape(8, 8, 2, 2, 8): 0.92,
+    TileShape(16, 16, 2, 1, 16): 0.85,
+    TileShape(8, 16, 2, 1, 8): 0.8,
+    TileShape(16, 16, 1, 1, 16): 0.72,
+    TileShape(8, 8, 1, 1, 8): 0.45,
 }
 TUNABLES = {"tile": range(1, len(TILES) + 1), "parts": (1, 4)}
+SPARE_REGISTERS = 56
 FULL = 256  # items that keep busy what one work-group runs on: an Xe core, or a multiprocessor
 # In multiply-adds of one such core.
 LAUNCH, PARTIAL_SUM, SET_UP = 400_000, 30, 24
 
 
-def _cost(tile: TileShape, parts: int, speed: float, problem: Shape, device: Device) -> float:
+def _cost(tile: TileShape, parts: int, problem: Shape, device: Device) -> float:
     (batch, height, width, depth), cores = problem, max(device.busy_items // (8 * FULL), 1)
     groups = ceil_div(parts * batch * ceil_div(height, tile.rows) * ceil_div(width, tile.columns), cores)
     steps = round_up(ceil_div(depth, parts), tile.depth) + SET_UP
-    multiplying = max(groups, 1.25 * FULL / tile.items) * tile.rows * tile.columns * steps / speed
+    multiplying = max(groups, 1.25 * FULL / tile.items) * tile.rows * tile.columns * steps / TILES[tile]
     return multiplying + (parts > 1) * (LAUNCH + PARTIAL_SUM * parts * batch * height * width / cores)
 
 
-def _tiles_for(*factors: Factor) -> dict[TileShape, float]:
-    """Each element in flight also holds an address and a mask, and an Intel GPU has 128 registers for all of it."""
-    singles = [each for each in factors if each.lanes == 1]
-    if any(step[0] == "take" for each in singles for step in each.program.steps):
-        return {tile: speed for tile, speed in TILES.items() if tile.blocks == 1}
-    return {replace(tile, depth=4) if singles and tile == NARROW else tile: speed for tile, speed in TILES.items()}
+def _fits(tile: TileShape, factors: Sequence[Factor], device: Device) -> bool:
+    """Whether its sums, the elements in flight and their addresses leave room in the registers for an epilogue."""
+    registers = VECTOR * VECTOR * tile.tall * tile.wide + VECTOR * (tile.tall + tile.wide) + SPARE_REGISTERS
+    for factor, side in zip(factors, (tile.rows, tile.columns), strict=True):
+        gathers = any(step[0] == "take" for step in factor.program.steps)
+        registers += side * tile.depth // (tile.items * factor.lanes) * (factor.lanes + 2 + 3 * gathers)
+    return tile.items <= device.max_work_group_size and registers <= device.item_registers
 
 
-def _choose(
-    tiles: dict[TileShape, float], problem: Shape, device: Device, tile: int, parts: int
-) -> tuple[TileShape, int]:
+def _choose(factors: Sequence[Factor], problem: Shape, device: Device, tile: int, parts: int) -> tuple[TileShape, int]:
     """A `tile`, counted from the smallest, or a number of `parts` may be given."""
-    fitting = [each for each in tiles if each.items <= device.max_work_group_size]
+    fitting = [each for each in TILES if _fits(each, factors, device)] or list(TILES)[-1:]
     splits = (
         [parts]
         if parts
         else [n for n in (*range(1, 9), 12, 16, 24, 32, 48, 64, 128, 256) if n == 1 or n * 32 <= problem[3]]
     )
     ways = [(each, split) for each in (fitting[-tile:][:1] if tile else fitting) for split in splits]
-    return min(ways, key=lambda way: _cost(*way, tiles[way[0]], problem, device))
+    return min(ways, key=lambda way: _cost(*way, problem, device))
 
 
 def _merging(tensors: Sequence[Tensor], batch: Shape, *groups: Shape) -> tuple[Callable[[Tensor], Tensor], Any]:
@@ -117,7 +117,7 @@ def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, t
     (first, of_a), (second, of_b) = (
         _factor(element, result.shape, batch, side, depth) for element, side in ((a, rows), (b, columns))
     )
-    shape, parts = _choose(_tiles_for(first, second), problem, planner.device, tile, parts)
+    shape, parts = _choose((first, second), problem, planner.device, tile, parts)
     chunk = round_up(ceil_div(deep, parts), shape.depth)
     parts = ceil_div(deep, chunk)
 

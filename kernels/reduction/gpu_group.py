@@ -1,87 +1,40 @@
-"""A work-group for each group. Its items reduce within their sub-groups, and those meet in local memory."""
+"""A work-group for each group. Its items pass over the group together, once for each stage."""
 
 from typing import Any
 
-from dpprims.kernels.elementwise.gpu_shapes import vector_lanes
 from dpprims.kernels.language import (
     Index,
     View,
     at,
-    barrier,
-    device_function,
     group_id,
     inline,
     kernel,
-    load,
     local_count,
     local_id,
     run,
     size_of,
-    store,
-    sub_group_count,
-    sub_group_id,
-    sub_group_lane,
 )
 from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
-from dpprims.kernels.language.vectors import fold_sub_group
-from dpprims.kernels.reduction import gpu_sweep
-from dpprims.kernels.reduction.accumulators import Sums, combined, finished, folded, identities, through_stages
+from dpprims.kernels.reduction import gpu_rows, gpu_sweep
+from dpprims.kernels.reduction.accumulators import Sums, finished, through_stages
+from dpprims.kernels.reduction.gpu_meeting import board_for, meet, shape_of
 from dpprims.kernels.reduction.gpu_sweep import accumulate, count_for, counts, in_parts
-from dpprims.kernels.reduction.stages import Schedule, Stage, schedule, split_stores
+from dpprims.kernels.reduction.stages import Stage, schedule
 from dpprims.selector import (
     FAIR,
     GOOD,
     Capability,
     Constants,
     Device,
-    Dispatch,
-    LocalMemory,
     Loop,
     Params,
     ParamsKey,
     Planner,
     Variant,
 )
-from dpprims.selector.dispatch import ceil_div, group_each
 from dpprims.selector.expression import walk
 
-ELEMENTS_AN_ITEM = 16
 SHORT = 32  # elements, up to which a group is better left to one work-item
-
-
-@inline
-def _across_sub_group(stage: Stage, sums: Sums) -> Sums:
-    return tuple(map(fold_sub_group, stage.ops, folded(stage, sums)))
-
-
-@inline
-def _post(stage: Stage, board: View, sub_group: int, sums: Sums) -> None:
-    for number, value in enumerate(sums, stage.earlier):
-        store(board, (number * sub_group_count() + sub_group,), value)
-
-
-@inline
-def _with_posted(stage: Stage, sums: Sums, board: View, sub_group: int) -> Sums:
-    places = ((number * sub_group_count() + sub_group,) for number in range(stage.earlier, stage.earlier + len(sums)))
-    return combined(stage, sums, tuple(load(board, place) for place in places))
-
-
-@inline
-def _nothing(stage: Stage) -> Sums:
-    return tuple(each.lane(0) for each in identities(stage))
-
-
-@device_function
-def meet(stage: Stage, mine: Sums, board: View) -> Sums:
-    """Each total has its own part of the board, so one barrier a stage is enough."""
-    sums = _across_sub_group(stage, mine)
-    if sub_group_lane() == 0:
-        _post(stage, board, sub_group_id(), sums)
-    barrier()
-    sums = _nothing(stage)
-    for sub_group in range(sub_group_count()):
-        sums = _with_posted(stage, sums, board, sub_group)
-    return sums
 
 
 @inline
@@ -117,18 +70,6 @@ def priority(params: Params[Loop], device: Device) -> int:
     return GOOD if is_rows else FAIR
 
 
-def shape_of(loop: Loop, device: Device) -> tuple[Dispatch, int]:
-    """The dispatch and the lanes for a collapsed loop `in_parts`."""
-    lanes = vector_lanes(loop.shape[-1], loop.values, [target for target, _ in split_stores(loop)[0]])
-    items = ceil_div(size_of(loop.sizes(loop.reduced)), ELEMENTS_AN_ITEM * loop.shape[0])
-    return group_each(device, size_of(loop.sizes(loop.kept)), items), lanes
-
-
-def board_for(stages: Schedule, dispatch: Dispatch, device: Device) -> LocalMemory:
-    """With room for the narrowest sub-groups that the compiler may choose."""
-    return LocalMemory(max(stages.totals, 1) * dispatch.group_size // min(device.sub_group_sizes))
-
-
 def launch(loop: Loop, planner: Planner) -> None:
     (dispatch, lanes), kept, reduced = shape_of(loop, planner.device), loop.sizes(loop.kept), loop.sizes(loop.reduced)
     stages, operands = schedule(loop, lanes, parks=False)
@@ -138,7 +79,8 @@ def launch(loop: Loop, planner: Planner) -> None:
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:
-    launch(in_parts(params.work.collapsed), planner)
+    loop = in_parts(params.work.collapsed)
+    (gpu_rows.launch if gpu_rows.is_worthwhile(loop, planner.device) else launch)(loop, planner)
 
 
 KEY = ParamsKey(requires=Capability.SUB_GROUPS | Capability.LOCAL_MEMORY)

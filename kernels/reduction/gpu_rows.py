@@ -1,4 +1,4 @@
-"""A work-group for each row that fits in its registers, as in softmax and layer norm. Memory is read once."""
+"""`gpu_group` for rows that fit in a work-group's registers, as in softmax and layer norm. Memory is read once."""
 
 from typing import Any
 
@@ -18,11 +18,10 @@ from dpprims.kernels.language import (
     store,
 )
 from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed, split_index
-from dpprims.kernels.reduction import gpu_group
 from dpprims.kernels.reduction.accumulators import Sums, combined, finished, identities, through_stages
-from dpprims.kernels.reduction.gpu_sweep import in_parts
+from dpprims.kernels.reduction.gpu_meeting import board_for, meet, shape_of
 from dpprims.kernels.reduction.stages import Stage, levels, schedule
-from dpprims.selector import BEST, FAIR, GOOD, Constants, Device, Loop, Params, Planner, Tensor, Variant, ceil_div
+from dpprims.selector import Constants, Device, Loop, Planner, Tensor, ceil_div
 from dpprims.selector.expression import minimum, where
 
 MAX_HELD = 32  # floats an item
@@ -61,7 +60,7 @@ def _sweep(stage: Stage, totals: Sums, c: Constants, row: Any, turns: Any, width
             sums = tuple(where(place < narrow(width), new, old) for new, old in zip(added, sums, strict=True))
         else:
             _store_if(stage, operands, given, place < narrow(width))
-    return finished(stage, gpu_group.meet(stage, sums, board), (width,)) if stage.ops else ()
+    return finished(stage, meet(stage, sums, board), (width,)) if stage.ops else ()
 
 
 @kernel
@@ -77,28 +76,19 @@ def _inputs(loop: Loop) -> list[Tensor]:
     return [t for t in loop.sources if t.distinct == loop.size and t.dtype in ("float16", "float32") and t.strides[-1]]
 
 
-def validate(params: Params[Loop], device: Device) -> str | None:
-    loop = in_parts(params.work.collapsed)
-    if len(loop.reduced) != 1 or loop.gathers or loop.size == 0:
-        return "needs each group to be one plain row"
-    dispatch, lanes = gpu_group.shape_of(loop, device)
-    held = ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes * max(len(_inputs(loop)), 1)
-    return f"holds {MAX_HELD} floats an item, not {held}" if held > MAX_HELD else gpu_group.validate(params, device)
+def is_worthwhile(loop: Loop, device: Device) -> bool:
+    """Whether each group of a collapsed loop `in_parts` is one plain row, which is read more than once and fits."""
+    if len(loop.reduced) != 1 or loop.gathers or loop.size == 0 or len(levels(loop)) < 2:
+        return False
+    dispatch, lanes = shape_of(loop, device)
+    return ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes * max(len(_inputs(loop)), 1) <= MAX_HELD
 
 
-def priority(params: Params[Loop], device: Device) -> int:
-    return BEST if gpu_group.priority(params, device) == GOOD and len(levels(params.work)) > 1 else FAIR + 1
-
-
-def plan(params: Params[Loop], planner: Planner) -> None:
-    loop = in_parts(params.work.collapsed)
-    (dispatch, lanes), (*kept, width) = gpu_group.shape_of(loop, planner.device), loop.shape
+def launch(loop: Loop, planner: Planner) -> None:
+    (dispatch, lanes), (*kept, width) = shape_of(loop, planner.device), loop.shape
     stages, operands = schedule(loop, lanes, parks=False)
     held = tuple(operands.index(each) for each in _inputs(loop) if each not in loop.targets)
     turns = ceil_div(width, dispatch.group_size * lanes)
     constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, turns=turns, held=held)
-    board = gpu_group.board_for(stages, dispatch, planner.device)
+    board = board_for(stages, dispatch, planner.device)
     planner.launch(reduce_rows, dispatch, constants, operands, divisors(tuple(kept)), width, board)
-
-
-VARIANT = Variant("gpu_rows", gpu_group.KEY, plan, priority, validate)

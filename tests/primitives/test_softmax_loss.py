@@ -15,7 +15,7 @@ def check(logits, labels, form=None):
     assert_close(dp.softmax_loss_grad(device(logits, form), device(labels, form)), leaf.grad)
 
 
-@pytest.mark.parametrize("variant", ["ref", "cpu_planes", "cpu_columns", "gpu_group", "gpu_rows"])
+@pytest.mark.parametrize("variant", ["ref", "cpu_planes", "cpu_columns", "gpu_group", "gpu_columns"])
 @pytest.mark.parametrize(
     ("form", "dtype", "label_type"),
     [("bf", "float32", "int64"), ("fb", "float16", "int32"), ("stepped", "float32", "int32")],

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.metadata
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dpprims import kernels, selector
@@ -25,11 +26,17 @@ def _code_version() -> str:
     return digest.hexdigest()
 
 
-def _compile(signature: Signature) -> bytes:
+def _load_and_compile(signature: Signature) -> bytes:
     from dpprims.kernels.language.compiler import compile_signature
 
+    return compile_signature(signature)
+
+
+def _compile(signature: Signature) -> bytes:
+    """On a thread of its own, which Ctrl-C does not reach: that would leave numba half imported or half way."""
     start = time.perf_counter()
-    spirv = compile_signature(signature)
+    with ThreadPoolExecutor(1) as thread:
+        spirv = thread.submit(_load_and_compile, signature).result()
     log.info("compiled %s in %.0f ms", signature.kernel, 1e3 * (time.perf_counter() - start))
     return spirv
 

@@ -1,4 +1,4 @@
-"""The CPU kernels run along features. Tensors that lie otherwise are reordered on the way in and out."""
+"""The fast kernels run along features. Tensors that lie otherwise are reordered on the way in and out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,11 +20,12 @@ def runs_along_features(tensor: Tensor) -> bool:
 
 
 def ready(x: Tensor, planner: Planner) -> Tensor:
-    """As float32 with adjacent features."""
-    if runs_along_features(x) and x.dtype == "float32":
+    """With adjacent features. A CPU's tile also wants float32, where a GPU converts as it fills local memory."""
+    dtype = "float32" if planner.device.is_cpu else x.dtype
+    if runs_along_features(x) and x.dtype == dtype:
         return x
     planner.note(f"reorders a {x.dtype} input to byxf")
-    reordered = planner.scratch(x.shape, order=ORDER)
+    reordered = planner.scratch(x.shape, dtype, ORDER)
     copy(x, reordered, planner)
     return reordered
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dpprims.kernels.convolution.channels_last import FEW_PLANES, in_phases, not_empty, ready, runs_along_features
+from dpprims.kernels.convolution.channels_last import FEW_PLANES, in_phases, not_empty, ready
 from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OUTPUT, TAP_X, TAP_Y, X, Y, terms
 from dpprims.kernels.elementwise import copy
 from dpprims.kernels.elementwise.gpu_shapes import WITH_LOCAL_MEMORY, too_large
@@ -17,7 +17,7 @@ PIXELS, TAPS = (BATCH, Y, X), (TAP_Y, TAP_X, INPUT)
 
 def _readable(x: Tensor, planner: Planner) -> Tensor:
     """With adjacent features, which share their address arithmetic, unless they are too few for that."""
-    return x if runs_along_features(x) or x.shape[2] <= FEW_PLANES else ready(x, planner)
+    return x if x.shape[2] <= FEW_PLANES else ready(x, planner)
 
 
 def outputs_last(weights: Tensor, planner: Planner) -> Tensor:

@@ -171,7 +171,7 @@ def multiply_tiles(c: Constants, factors: Any, results: Any, grid: Divisors, siz
     b = at(narrowed(factors[1][0], True), index[1:-2]), factors[1][1], left, width
     end, sums, half = min(k + chunk, depth), _zeros(c.shape), 0
     fetched = _fetch_slices(c, a, b, k, end)
-    while k < end:
+    while True:  # a way round the loop would have Intel's compiler round float16 results inside it
         _share_slices(c, fetched, board, half)
         barrier()  # the other half is free again too, as every item has multiplied it
         k += c.shape.depth
@@ -179,5 +179,7 @@ def multiply_tiles(c: Constants, factors: Any, results: Any, grid: Divisors, siz
             fetched = _fetch_slices(c, a, b, k, end)
         for line in range(c.shape.depth):
             sums = _add_outer_product(c.shape, sums, board, half, line)
+        if k >= end:
+            break
         half = 1 - half
     _finish(c, (at(narrowed(results[0]), index[:-2]), results[1], results[2], height, width), top, left, sums)

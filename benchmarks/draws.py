@@ -172,7 +172,7 @@ PROBLEMS: dict[str, Callable[[random.Random, int], Problem]] = {
     ),
     "group_norm": _group_norm,
     "layer_norm": _on_rows(dp.layer_norm, lambda x, g, b: F.layer_norm(x, g.shape, g, b), 2),
-    "lrn": _on_images(lambda x: dp.lrn(x, 5), lambda x: F.local_response_norm(x, 5)),
+    "lrn": _on_images(lambda x: dp.lrn(x, 5), lambda x: F.local_response_norm(x.float(), 5).to(x.dtype)),
     "normalize": _on_images(dp.normalize, F.normalize),
     "softmax": _on_rows(dp.softmax, lambda x: x.softmax(-1)),
     "log_softmax": _on_images(lambda x: dp.log_softmax(x, 1), lambda x: x.log_softmax(1)),

@@ -17,7 +17,6 @@ from unittest import mock
 import dpnp
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import dpprims as dp
 from benchmarks.draws import PROBLEMS, Problem
@@ -67,7 +66,7 @@ def _arrays(problem: Problem, form: str, dtype: str, convert: Any) -> list[Any]:
 
 def _exported(problem: Problem, tensors: list[torch.Tensor], folder: str) -> str:
     module, path = torch.nn.Module(), str(Path(folder, "model.onnx"))
-    module.forward = problem.theirs
+    module.forward = lambda *inputs: problem.theirs(*inputs)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, tuple(tensors), path, dynamo=False)
     return path
@@ -156,7 +155,11 @@ if __name__ == "__main__":
     wanted = [each.partition(":") for each in options.only or PROBLEMS]
     seeds = range(options.seed, options.seed + options.draws)
     jobs = [(name, each) for name, _, seed in wanted for each in ([int(seed)] if seed else seeds)]
-    findings = sorted((examine(*job, options.gain) for job in tqdm(jobs, disable=None)), key=lambda each: each.ratio)
+    findings = []
+    for job in jobs:
+        findings.append(examine(*job, options.gain))
+        print(findings[-1], file=sys.stderr)
+    findings.sort(key=lambda each: each.ratio)
     for title, part in (
         ("over", [f for f in findings if f.theirs > NOTICEABLE]),
         ("under", [f for f in findings if f.theirs <= NOTICEABLE]),

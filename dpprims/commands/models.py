@@ -16,6 +16,7 @@ from dpprims.commands.arrays import Arrays, check_output, made_up_inputs, read_i
 from dpprims.control import Record, autotune, profile
 from dpprims.graph.explanation import printable
 from dpprims.models import load_onnx
+from dpprims.primitives.transfers import downloaded
 
 if TYPE_CHECKING:
     from dpprims.onnx import Network
@@ -29,7 +30,7 @@ def _with_inputs(arguments: Namespace) -> tuple[Network, Arrays]:
 
 
 def _outputs(network: Network, inputs: Arrays) -> Arrays:
-    return {name: array.asnumpy() for name, array in network.run(inputs).items()}
+    return {name: downloaded(array) for name, array in network.run(inputs).items()}
 
 
 def _latencies(network: Network, inputs: Arrays, seconds: float) -> list[float]:

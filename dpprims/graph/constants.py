@@ -9,10 +9,10 @@ import numpy as np
 from dpprims.graph.graph import Node
 from dpprims.graph.value import Value
 from dpprims.primitives.modes import untraced
-from dpprims.primitives.operands import array_on, description_of, identity_of
+from dpprims.primitives.operands import description_of, identity_of
 from dpprims.primitives.reorder import reorder
+from dpprims.primitives.transfers import uploaded
 from dpprims.runtime.stream import Stream
-from dpprims.selector.tensor import Slots
 
 
 def constant_of(array: Any, name: str = "") -> Value:
@@ -20,14 +20,6 @@ def constant_of(array: Any, name: str = "") -> Value:
     value = Value(description_of("compile", name or "a constant", array), name=name)
     value.array, value.constant = array, True
     return value
-
-
-def uploaded(host: np.ndarray[Any, Any], stream: Stream, memory: Any = None) -> Any:
-    """Ten times as fast as `dpnp.asarray`. `memory`, if given, must not be in use."""
-    memory = stream.pool.allocate(host.nbytes) if memory is None else memory
-    if host.size:
-        memory.copy_from_host(np.require(host, requirements=["C", "W"]).reshape(-1).view("uint8"))
-    return array_on(memory, Slots(0).new(host.shape, host.dtype.name))
 
 
 class Constants:

@@ -9,6 +9,7 @@ from onnx.backend import base
 
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.network import Network
+from dpprims.primitives.transfers import downloaded
 
 
 class Prepared(base.BackendRep):
@@ -21,7 +22,7 @@ class Prepared(base.BackendRep):
             results = self.network(**inputs)
         else:
             results = self.network(*(inputs if isinstance(inputs, list | tuple) else [inputs]))
-        arrays = [each.asnumpy() for each in (results if isinstance(results, tuple) else [results])]
+        arrays = [downloaded(each) for each in (results if isinstance(results, tuple) else [results])]
         return base.namedtupledict("Outputs", [port.name for port in self.network.outputs])(*arrays)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import dpnp
 import numpy as np
 
-from dpprims.graph.constants import uploaded
 from dpprims.graph.explanation import GraphExplanation
 from dpprims.graph.program import Program
 from dpprims.graph.programs import Programs
@@ -21,6 +20,7 @@ from dpprims.primitives import checks
 from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Array, description_of, look
 from dpprims.primitives.record import check_limits
+from dpprims.primitives.transfers import uploaded
 from dpprims.runtime.arena import Arena
 from dpprims.runtime.stream import refuse_if_forked, stream_on
 from dpprims.selector import Tensor

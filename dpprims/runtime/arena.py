@@ -9,6 +9,11 @@ from dpctl.memory import MemoryUSMDevice
 from dpprims.runtime.stream import Stream
 
 
+def part_of(block: Any, offset: int, nbytes: int) -> Any:
+    interface = block.__sycl_usm_array_interface__ | {"offset": offset, "shape": (max(nbytes, 1),)}
+    return MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface, block=block))
+
+
 class Arena:
     """Nothing in it outlives a run, and runs are ordered by the stream's lock, which the caller holds."""
 
@@ -29,5 +34,4 @@ class Arena:
             self._block = self._stream.pool.allocate(nbytes)
 
     def part(self, offset: int, nbytes: int) -> Any:
-        interface = self._block.__sycl_usm_array_interface__ | {"offset": offset, "shape": (max(nbytes, 1),)}
-        return MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface, block=self._block))
+        return part_of(self._block, offset, nbytes)

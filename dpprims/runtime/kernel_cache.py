@@ -33,7 +33,7 @@ def _load_and_compile(signature: Signature) -> bytes:
 
 
 def _compile(signature: Signature) -> bytes:
-    """On a thread of its own, which Ctrl-C does not reach: that would leave numba half imported or half way."""
+    """On a thread of its own, which Ctrl-C does not reach, as that could leave numba half imported."""
     start = time.perf_counter()
     with ThreadPoolExecutor(1) as thread:
         spirv = thread.submit(_load_and_compile, signature).result()

@@ -20,9 +20,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dpprims.graph.constants import uploaded
 from dpprims.primitives.operands import Array, description_of, identity_of
 from dpprims.primitives.optimizer import Optimizer, Progress
+from dpprims.primitives.transfers import downloaded, uploaded
 from dpprims.runtime import disk
 from dpprims.runtime.stream import stream_on
 
@@ -37,7 +37,7 @@ class _Writer:
     def add(self, name: str, array: Array) -> str:
         while name in self.tensors or name == "__metadata__":
             name += "'"
-        self.tensors[name] = np.require(array.asnumpy(), requirements="C")
+        self.tensors[name] = downloaded(array)
         return name
 
     def tree(self, item: Any, path: tuple[str, ...]) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.graph.constants import uploaded
 from dpprims.primitives.operands import Array
 from dpprims.primitives.reorder import reorder
+from dpprims.primitives.transfers import downloaded, uploaded
 from dpprims.runtime.memory import block_size
 from dpprims.runtime.stream import stream_of
 
@@ -23,7 +23,7 @@ class Ranks:
         if len(set(self._comm.allgather(str([(array.shape, array.dtype) for array in arrays])))) > 1:
             raise ValueError("train_step: the ranks must all have parameters of the same shapes and types")
         for array in arrays:
-            host = np.array(array.asnumpy(), order="C")
+            host = downloaded(array)
             self._comm.Bcast(host.reshape(-1).view("uint8"))
             if self.rank:
                 reorder(uploaded(host, stream_of(array.sycl_queue)), out=array)
@@ -44,7 +44,7 @@ class Ranks:
             cause = "the ranks have gradients for different parameters" if kinds else "every rank's batch is empty"
             raise ValueError(f"train_step: {cause}")
         ((roles, size, dtype),), stream = kinds, stream_of(queue)
-        mine, total = np.zeros(size, dtype) if flat is None else flat.asnumpy(), np.empty(size, dtype)
+        mine, total = np.zeros(size, dtype) if flat is None else downloaded(flat), np.empty(size, dtype)
         self._comm.Allreduce(mine, total)
         stream.wait()  # a block from the pool may still be read
         return (

@@ -17,6 +17,7 @@ from dpprims.kernels.convolution.winograd import (
     Transform,
     both_sides,
     by_pixel,
+    in_vectors,
     transform_patch,
     validate,
 )
@@ -32,6 +33,7 @@ from dpprims.kernels.language import (
     item_id,
     kernel,
     load,
+    picked,
     private,
     run,
     share,
@@ -70,18 +72,6 @@ def _transform_back(c: Constants, products: View, column: int, pixels: View) -> 
         c.scheme.outputs, lambda i, j: load(products, (i * size + j, column), lanes, ordered=True)
     ):
         store(pixels, (y, x, column), value, lanes)
-
-
-@inline
-def _of_tile(scratch: View, tile: int) -> View:
-    """scratch[:, tile]"""
-    return View.of(scratch.address((0, tile)), (scratch.shape[0], scratch.shape[2]), (scratch.steps[0], 1), "float32")
-
-
-@inline
-def _in_vectors(points: View, lanes: int) -> View:
-    """(point, feature) as (vector, point, lane)."""
-    return View.of(points.origin, (0, *points.shape), (lanes, *points.steps), "float32")
 
 
 @inline
@@ -143,7 +133,7 @@ def convolve_tiles(
         if panel == 0 or number == first:
             for t in range(count):
                 image, row, column = unravel(begin + t, tiles)
-                target = _in_vectors(_of_tile(inputs, t), tile.lanes)
+                target = in_vectors(picked(inputs, 1, t), tile.lanes)
                 transform_patch(
                     c.transform, at(x, (group, image)), row * side - before[0], column * side - before[1], target
                 )
@@ -164,7 +154,7 @@ def convolve_tiles(
             corner = shifted(at(operands, (group, image)), (row * side, column * side, left))
             _finish(
                 c,
-                _of_tile(products, t),
+                picked(products, 1, t),
                 corner,
                 height - row * side,
                 width - column * side,

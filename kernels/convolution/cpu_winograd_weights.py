@@ -13,6 +13,7 @@ from dpprims.kernels.convolution.winograd import (
     Transform,
     both_sides,
     by_pixel,
+    in_vectors,
     transform_patch,
     transposed,
     validate,
@@ -27,6 +28,7 @@ from dpprims.kernels.language import (
     item_id,
     kernel,
     load,
+    picked,
     private,
     share,
     size_of,
@@ -42,12 +44,6 @@ BLOCK = 48  # tiles; one panel of their transformed dy is half a core's cache
 
 
 @inline
-def _of_tile(scratch: View, tile: int) -> View:
-    """scratch[:, :, tile]"""
-    return View.of(scratch.address((0, 0, tile)), scratch.shape[:3], (*scratch.steps[:2], 1), "float32")
-
-
-@inline
 def _features(image: View, first: int, count: int) -> View:
     return View.of(image.address((0, 0, first)), (*image.shape[:2], count), image.steps, "float32")
 
@@ -60,12 +56,6 @@ def _columns(tile: Tile, inputs: View, point: int, first: Any, end: Any) -> tupl
         inputs.address((Value.apply("quotient", f, tile.lanes), point, 0, f & (tile.lanes - 1))) for f in features
     ]
     return tuple(View.of(origin, (0,), (tile.lanes,), "float32") for origin in origins)
-
-
-@inline
-def _panel(tile: Tile, gradients: View) -> View:
-    """(point, tile, column) as (vector, point, tile, lane)."""
-    return View.of(gradients.origin, (0, *gradients.shape), (tile.lanes, *gradients.steps), "float32")
 
 
 @inline
@@ -94,14 +84,16 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, before: Index, scratc
             for t in range(count):
                 image, row, column = unravel(begin + t, tiles)
                 transform_patch(
-                    c.of_x, at(x, (group, image)), 4 * row - before[0], 4 * column - before[1], _of_tile(inputs, t)
+                    c.of_x, at(x, (group, image)), 4 * row - before[0], 4 * column - before[1], picked(inputs, 2, t)
                 )
             for panel in range(max(first - number * panels, 0), min(last - number * panels, panels)):
                 columns = min(tile.columns, dy.shape[4] - panel * tile.columns)
                 for t in range(count):
                     image, row, column = unravel(begin + t, tiles)
                     source = _features(at(dy, (group, image)), panel * tile.columns, columns)
-                    transform_patch(c.of_dy, source, 4 * row, 4 * column, _of_tile(_panel(tile, gradients), t))
+                    transform_patch(
+                        c.of_dy, source, 4 * row, 4 * column, in_vectors(picked(gradients, 1, t), tile.lanes)
+                    )
                 for feature in range(0, features, tile.rows):
                     ahead = carved(sums, (part, group, panel, feature), 1)
                     for point in range(36):

@@ -148,6 +148,12 @@ def transform_patch(transform: Transform, image: View, top: int, left: int, targ
             _transform_vector(transform, patch, at(target, (feature // lanes,)))
 
 
+@inline
+def in_vectors(view: View, lanes: int) -> View:
+    """(..., feature) as (vector, ..., lane)."""
+    return View.of(view.origin, (0, *view.shape), (lanes, *view.steps), "float32")
+
+
 def by_pixel(tensor: Tensor) -> Tensor:
     """(batch, group, feature, y, x) as (group, batch, y, x, feature)."""
     return tensor.transpose((1, 0, 3, 4, 2))

@@ -68,6 +68,13 @@ def at(operands: Any, index: Index) -> Any:
 
 
 @inline
+def picked(view: View, axis: int, index: Any) -> View:
+    """`view` at one index of one axis, which is then gone."""
+    shape, steps = ((*each[:axis], *each[axis + 1 :]) for each in (view.shape, view.steps))
+    return View.of(view.address((*(0,) * axis, index)), shape, steps, view.kind.dtype)
+
+
+@inline
 def shifted(operands: Any, index: Index) -> Any:
     """Like `at`, but keeping all the axes: `index` becomes the origin."""
     return _each(operands, lambda x: x._replace(origin=x.address(index)))

@@ -185,6 +185,8 @@ def _blocks_of_b(
     else:
         source, most = (IN_PLACE, 16) if height <= tile.rows else (COPIED, 256)
     step = round_up(ceil_div(max(depth, 1), ceil_div(max(depth, 1), step or min(most, MAX_STEP))), tile.lanes)
+    if is_packed and height <= 2 * width and height * depth <= 2 * room:
+        return source, step, 1  # A stays in cache, and each core fetches only its own panels, one ahead
     if depth <= step and all_fits:  # then A need pass only once
         return source, step, ceil_div(width, tile.columns)
     return source, step, 1 if is_packed and depth > step else max(room // (step * tile.columns), 1)

@@ -75,7 +75,7 @@ def _choose(factors: Sequence[Factor], problem: Shape, device: Device, tile: int
         else [n for n in (*range(1, 9), 12, 16, 24, 32, 48, 64, 128, 256) if n == 1 or n * 32 <= problem[3]]
     )
     ways = [(each, split) for each in (fitting[-tile:][:1] if tile else fitting) for split in splits]
-    return min(ways, key=lambda way: _cost(*way, problem, device))
+    return min(ways, key=lambda way: _cost(way[0], way[1], problem, device))
 
 
 def _merging(tensors: Sequence[Tensor], batch: Shape, *groups: Shape) -> tuple[Callable[[Tensor], Tensor], Any]:

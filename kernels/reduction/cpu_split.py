@@ -37,8 +37,12 @@ def _row_axis(loop: Loop) -> int:
 
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work
-    if any(tensor.dtype not in HALF_AND_SINGLE for tensor in loop.tensors):
-        return "takes only floating operands"
+    # What repeats is written out as float32, which would round an integer.
+    if any(
+        t.dtype not in HALF_AND_SINGLE and (t in loop.targets or t.distinct < loop.size or t.slot < 0)
+        for t in loop.tensors
+    ):
+        return "takes integers only as inputs of full size"
     return "has nothing to split" if loop.size == 0 else None
 
 

@@ -63,9 +63,13 @@ def test_scatter_takes_its_updates_in_order(variant):
         same(dp.scatter(x, indices, updates, mode="max"), np.array([10, 2, 20]))
 
 
-def test_cumsum():
-    assert_close(dp.cumsum(device(X)), X.astype("f8").cumsum(1))
-    same(dp.cumsum(device(BIG[:, :3]), 1, reverse=True), BIG[:, 2::-1].cumsum(1)[:, ::-1])
+@pytest.mark.parametrize("variant", dp.variants("cumsum"))
+def test_cumsum(variant):
+    long = np.abs(random(3, 100_003))
+    with forced(variant, "cumsum"):
+        assert_close(dp.cumsum(device(long)), long.astype("f8").cumsum(1))
+        assert_close(dp.cumsum(device(X), 0), X.astype("f8").cumsum(0))
+        same(dp.cumsum(device(BIG >> 8), 1, reverse=True), (BIG >> 8)[:, ::-1].cumsum(1)[:, ::-1])
 
 
 def test_dropout_is_seeded_fair_and_blind_to_layout():

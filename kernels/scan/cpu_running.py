@@ -1,0 +1,61 @@
+"""Running sums in one pass. A vector lies along the axis if that is the fastest, or else holds a sum in each lane."""
+
+from typing import Any
+
+from dpprims.kernels.language import Index, View, at, constant, inline, kernel, load, share, size_of, store, unravel
+from dpprims.kernels.language.values import shuffle
+from dpprims.kernels.scan.doubling import Scan
+from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Variant, ceil_div, core_each
+from dpprims.selector.expression import lift, where
+
+
+@inline
+def _nothing(c: Constants) -> Any:
+    return (constant(0, c.dtype, c.lanes),) * 2
+
+
+@inline
+def _add(c: Constants, x: View, y: View, index: Index, count: int, carry: Any) -> Any:
+    """`carry` is the sum so far and what rounding has lost of it (Kahan's summation)."""
+    (total, lost), zero = carry, _nothing(c)[0]
+    terms = load(x, index, c.lanes, count).to(c.dtype).spread(c.lanes)
+    for step in (1 << n for n in range(c.lanes.bit_length() - 1)) if c.along else ():
+        sources = (lane + step if c.reverse else lane - step for lane in range(c.lanes))
+        terms += shuffle(terms, zero, [lane if 0 <= lane < c.lanes else c.lanes for lane in sources])
+    store(y, index, total + (terms + lost), c.lanes, count)
+    added = (shuffle(terms, terms, [0 if c.reverse else c.lanes - 1] * c.lanes) if c.along else terms) + lost
+    new = total + added
+    return new, where(new - new == 0, added - (new - total), 0)
+
+
+@kernel
+def sum_lines(c: Constants, x: View, y: View, lines: Index, steps: int) -> None:
+    """`x` and `y` are (..., step, lane), or with `c.along` (..., 1, step)."""
+    first, last = share(size_of(lines))
+    for number in range(first, last):
+        index, carry = unravel(number, lines), _nothing(c)
+        source, target = at(x, index[:-1]), at(y, index[:-1])
+        for turn in range(steps):
+            step = steps - 1 - turn if c.reverse else turn
+            row, column = (0, step * c.lanes) if c.along else (step, index[-1] * c.lanes)
+            carry = _add(c, source, target, (row, column), x.shape[-1] - column, carry)
+
+
+def plan(params: Params[Scan], planner: Planner) -> None:
+    work, lanes = params.work, planner.device.lanes
+    loop = Loop(work.x.shape, ((work.y, lift(work.x)),), (work.axis,)).collapsed
+    (x,), (y,), (*outer, inner, summed) = loop.sources, loop.targets, range(len(loop.shape))
+    along = x.strides[summed] == 1
+    x, y = (
+        each.along([*outer, inner, summed + 1], summed + 2) if along else each.transpose([*outer, summed, inner])
+        for each in (x, y)
+    )
+    lines, steps = (
+        (*x.shape[:-2], 1 if along else ceil_div(x.shape[-1], lanes)),
+        ceil_div(x.shape[-1], lanes) if along else x.shape[-2],
+    )
+    constants = Constants(lanes=lanes, along=along, reverse=work.reverse, dtype=y.dtype.replace("16", "32"))
+    planner.launch(sum_lines, core_each(planner.device, size_of(lines), loop.nbytes), constants, x, y, lines, steps)
+
+
+VARIANT = Variant("cpu_running", ON_CPU, plan)

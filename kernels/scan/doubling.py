@@ -1,0 +1,42 @@
+"""Running sums in elementwise passes. Each adds what lies twice as far back as the last did."""
+
+import functools
+from dataclasses import dataclass
+
+from dpprims.kernels.elementwise import gpu_vector, ref
+from dpprims.selector import EVERYTHING, FALLBACK, Loop, Params, ParamsKey, Planner, Tensor, Variant
+from dpprims.selector.expression import affine, lift, take, where, within
+
+
+@dataclass(frozen=True)
+class Scan:
+    x: Tensor
+    y: Tensor
+    axis: int
+    reverse: bool
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.x]
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return [self.y]
+
+
+def plan(variants: list[Variant], params: Params[Scan], planner: Planner) -> None:
+    work, source = params.work, params.work.x
+    passes = max((source.shape[work.axis] - 1).bit_length(), 1)
+    halves = [
+        planner.scratch(source.shape, work.y.dtype.replace("16", "32"), source.order) for _ in range(min(passes - 1, 2))
+    ]
+    for number in range(passes):
+        target = work.y if number == passes - 1 else halves[number % 2]
+        other = affine(source.shape, {work.axis: 1}, (1 if work.reverse else -1) << number)
+        value = lift(source) + where(within(other, source.shape[work.axis]), take(source, {work.axis: other}), 0)
+        planner.include(Loop(source.shape, ((target, value),)), variants)
+        source = target
+
+
+GPU = Variant("gpu_vector", ParamsKey(), functools.partial(plan, [gpu_vector.VARIANT, ref.VARIANT]))
+REF = Variant("ref", EVERYTHING, functools.partial(plan, [ref.VARIANT]), FALLBACK)

@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -29,11 +30,11 @@ def test_explain_runs_nothing_and_gives_each_variants_fate():
     assert (weights.asnumpy() == 1).all()
     for text in (
         "* cpu_tile",
-        "cpu_dot    needs the second matrix",
-        "ref        suitable at priority 100",
+        "cpu_dot needs the second matrix",
+        "ref suitable at priority 100",
         "reorders a",
     ):
-        assert text in str(explanation)
+        assert text in re.sub(" +", " ", str(explanation))
 
 
 def test_forcing_is_for_one_thread_and_overrides_cached_plans():

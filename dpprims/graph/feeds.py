@@ -1,5 +1,6 @@
 """Numbers that a program asks for at each run."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from dpprims.graph.graph import Scalar
 from dpprims.graph.value import Value
 from dpprims.primitives.operands import identity_of
 from dpprims.primitives.optimizer import Optimizer, State
+from dpprims.runtime.stream import Action
 
 
 class Feed:
@@ -20,8 +22,9 @@ class Feed:
         """Whether the trace that made this still describes a call with these arrays."""
         return True
 
-    def commit(self) -> None:
-        """After a run that went through."""
+    def commits(self) -> Sequence[Action]:
+        """What to do after a run that went through."""
+        return ()
 
 
 class NumberFeed(Feed):
@@ -66,6 +69,11 @@ class OptimizerFeed(Feed):
             and self._optimizer.rule() == self._rule
         )
 
-    def commit(self) -> None:
-        self.state.steps += 1
-        self._optimizer.states[self.state.identity] = self.state
+    def commits(self) -> Sequence[Action]:
+        state = self.state
+        counted = setattr, state, "steps", state.steps + self._ahead + 1
+        return counted, (operator.setitem, self._optimizer.states, state.identity, state)
+
+
+def commits(feeds: Sequence[Feed]) -> list[Action]:
+    return [action for feed in feeds for action in feed.commits()]

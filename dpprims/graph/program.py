@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dpprims.graph.evaluate import evaluate
-from dpprims.graph.feeds import Feed
+from dpprims.graph.feeds import Feed, commits
 from dpprims.graph.graph import Scalar
 from dpprims.graph.planning import checks_first, plan_steps, share_memory
 from dpprims.graph.steps import Lowered
 from dpprims.graph.value import Value
-from dpprims.kernels.language.arguments import Arguments
 from dpprims.primitives.apply import COPY, apply, out_of_range
 from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Allocation, Array, array_on, description_of, look, overlap
 from dpprims.runtime.arena import Arena
-from dpprims.runtime.executable import Built, Values, reordered
-from dpprims.runtime.progress import progress
-from dpprims.runtime.stream import Stream
+from dpprims.runtime.executable import Values, reordered
+from dpprims.runtime.stream import Action, Call, Stream, uninterrupted
+from dpprims.runtime.submissions import Bound, submissions
 from dpprims.selector.tensor import Slots
 
 
@@ -53,12 +52,11 @@ class Program:
         gate = checks_first(lowered)
         self.planned = plan_steps(lowered, stream.device, forced)
         self._places, self.nbytes = share_memory(lowered, self.planned, gate)
-        self._gate = sum(len(each.plan.launches) for each in self.planned[:gate])
-        launches = [(each, launch, Arguments(launch)) for each in self.planned for launch in each.plan.launches]
-        missing = {arguments.signature for *_, arguments in launches if not stream.has_built(arguments.signature)}
-        for signature in progress(missing, "compiling", "kernel"):
-            stream.kernel(signature)
-        self._launches = [(each, Built(launch, arguments, stream)) for each, launch, arguments in launches]
+        split = gate if lowered.checks else 0
+        self._parts = self.planned[:split], self.planned[split:]  # before the indices are looked at, and after
+        self._submissions = [
+            submissions([launch for each in part for launch in each.plan.launches], stream) for part in self._parts
+        ]
         self._fixed = self._fixed_values()
         self._outputs = [Allocation(tensor, stream) for tensor in lowered.outputs]
         slots_of: dict[Scalar, list[int]] = {scalar: [] for feed in feeds for scalar in feed.scalars}
@@ -78,7 +76,7 @@ class Program:
     def _fixed_values(self) -> Values:
         """Constants that kernels read only in another form are dropped once that is made."""
         leaves, values, stream = self._lowered.leaves, dict[int, Any](), self._stream
-        read = {key for _, built in self._launches for key, _ in built.binders}
+        read = {slot for part in self._submissions for each in part for slot in each.slots}
         read |= {check.limits.indices.slot for check in self._lowered.checks}
         for slot, leaf in leaves.items():
             if isinstance(leaf, Value) and leaf.constant and slot in read:
@@ -107,22 +105,12 @@ class Program:
                 raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but overlaps another")
         known.setdefault(pointer, []).append(slot)
 
-    def _in_arena(self) -> tuple[Values, list[tuple[Any, ...]], list[tuple[Any, ...]]]:
-        """All that is known before a run, each launch with its arguments, and the places that a run must fill."""
+    def _in_arena(self) -> tuple[Values, list[list[Bound]]]:
+        """All that is known before a run, and each part's submissions with that filled in."""
         self._arena.reserve(self.nbytes)
         if (bound := self._arena.bound.get(self)) is None:
             values = self._fixed | {slot: self._arena.part(*place) for slot, place in self._places.items()}
-            launches, open_places = [], []
-            for _, built in self._launches:
-                arguments = [built.table]
-                for key, convert in built.binders:
-                    if key is not None and key not in values:
-                        open_places.append((arguments, len(arguments), key, convert))
-                        arguments.append(None)
-                    else:
-                        arguments.append(values[key] if convert is None else convert(values.get(key)))
-                launches.append((built.kernel, arguments, built.global_size, built.local_size))
-            bound = self._arena.bound[self] = values, launches, open_places
+            bound = self._arena.bound[self] = values, [[s.bind(values) for s in part] for part in self._submissions]
         return bound
 
     def reserve(self) -> None:
@@ -141,20 +129,13 @@ class Program:
                 for number, places in zip(feed.read(), slots, strict=True):
                     for slot in places:
                         values[slot] = number
-            fixed, launches, open_places = self._in_arena()
-            for arguments, place, key, convert in open_places:
-                arguments[place] = values[key] if convert is None else convert(values[key])
-            try:
-                self._replay(launches, inputs, values, fixed)
-            finally:
-                for arguments, place, _, _ in open_places:
-                    arguments[place] = None
+            fixed, parts = self._in_arena()
+            self._replay([[bound(values) for bound in part] for part in parts], inputs, values, fixed)
         return outputs
 
-    def _replay(self, launches: list[tuple[Any, ...]], inputs: Sequence[Any], values: Values, fixed: Values) -> None:
+    def _replay(self, calls: list[list[Call]], inputs: Sequence[Any], values: Values, fixed: Values) -> None:
         saved = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._at_risk}
-        gate = self._gate if self._lowered.checks else 0
-        self._submit(launches, 0, gate, (values, fixed))
+        self._submit(0, calls[0], (values, fixed), ())
         for check in self._lowered.checks:
             self._stream.wait()
             if fixed[check.count.slot].copy_to_host()[:4].any():
@@ -165,19 +146,15 @@ class Program:
                 for slot, before in saved.items():
                     apply(COPY, (before,), (None,), self._array(slot, inputs))
                 raise error
-        try:
-            self._submit(launches, gate, len(launches), (values, fixed))
-        finally:  # an interrupt is raised only once the launches are in
-            for feed in self.feeds:
-                feed.commit()
+        self._submit(1, calls[1], (values, fixed), commits(self.feeds))
 
-    def _submit(self, launches: list[tuple[Any, ...]], first: int, last: int, keep: Any) -> None:
-        observers = current_mode.get().observers
-        if not observers:
-            self._stream.submit_all(launches[first:last], keep)
-        for (planned, built), launch in (
-            zip(self._launches[first:last], launches[first:last], strict=True) if observers else ()
-        ):
-            seconds, node = built.timed(launch[1], self._stream), planned.step.nodes[0]
+    def _submit(self, part: int, calls: list[Call], keep: Any, then: Sequence[Action]) -> None:
+        if not (observers := current_mode.get().observers):
+            self._stream.submit_all(calls, keep, then)
+            return
+        nodes = [each.step.nodes[0] for each in self._parts[part] for _ in each.plan.launches]
+        timings = (pair for each, call in zip(self._submissions[part], calls, strict=True) for pair in each.timed(call))
+        for node, (launch, seconds) in zip(nodes, timings, strict=True):
             for observer in observers:
-                observer(node.op.name, built.launch, seconds, node.label)
+                observer(node.op.name, launch, seconds, node.label)
+        uninterrupted(then)

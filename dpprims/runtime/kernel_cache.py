@@ -42,7 +42,7 @@ def _compile(signature: Signature) -> bytes:
 
 
 def spirv_for(signature: Signature) -> bytes:
-    if not signature.kernel.__module__.startswith(f"{kernels.__name__}."):
+    if not signature.is_built_in:
         return _compile(signature)  # a user's kernel may depend on code that the key does not cover
     key = f"{_code_version()} {signature}"
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import os
 import threading
 from collections import deque
@@ -12,6 +13,7 @@ import dpctl
 import dpctl.program
 import dpctl.utils
 import dpnp
+from dpctl.memory import MemoryUSMHost
 
 from dpprims.kernels.language.arguments import KERNEL_NAME, Signature
 from dpprims.runtime.devices import describe
@@ -19,7 +21,14 @@ from dpprims.runtime.kernel_cache import spirv_for
 from dpprims.runtime.memory import Pool
 
 MAX_PENDING = 16
+Call = tuple[Any, list[Any], list[int], list[int]]  # a kernel, its arguments, and the global and local sizes
+Action = tuple[Any, ...]  # a function that is written in C, and its arguments
 _COMPLETE = dpctl.event_status_type.complete
+
+
+def uninterrupted(actions: Sequence[Action]) -> None:
+    """A loop in C, which Ctrl-C cannot break: a training step is never left half done, or uncounted."""
+    deque(itertools.starmap(operator.call, actions), 0)
 
 
 class Stream:
@@ -34,7 +43,8 @@ class Stream:
         self.lock = threading.RLock()
         self._pending: deque[tuple[dpctl.SyclEvent, Any]] = deque()
         self._kernels: dict[Signature, Any] = {}
-        self._lends_core, self._last_was_wide = self.device.is_cpu, False
+        self._functions: dict[Signature, int] = {}
+        self.is_cpu, self._last_was_wide = self.device.is_cpu, False
         self._building = threading.Lock()
 
     def has_built(self, signature: Signature) -> bool:
@@ -47,34 +57,44 @@ class Stream:
                 self._kernels[signature] = program.get_sycl_kernel(KERNEL_NAME)
             return self._kernels[signature]
 
-    def submit(self, kernel: Any, arguments: list[Any], global_size: list[int], local_size: list[int]) -> None:
+    def function(self, signature: Signature) -> int:
+        """The address of a kernel that was built as a function."""
+        if signature not in self._functions:
+            address = MemoryUSMHost(8, queue=self.queue)
+            self.queue.submit(self.kernel(signature), [address], [1], [1])
+            self._functions[signature] = memoryview(address).cast("q")[0]
+        return self._functions[signature]
+
+    def submit(self, call: Call, keep: Any) -> None:
         """After all earlier work on the queue, ours or dpnp's, and before all later. The caller holds `lock`."""
-        earlier = self.order.submitted_events
-        if self._lends_core:
-            # The CPU driver keeps one core for the calling thread, which works only while it waits for a launch that
-            # is ready to run. So launches that want every core are never queued behind, or ahead of, another.
-            wide = global_size != local_size
-            if wide or self._last_was_wide:
-                for event in earlier:
-                    event.wait()
-                earlier = []
-            self._last_was_wide = wide
-        self._remember(self.queue.submit_async(kernel, arguments, global_size, local_size, earlier), arguments)
+        # The CPU driver keeps one core for the calling thread, which works only while it waits for a launch that is
+        # ready to run. So launches that want every core are never queued behind, or ahead of, another.
+        wide = self.is_cpu and call[2] != call[3]
+        if wide or self._last_was_wide:
+            self.wait_for_earlier()
+            earlier = []
+        else:
+            earlier = self.order.submitted_events
+        self._last_was_wide = wide
+        self._remember(self.queue.submit_async(*call, earlier), (call, keep))
+
+    def wait_for_earlier(self) -> None:
+        for event in self.order.submitted_events:
+            event.wait()
 
     @functools.cached_property
     def _in_order(self) -> dpctl.SyclQueue:
         return dpctl.SyclQueue(self.queue.sycl_context, self.queue.sycl_device, property="in_order")
 
-    def submit_all(self, launches: Sequence[tuple[Any, ...]], keep: Any) -> None:
+    def submit_all(self, calls: Sequence[Call], keep: Any, then: Sequence[Action]) -> None:
         """`submit` for many, on a queue that needs no events between them. `keep` lives until they are done."""
-        if not launches:
-            return
+        if not calls:
+            return uninterrupted(then)
         submit, earlier = self._in_order.submit_async, self.order.submitted_events
         try:
-            # A loop in C, which Ctrl-C cannot break: a training step is never left half done.
-            deque(itertools.starmap(submit, [(*launches[0], earlier), *launches[1:]]), 0)
+            uninterrupted([(submit, *calls[0], earlier), *((submit, *call) for call in calls[1:]), *then])
         finally:
-            if self._lends_core:
+            if self.is_cpu:
                 self._in_order.wait()
             else:
                 done = self.queue.submit_barrier([self._in_order.submit_barrier()])

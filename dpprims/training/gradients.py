@@ -11,11 +11,13 @@ import optree
 from dpprims.graph import views
 from dpprims.graph.compiled import trace
 from dpprims.graph.evaluate import run_nodes
+from dpprims.graph.feeds import commits
 from dpprims.graph.passes.simplify import remove_dead_nodes
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.value import Value
 from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Packed, not_an_array
+from dpprims.runtime.stream import uninterrupted
 from dpprims.training.backward import backward
 
 
@@ -80,8 +82,7 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         remove_dead_nodes(graph)
         numbers = {scalar: x for feed in tracer.feeds for scalar, x in zip(feed.scalars, feed.read(), strict=True)}
         arrays = run_nodes(graph.nodes, tracer.arguments | numbers, graph.outputs)
-        for feed in tracer.feeds:
-            feed.commit()
+        uninterrupted(commits(tracer.feeds))
         return pack(arrays)
 
     return differentiated

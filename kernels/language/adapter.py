@@ -1,12 +1,14 @@
 """numba-dpex 0.23 as a compiler only. Every patch that it needs beside today's dpctl and dpnp is in this file."""
 
+import contextlib
+import gc
 import glob
 import re
 import subprocess
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -63,24 +65,34 @@ spirv_intrinsic = intrinsic(target="spirv", prefer_literal=True)
 # Under Python's error model, a division by zero silently ends the work-item.
 _jit_kernel = _dpex.kernel(error_model="numpy")
 jit_device_function = _dpex.device_func(error_model="numpy")
-Translation = Callable[[str], bytes]  # from the text of LLVM IR
-_attributes, _translation = ContextVar[str]("attributes"), ContextVar[Translation]("translation")
+_attributes = ContextVar[str]("attributes")
 # Stops the CPU driver from also vectorising across work-items, which makes its build many times longer for nothing.
 _ALONE = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x float> undef, i32 0}"
 
 
-def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool, translate: Translation) -> bytes:
-    """A kernel that takes one tuple, and whose work-groups have one item if `alone`."""
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """numba makes millions of objects that die together, and looking at them on the way takes a sixth of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> str:
+    """The LLVM IR of a kernel that takes one tuple, and whose work-groups have one item if `alone`."""
     _attributes.set(_ALONE if alone else "")
-    _translation.set(translate)
     # numba describes its flags to listeners before every pass, and counts references to tuples that hold none.
     with (
         global_compiler_lock,
+        _collector_paused(),
         mock.patch("numba.core.compiler_machinery.pformat", lambda _: ""),
         mock.patch("numba.core.runtime.context.NRTContext._call_incref_decref", lambda *_: None),
     ):
         result = _jit_kernel(function).get_compile_result(numba.void(parameters))
-    return bytes(result.kernel_device_ir_module.kernel_bitcode)
+    return bytes(result.kernel_device_ir_module.kernel_bitcode).decode()
 
 
 def _simplify(library: Any) -> None:
@@ -111,7 +123,7 @@ def _finish(context: Any, module: Any, bitcode: bytes) -> bytes:
     # Inlining names blocks after mangled functions, and LLVM's parser cuts names short, which makes two of them one.
     labels: dict[str, str] = {}
     text = re.sub(r"_ZN[\w.$]{200,}", lambda name: labels.setdefault(name[0], f"inlined.{len(labels)}"), text)
-    return _translation.get()(text)
+    return text.encode()
 
 
 def to_spirv(text: str) -> bytes:
@@ -120,7 +132,8 @@ def to_spirv(text: str) -> bytes:
     command = [
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
         "--spirv-max-version=1.2",
-        "--spirv-allow-unknown-intrinsics=llvm.masked.,llvm.prefetch",
+        "--spirv-allow-unknown-intrinsics=llvm.masked.,llvm.prefetch,llvm.x86.",
+        "--spirv-ext=+SPV_INTEL_function_pointers",
         "-o",
         "-",
     ]

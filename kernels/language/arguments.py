@@ -36,6 +36,11 @@ class Signature:
     structure: tuple[Any, ...]
     parameters: tuple[tuple[str, str], ...]  # the kind and type of each real argument after the table
     alone: bool  # whether each work-group is one item
+    is_function: bool = False  # for another kernel to call
+
+    @property
+    def is_built_in(self) -> bool:
+        return bool(self.kernel.__module__.startswith("dpprims.kernels."))
 
 
 class Arguments:

@@ -18,6 +18,7 @@ from numba.extending import typeof_impl
 
 from dpprims.kernels.language import adapter, memory
 from dpprims.kernels.language.arguments import Signature, enter
+from dpprims.kernels.language.calls import as_function
 from dpprims.kernels.language.functions import DeviceFunction, InlineFunction, emitter
 from dpprims.kernels.language.memory import Pointer
 from dpprims.kernels.language.values import TYPES, Value, as_value
@@ -179,11 +180,17 @@ def _parameter_type(kind: str, dtype: str) -> Any:
     return Native(memory.STORED[dtype].as_pointer(memory.LOCAL if kind == "local" else memory.GLOBAL))
 
 
-def compile_signature(signature: Signature, translate: adapter.Translation = adapter.to_spirv) -> bytes:
+@functools.lru_cache(maxsize=256)  # a kernel may be wanted as a function too
+def llvm_ir(signature: Signature) -> str:
     call_kernel = InlineFunction(lambda real: enter(signature, real))
 
     def entry(real: tuple[Any, ...]) -> None:  # numba passes each item of a tuple as an argument of its own
         call_kernel(real)
 
     parameters = types.Tuple([_parameter_type(*each) for each in (("memory", "int64"), *signature.parameters)])
-    return adapter.compile_kernel(entry, parameters, signature.alone, translate)
+    return adapter.compile_kernel(entry, parameters, signature.alone)
+
+
+def compile_signature(signature: Signature) -> bytes:
+    text = llvm_ir(dataclasses.replace(signature, is_function=False))
+    return adapter.to_spirv(as_function(text) if signature.is_function else text)

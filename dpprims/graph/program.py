@@ -137,8 +137,7 @@ class Program:
         saved = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._at_risk}
         self._submit(0, calls[0], (values, fixed), ())
         for check in self._lowered.checks:
-            self._stream.wait()
-            if fixed[check.count.slot].copy_to_host()[:4].any():
+            if self._is_positive(fixed[check.count.slot]):
                 indices, known = check.limits.indices, fixed | values
                 error = out_of_range(
                     check.caller, check.limits, array_on(known[indices.slot], indices, known.get(~indices.slot, 0))
@@ -147,6 +146,10 @@ class Program:
                     apply(COPY, (before,), (None,), self._array(slot, inputs))
                 raise error
         self._submit(1, calls[1], (values, fixed), commits(self.feeds))
+
+    def _is_positive(self, count: Any) -> bool:
+        self._stream.wait()
+        return any(memoryview(count if self._stream.is_cpu else count.copy_to_host())[:4])
 
     def _submit(self, part: int, calls: list[Call], keep: Any, then: Sequence[Action]) -> None:
         if not (observers := current_mode.get().observers):

@@ -20,8 +20,7 @@ from dpprims.primitives import checks
 from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Array, description_of, look
 from dpprims.primitives.record import check_limits
-from dpprims.primitives.transfers import uploaded
-from dpprims.runtime.arena import Arena
+from dpprims.primitives.transfers import Staging, row_major
 from dpprims.runtime.stream import refuse_if_forked, stream_on
 from dpprims.selector import Tensor
 from dpprims.selector.tensor import Slots
@@ -45,7 +44,7 @@ class Network:
         self.outputs = tuple(map(Port.of, model.graph.output))
         self._programs = Programs(freeze=False, optimises=optimize)
         self._steering: frozenset[int] = frozenset()  # inputs that decide shapes, so their contents choose the program
-        self._staging = [Arena(self._stream) for _ in self.inputs]
+        self._staging = [Staging(self._stream) for _ in self.inputs]
 
     def __repr__(self) -> str:
         return f"Network({', '.join(map(str, self.inputs))}) -> {', '.join(map(str, self.outputs))}"
@@ -104,7 +103,7 @@ class Network:
         if isinstance(array, dpnp.ndarray) and array.sycl_queue != self._stream.queue:
             raise ValueError(f"the input {port.name!r} is on another queue than the network: move it with .to_device")
         return (
-            Slots(0).new(array.shape, array.dtype.name)
+            row_major(array.shape, array.dtype)
             if isinstance(array, np.ndarray)
             else description_of("run", port.name, array)
         )
@@ -181,8 +180,4 @@ class Network:
             return program.run(staged, values)
 
     def _staged(self, number: int, array: Any) -> Any:
-        if not isinstance(array, np.ndarray):
-            return array
-        self._stream.wait()  # for the last run to be done with this memory
-        self._staging[number].reserve(array.nbytes)
-        return uploaded(array, self._stream, self._staging[number].part(0, array.nbytes))
+        return self._staging[number](array) if isinstance(array, np.ndarray) else array

@@ -86,7 +86,7 @@ class Pool:
         for blocks in self._idle.copy().values():
             blocks.clear()
 
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int, kind: Any = MemoryUSMDevice) -> Any:
         """A block that will not come back."""
         device = self._queue.sycl_device
         if size > device.max_mem_alloc_size:
@@ -94,12 +94,12 @@ class Pool:
                 f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most"
             )
         try:
-            block = MemoryUSMDevice(max(size, 1), queue=self._queue)
+            block = kind(max(size, 1), queue=self._queue)
         except USMAllocationError as error:
             if not any(self._idle.values()):
                 raise MemoryError(f"{device.name} has no room for {size} more bytes") from error
             self.clear()
-            return self.allocate(size)
+            return self.allocate(size, kind)
         if device.is_cpu and size >= HUGE_PAGE:
             start = block._pointer - block._pointer % mmap.PAGESIZE
             _madvise(start, size, mmap.MADV_HUGEPAGE)

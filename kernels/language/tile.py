@@ -166,13 +166,21 @@ def fetch_results(tile: Tile, operands: Any, shape: Index, index: Index, rows: i
 
 
 @inline
-def _finish_row(tile: Tile, epilogue: Program, line: Any, sums: View) -> None:
-    def finish(vector: int) -> Any:
-        return run(
-            epilogue, line, (vector * tile.lanes,), (load(sums, (vector * tile.lanes,), tile.lanes),), tile.lanes
-        )
+def _finish_row(tile: Tile, epilogue: Program, line: Any, sums: Sums) -> None:
+    interleaved(lambda n: run(epilogue, line, (n * tile.lanes,), (sums[n],), tile.lanes), tile.vectors)
 
-    interleaved(finish, tile.vectors)
+
+@inline
+def _loaded(tile: Tile, row: View) -> Sums:
+    return tuple(load(row, (column,), tile.lanes) for column in range(0, tile.columns, tile.lanes))
+
+
+@inline
+def finish_whole(tile: Tile, epilogue: Program, operands: Any, shape: Index, index: Index, sums: Sums) -> None:
+    """`finish_tile` straight from the registers, written out for each row."""
+    for first in range(0, len(sums), tile.vectors):
+        _finish_row(tile, epilogue, at(operands, index), sums[first : first + tile.vectors])
+        index = next_index(index, shape) if len(shape) > 1 else (index[0] + 1,)
 
 
 @device_function
@@ -183,7 +191,7 @@ def finish_tile(
     for row in range(rows):
         line = at(operands, index)
         if columns >= tile.columns:
-            _finish_row(tile, epilogue, line, at(sums, (row,)))
+            _finish_row(tile, epilogue, line, _loaded(tile, at(sums, (row,))))
         else:
             for column in range(0, columns, tile.lanes):
                 run(epilogue, line, (column,), (load(sums, (row, column), tile.lanes),), tile.lanes, columns - column)

@@ -26,6 +26,7 @@ from dpprims.kernels.language.tile import (
     Tile,
     fetch_results,
     finish_tile,
+    finish_whole,
     list_offset,
     multiply,
     multiply_listed,
@@ -52,6 +53,8 @@ PACKED, COPIED, IN_PLACE = range(3)
 MAX_STEP = 4096  # of the depth, summed in one run of roundings
 MAX_LISTED = 1024  # of a depth whose offsets are looked up
 MAX_TILES = 256  # down a block, which bounds the scratch for its unfinished sums
+SHALLOW = 48  # up to this depth, fetching ahead and parking the sums cost as much as the multiplies
+SHORT_EPILOGUE = 16  # steps; a longer one is not worth writing out for a whole tile
 
 
 @inline
@@ -82,6 +85,8 @@ def _following(c: Constants, block: View, depth: int, columns: int) -> View:
 @inline
 def _ahead(c: Constants, following: View, start: int, pace: int, row: View, rows: Index, column: int) -> Any:
     """What to fetch during one tile: some of B's next block, and with the first panel the next tile's rows of A."""
+    if c.shallow:
+        return ()
     distance, row_pace = rows
     next_rows = carved(carved(row, (), 1), (distance,), 1), where(column == 0, row_pace, 0)
     return (*two_lines(following, start, pace), next_rows) if c.source == PACKED else (next_rows,)
@@ -108,18 +113,30 @@ def _summed(c: Constants, rows: Any, b: View, shape: Index, span: Index, fetchin
     )
 
 
+@inline
+def _finish_directly(c: Constants, results: Any, shape: Index, index: Index, sums: Sums) -> None:
+    if c.direct:
+        finish_whole(c.tile, c.epilogue, results, shape, index, sums)
+
+
 @kernel
 def multiply_blocks(c: Constants, a: View, b: View, operands: Any, shapes: Any, blocking: Index, scratch: Any) -> None:
-    """The columns are cut into strips. Taken strip by strip and row by row, the tiles are shared out evenly."""
-    tile, (batch, rows, _, width), strips = c.tile, shapes, blocking[0]
+    """The columns are cut into strips. Taken strip by strip and row by row, the tiles are shared out evenly.
+
+    Or else each core takes the same rows of every strip.
+    """
+    tile, (batch, rows, _, width), strips, by_rows = c.tile, shapes, blocking[0], blocking[4]
     down, across = (size_of(rows) + tile.rows - 1) // tile.rows, (width + tile.columns - 1) // tile.columns
-    first, last = share(size_of(batch) * across * down)
+    tiles = size_of(batch) * across * down
+    first, last = (0, tiles) if by_rows else share(tiles)
     for number in range(first // (across * down) * strips, ((last - 1) // (across * down) + 1) * strips):
         matrix, strip = number // strips, number % strips
         panel = across * strip // strips
         panels_here = across * (strip + 1) // strips - panel
         before = (matrix * across + panel) * down
         top, bottom = max((first - before) // panels_here, 0), min((last - before) // panels_here, down)
+        if by_rows:
+            top, bottom = share(down)
         index, columns = unravel(matrix, batch), min(panels_here * tile.columns, width - panel * tile.columns)
         for row in range(top * tile.rows, bottom * tile.rows, MAX_TILES * tile.rows):
             place = row, min(row + MAX_TILES * tile.rows, bottom * tile.rows, size_of(rows)), panel, columns
@@ -149,13 +166,16 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
             for column in range(0, columns, tile.columns):
                 kept = carved(unfinished, (done * spacing,), tile.rows, tile.columns)
                 results = shifted(operands, (*first_index(row_shape), panel * tile.columns + column))
-                if is_last:
+                if is_last and not c.shallow:
                     fetch_results(tile, results, row_shape, index, count)
                 b_panel, fetching = at(block, (column // tile.columns,)), (following, done, pace, blocking[3], column)
                 sums = _summed(c, rows, b_panel, depth_shape, (start, depth, columns), fetching, offsets)
-                store_sums(tile, kept, with_stored(tile, kept, sums) if k else sums)
-                if is_last:
-                    finish_tile(tile, c.epilogue, results, row_shape, index, count, columns - column, kept)
+                if c.direct and count == tile.rows and columns - column >= tile.columns:
+                    _finish_directly(c, results, row_shape, index, sums)
+                else:
+                    store_sums(tile, kept, with_stored(tile, kept, sums) if k else sums)
+                    if is_last:
+                        finish_tile(tile, c.epilogue, results, row_shape, index, count, columns - column, kept)
                 done += 1
 
 
@@ -217,7 +237,12 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
     strips = ceil_div(across, most_panels)
     if not keeps and down < across:  # or else two cores would fetch the same part of B
         strips = min(round_up(strips, dispatch.groups), across)
-    block_rows, block_panels = min(down, MAX_TILES), ceil_div(across, strips)
+    # In a network, the rows of A are then in the cache of the core that made them, which is worth fetching B twice.
+    by_rows = keeps and depth * width < 2 * height * (depth + width) and round_up(down, dispatch.groups) <= 1.07 * down
+    block_rows, block_panels = (
+        min(ceil_div(down, dispatch.groups if by_rows else 1), MAX_TILES),
+        ceil_div(across, strips),
+    )
     workers = max(dispatch.groups, 2)  # an axis of size 1 has no stride, which would make this another kernel
     scratch = (
         planner.scratch((workers, (block_rows * block_panels if depth > step else 1) * tile.rows * tile.columns)),
@@ -229,8 +254,16 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
     next_rows = _next_rows(tile.rows * a.strides[first_depth_axis - 1], a.strides[-1], min(step, deep[-1]) or 1)
     reach = sum(size * abs(stride) for size, stride in zip(deep, a.strides[first_depth_axis:], strict=True))
     is_short = len(deep) > 1 and deep[-1] < 32 and depth <= min(step, MAX_LISTED) and reach < 1 << 31
-    constants = Constants(tile=tile, source=source, epilogue=epilogue.program, listed=is_short and source != IN_PLACE)
-    shapes, blocking = (batch, rows, deep, width), (strips, step, pace, next_rows)
+    shallow = keeps and depth <= min(step, SHALLOW)
+    constants = Constants(
+        tile=tile,
+        source=source,
+        epilogue=epilogue.program,
+        listed=is_short and source != IN_PLACE,
+        shallow=shallow,
+        direct=shallow and len(epilogue.program.steps) <= SHORT_EPILOGUE,
+    )
+    shapes, blocking = (batch, rows, deep, width), (strips, step, pace, next_rows, int(by_rows))
     planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)
     epilogue.finish()
 

@@ -38,7 +38,7 @@ def _listed(caller: str, indices: Any, axis: Any) -> tuple[tuple[Any, ...], tupl
     return arrays, windows.hashable(caller, axis=axis if isinstance(axis, list | tuple) else (axis,))
 
 
-@primitive(elementwise.VARIANTS)
+@primitive(elementwise.GATHERING_VARIANTS)
 def _gather(call: Call, x: Description, *indices: Description, axes: Shape) -> Loop:
     x = checks.array("x", x)
     shape, places = _checked(call, x, indices, axes)

@@ -26,13 +26,14 @@ class _Axis:
     def __init__(self, size: int, scale: float, linear: bool) -> None:
         self.size, self.outputs, self.linear = size, math.floor(size * scale), linear and scale != 1
         self.up, self.down = Fraction(scale).limit_denominator(1 << 16).as_integer_ratio()
+        self._divisor = lift if self.down == 1 else fixed  # whole scales are few, and dividing by a literal is cheap
 
     def sources(self, output: Expr) -> list[tuple[Expr, Any]]:
         """The inputs of an output, with their weights."""
         if not self.linear:
-            return [(minimum(quotient(output * fixed(self.down), fixed(self.up)), fixed(self.size - 1)), 1)]
+            return [(minimum(quotient(output * fixed(self.down), self._divisor(self.up)), fixed(self.size - 1)), 1)]
         # (output + 1/2) / scale - 1/2, in units of 1 / (2 * up)
-        place, unit = maximum(output * fixed(2 * self.down) + fixed(self.down - self.up), 0), fixed(2 * self.up)
+        place, unit = maximum(output * fixed(2 * self.down) + fixed(self.down - self.up), 0), self._divisor(2 * self.up)
         low = quotient(place, unit)
         weight = (place - low * unit).to("real") * fixed(0.5 / self.up)
         return [(low, 1.0 - weight), (minimum(low + 1, fixed(self.size - 1)), weight)]
@@ -69,7 +70,7 @@ def _scales(caller: str, scale: Any) -> tuple[float, ...]:
     return tuple(map(float, scales))
 
 
-@primitive(elementwise.VARIANTS)
+@primitive(elementwise.GATHERING_VARIANTS)
 def _upsample(call: Call, x: Description, *, scale: tuple[float, ...], mode: str) -> Loop:
     x = checks.floats("x", x)
     axes, shape = _axes(x, scale, mode)

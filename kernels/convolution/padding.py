@@ -31,6 +31,7 @@ def _clear(c: Constants, line: View, begin: int, end: int) -> None:
 def pad_rows(c: Constants, source: View, target: View, top: int, left: int) -> None:
     first, last = share(size_of(target.shape[:-1]))
     height, width = source.shape[-2:]
+    whole = width // c.lanes * c.lanes
     for number in range(first, last):
         index = unravel(number, target.shape[:-1])
         line, begin, end = at(target, index), 0, 0
@@ -41,8 +42,10 @@ def pad_rows(c: Constants, source: View, target: View, top: int, left: int) -> N
                 left,
                 left + width,
             )
-            for column in range(0, width, c.lanes):
-                store(inside, (column,), load(row, (column,), c.lanes, width - column), c.lanes, width - column)
+            for column in range(0, whole, c.lanes):  # the processor does not fetch ahead of masked loads
+                store(inside, (column,), load(row, (column,), c.lanes), c.lanes)
+            if whole < width:
+                store(inside, (whole,), load(row, (whole,), c.lanes, width - whole), c.lanes, width - whole)
         _clear(c, line, 0, begin)
         _clear(c, line, end, target.shape[-1])
 

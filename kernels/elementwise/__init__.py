@@ -1,6 +1,6 @@
 """Variants that run any `Loop` without reductions."""
 
-from dpprims.kernels.elementwise import cpu_transpose, cpu_vector, gpu_transpose, gpu_vector, ref
+from dpprims.kernels.elementwise import cpu_interleaved, cpu_transpose, cpu_vector, gpu_transpose, gpu_vector, ref
 from dpprims.selector import Loop, Planner, Tensor
 from dpprims.selector.expression import lift
 
@@ -11,6 +11,7 @@ VARIANTS = [
     gpu_vector.VARIANT,
     ref.VARIANT,
 ]
+GATHERING_VARIANTS = [cpu_interleaved.around([cpu_vector.VARIANT]), *VARIANTS]
 
 
 def copy(source: Tensor, target: Tensor, planner: Planner) -> None:

@@ -6,6 +6,7 @@ from dpprims.kernels.elementwise import crossing
 from dpprims.kernels.language import (
     Index,
     at,
+    device_function,
     flipped,
     inline,
     kernel,
@@ -23,17 +24,25 @@ BLOCK = 64  # rows and columns that are finished together, so that each cache li
 
 
 @inline
-def _turned(operands: Any, lanes: int, rows: int, columns: int) -> Any:
+def _turned(operands: Any, lanes: int, rows: int, columns: int | None) -> Any:
     """The operands of one square, with a transposed copy in place of each float input that runs down the rows."""
 
     def turned(operand: Any) -> Any:
         if not crossing.runs_down(operand):
             return operand
         copy = private(lanes, lanes)
-        transpose_square(flipped(operand), copy, lanes, columns, rows)
+        transpose_square(flipped(operand), copy, lanes, *((lanes, None) if columns is None else (columns, rows)))
         return copy
 
     return tuple(map(turned, operands))
+
+
+@device_function
+def _map_square(c: Constants, operands: Any, rows: int, columns: int | None) -> None:
+    """Without `columns` it is whole, which spares the masks. The processor does not fetch ahead of masked loads."""
+    square = _turned(operands, c.lanes, rows, columns)
+    for row in range(rows):
+        run(c.program, square, (row,), (), c.lanes, columns)
 
 
 @kernel
@@ -45,9 +54,10 @@ def map_squares(c: Constants, operands: Any, blocks: Index, height: int, width: 
         for top in range(index[-2] * BLOCK, min((index[-2] + 1) * BLOCK, height), c.lanes):
             rows = min(height - top, c.lanes)
             for left in range(index[-1] * BLOCK, min((index[-1] + 1) * BLOCK, width), c.lanes):
-                square = _turned(shifted(plane, (top, left)), c.lanes, rows, width - left)
-                for row in range(rows):
-                    run(c.program, square, (row,), (), c.lanes, width - left)
+                if rows == c.lanes and width - left >= c.lanes:
+                    _map_square(c, shifted(plane, (top, left)), c.lanes, None)
+                else:
+                    _map_square(c, shifted(plane, (top, left)), rows, width - left)
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:

@@ -11,6 +11,7 @@ from dpprims.selector.tensor import FLOATS
 
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
 SHORT_ROW = 48
+NARROW = 4  # lanes for rows that are no longer, since a strided operand costs a load for each lane
 WORTH_A_LAUNCH = 1 << 16  # elements
 
 
@@ -38,7 +39,8 @@ def _launch(loop: Loop, planner: Planner, stream: int = 0) -> None:
     loop = loop.collapsed
     program, operands = loop.as_program()
     streamed = 0 if stream and worth_streaming(loop) else -1
-    constants = Constants(program=program, lanes=planner.device.lanes, times=program.interleaving, streamed=streamed)
+    lanes = planner.device.lanes if loop.shape[-1] > NARROW or len(loop.shape) == 1 else NARROW
+    constants = Constants(program=program, lanes=lanes, times=program.interleaving, streamed=streamed)
     dispatch = core_each(planner.device, ceil_div(loop.size, GRAIN), loop.nbytes)
     planner.launch(map_rows, dispatch, constants, operands, loop.shape[:-1], loop.shape[-1], AHEAD)
 

@@ -29,7 +29,7 @@ def map_row(c: Any, row: Any, given: Any, begin: int, end: int, ahead: int | Non
     count = min(_lead_in(c, row, begin), end - begin)
     while True:
         if count > 0:
-            run(c.program, row, (begin,), given, c.lanes, count)
+            run(c.program, row, (begin,), given, c.lanes, count, ahead)
             begin += count
         while begin + c.times * c.lanes <= end:
             run_several(c.program, row, begin, given, c.lanes, c.times, ahead, c.streamed)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dpprims.kernels.language.functions import inline
-from dpprims.kernels.language.values import Value, call, shuffle
+from dpprims.kernels.language.values import Value, as_value, call, shuffle
 from dpprims.kernels.language.views import View, load, store
 from dpprims.selector.expression import minimum, where
 
@@ -51,6 +51,6 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
 @inline
 def transpose_square(source: View, target: View, lanes: int, rows: Any, columns: Any) -> None:
     """Write a whole square to `target` from the first `rows` by `columns` of `source`. The rest holds stale values."""
-    vectors = [load(source, (minimum(rows - 1, row),), lanes, columns).spread(lanes) for row in range(lanes)]
+    vectors = [load(source, (minimum(as_value(rows) - 1, row),), lanes, columns).spread(lanes) for row in range(lanes)]
     for row, vector in enumerate(transposed(vectors)):
         store(target, (row,), vector, lanes)

@@ -1,5 +1,6 @@
 """Variants that run any `Loop` with reductions: statistics, norms, softmax, losses and weight gradients."""
 
+from dpprims.kernels.elementwise import cpu_interleaved
 from dpprims.kernels.reduction import (
     cpu_columns,
     cpu_planes,
@@ -15,4 +16,5 @@ GPU_VARIANTS = [gpu_group.VARIANT, gpu_columns.VARIANT, gpu_split.VARIANT]
 VARIANTS = [cpu_planes.VARIANT, cpu_columns.VARIANT, cpu_split.VARIANT, *GPU_VARIANTS, ref.VARIANT]
 # cpu_split takes no loop that reads what it writes, or reads at computed indices.
 FUSED_VARIANTS = [variant for variant in VARIANTS if variant is not cpu_split.VARIANT]
-WINDOW_VARIANTS = [unrolled.CPU, unrolled.GPU, *FUSED_VARIANTS]
+_WINDOWS = [unrolled.CPU, unrolled.GPU, *FUSED_VARIANTS]
+WINDOW_VARIANTS = [cpu_interleaved.around(_WINDOWS), *_WINDOWS]

@@ -52,7 +52,7 @@ def priority(params: Params[Loop], device: Device) -> int:
     rows = loop.shape[_row_axis(loop)]
     if last in loop.reduced:
         idle_cores = groups < 0.8 * round_up(groups, device.compute_units)
-        wanted = idle_cores or (len(loop.reduced) > 1 and loop.shape[last] < WIDE // 2)
+        wanted = idle_cores or (loop.reduced[0] < loop.kept[-1] and loop.shape[last] < WIDE // 2)
     else:
         wanted = (loop.shape[last] < WIDE * device.compute_units and groups < WIDE * 16) or rows > CHUNK
     too_long = last not in loop.reduced and loop.size > groups * CHUNK

@@ -83,6 +83,14 @@ def test_upsample(mode, scale, form):
     )
 
 
+@pytest.mark.parametrize("shape", [(2, 64, 5, 9), (1, 131, 6, 5), (3, 2, 20, 17)])
+def test_upsample_with_interleaved_planes(shape):
+    with forced("cpu_interleaved", "upsample", "upsample_grad"):
+        check_primitive(
+            "upsample", lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), [random(*shape)], 2, "bilinear"
+        )
+
+
 def test_bad_input():
     x = device(random(1, 2, 3))
     for call, error, message in [

@@ -22,6 +22,8 @@ def check(x, mode, size, form="byxf", **options):
     [
         ("cpu_unrolled", "byxf", "float32"),
         ("cpu_unrolled", "bfyx", "float16"),
+        ("cpu_interleaved", "bfyx", "float32"),
+        ("cpu_interleaved", "bfyx", "float16"),
         ("cpu_columns", "yxfb", "float32"),
         ("cpu_planes", "padded", "float32"),
         ("gpu_group", "fyxb", "float32"),

@@ -1,0 +1,82 @@
+"""For windows and resampling in bfyx, where each lane would read at an index of its own.
+
+Planes are interleaved on the way in and parted on the way out. In between, all the lanes of a vector share one index.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from dpprims.kernels.elementwise import cpu_transpose, cpu_vector
+from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
+from dpprims.selector.expression import Expr, fixed, lift, steps_of_take, tensors_in, walk
+
+COPIES = (cpu_transpose.VARIANT, cpu_vector.VARIANT)
+TOGETHER = (64, 32, 48, *range(128, 5, -1))  # planes, from the best count to the worst
+SMALL = 1 << 12  # elements, for which the copies cost more than they save
+
+
+def _takes(loop: Loop) -> list[Expr]:
+    return [node for node in walk(loop.values) if node.op == "take"]
+
+
+def _span(take: Expr) -> int:
+    return 1 + sum(stride * (size - 1) for stride, size in steps_of_take(take))
+
+
+def _lies_in_planes(take: Expr) -> bool:
+    first, *others = take.leaf.strides
+    return not any(others) and all(stride >= 0 for stride, _ in steps_of_take(take)) and _span(take) <= first
+
+
+def _per_plane(loop: Loop) -> list[Tensor]:
+    """The tensors that vary from plane to plane, but for those that are read at computed indices."""
+    read = (node.leaf for node in walk(loop.values) if node.op == "operand" and isinstance(node.leaf, Tensor))
+    return [tensor for tensor in dict.fromkeys([*loop.targets, *read]) if tensor.strides[0]]
+
+
+def validate(params: Params[Loop], device: Device) -> str | None:
+    """The first axis of the collapsed loop counts the planes."""
+    loop = params.work.collapsed
+    takes = _takes(loop)
+    indices = tensors_in([take.args[0] for take in takes])
+    if not any(each.strides[loop.kept[-1]] for each in indices) or any(each.strides[0] for each in indices):
+        return "needs computed indices that vary along the fastest axis, and not along the slowest"
+    if loop.shape[0] < TOGETHER[-1] or loop.size < SMALL:
+        return f"needs {TOGETHER[-1]} planes and {SMALL} elements"
+    if any(each.dtype not in ("float16", "float32") for each in (*_per_plane(loop), *(take.leaf for take in takes))):
+        return "takes planes of float16 and float32"
+    if max(map(_span, takes)) * loop.shape[0] > len(takes) * loop.size:
+        return "would copy more of each plane than is read"
+    windowed = any(each.strides[axis] for each in _per_plane(loop) for axis in loop.reduced)
+    return None if all(map(_lies_in_planes, takes)) and not windowed else "needs planes that lie one after another"
+
+
+def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> None:
+    loop = params.work.collapsed
+    together = next((count for count in TOGETHER if loop.shape[0] % count == 0), loop.shape[0])
+    reduced = [axis + 1 for axis in loop.reduced]
+    loop = loop.viewed(lambda tensor: tensor.split(0, (loop.shape[0] // together, together)), reduced)
+
+    @functools.cache
+    def interleaved(tensor: Tensor, is_read: bool) -> Tensor:
+        shape = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+        twin = planner.scratch(shape, order=(0, *range(2, tensor.rank), 1))
+        if is_read:
+            planner.include(Loop(shape, ((twin, lift(tensor.view(shape, tensor.strides))),)), COPIES)
+        return twin
+
+    def taken(take: Expr) -> Expr:
+        planes = take.leaf.view((*loop.shape[:2], _span(take)), (*take.leaf.strides[:2], 1))
+        origin = interleaved(planes, True).narrow(2, 0, 1).along(range(3), len(loop.shape))
+        return Expr("take", (take.args[0] * fixed(together),), origin)
+
+    read = {lift(each): lift(interleaved(each, True)) for each in loop.sources if each in _per_plane(loop)}
+    values = loop.replaced(read | {take: taken(take) for take in _takes(loop)}).values
+    twins = [interleaved(target, False) for target in loop.targets]
+    planner.include(Loop(loop.shape, tuple(zip(twins, values, strict=True)), loop.reduced), inner)
+    for target, twin in zip(loop.targets, twins, strict=True):
+        planner.include(Loop(twin.shape, ((target.view(twin.shape, target.strides), lift(twin)),)), COPIES)
+
+
+def around(inner: Sequence[Variant]) -> Variant:
+    return Variant("cpu_interleaved", ON_CPU, functools.partial(plan, inner), BEST, validate)

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import dpctl
@@ -56,7 +56,17 @@ class Pool:
         try:
             return self._idle[size].pop()
         except IndexError:
-            return self.allocate(size)
+            return self._take_near(size) if size >= LARGE else self.allocate(size)
+
+    def _take_near(self, size: int) -> Any:
+        """One of up to twice the size will do, and a new one replaces a smaller. So changing batches leave few idle."""
+        sizes = sorted(self._idle.copy())
+        for larger in (each for each in sizes if size < each <= 2 * size):
+            with suppress(IndexError):
+                return self._idle[larger].pop()
+        for smaller in (each for each in sizes if size <= 2 * each < 2 * size):
+            del self._idle[smaller][:1]
+        return self.allocate(size)
 
     def lease(self, block: Any) -> Lease:
         lease = Lease(block)

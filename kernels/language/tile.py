@@ -44,7 +44,8 @@ class Tile:
             key=lambda v: ceil_div(columns, v * device.lanes) * cycles(tallest(v), v) / tallest(v) * (1 - v / 50),
         )
         # Few heights, so that all batch sizes share few kernels.
-        heights = (tallest(vectors), 4, 1) if rows <= 32 else (tallest(vectors),)
+        most = tallest(vectors)
+        heights = (most, 4, 1) if rows <= 32 else (most, most - 1) if rows <= 64 else (most,)
         return cls(min(heights, key=lambda h: round_up(rows, h) / h * cycles(h, vectors)), vectors, device.lanes)
 
 

@@ -1,4 +1,7 @@
-"""One filter for each feature. Vectors run along the features, and neighbouring outputs share their loads."""
+"""One filter for each feature, or groups of a few features.
+
+Vectors run along the features, and neighbouring outputs share their loads.
+"""
 
 import math
 from dataclasses import replace
@@ -26,12 +29,13 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.tile import Sums
+from dpprims.kernels.language.vectors import within_groups
 from dpprims.selector import BEST, ON_CPU, Constants, Device, Loop, Params, Planner, Tensor, Variant, core_each
 from dpprims.selector.expression import SUM, fma, maximum, minimum, total, where
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
-MAX_TAPS = 64
+MAX_TERMS = 72  # of one output, which are written out
 
 
 @inline
@@ -42,20 +46,21 @@ def _zeros(lanes: int, count: int) -> Sums:
 @inline
 def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: Any, feature: int, count: int | None) -> Sums:
     """One row of taps. With no `count`, every tap is inside the row and every vector whole."""
-    taps = [load(weights, (tap, feature), c.lanes, count) for tap in range(c.slide.size)]
     uses: dict[int, list[tuple[int, int]]] = {}
     for pixel in range(c.pixels):
         for tap in range(c.slide.size):
             uses.setdefault(pixel * c.slide.stride + tap * c.slide.dilation, []).append((pixel, tap))
     results = list(sums)
-    for offset, pairs in sorted(uses.items()):
-        column, lanes = left + offset, count
-        if count is not None:
-            lanes = where((column >= 0) & (column < row.shape[0]), count, 0)
-            column = minimum(maximum(column, 0), row.shape[0] - 1)
-        value = load(row, (column, feature), c.lanes, lanes, ordered=True)
-        for pixel, tap in pairs:
-            results[pixel] = fma(value, taps[tap], results[pixel])
+    for member in range(c.group):
+        taps = [load(weights, (tap, member, feature), c.lanes, count) for tap in range(c.slide.size)]
+        for offset, pairs in sorted(uses.items()):
+            column, lanes = left + offset, count
+            if count is not None:
+                lanes = where((column >= 0) & (column < row.shape[0]), count, 0)
+                column = minimum(maximum(column, 0), row.shape[0] - 1)
+            value = within_groups(load(row, (column, feature), c.lanes, lanes, ordered=True), c.group, member)
+            for pixel, tap in pairs:
+                results[pixel] = fma(value, taps[tap], results[pixel])
     return tuple(results)
 
 
@@ -68,7 +73,7 @@ def _add_rows(c: Constants, image: View, weights: View, top: Any, left: Any, fea
             prefetch(shifted(image, (top + down.stride + tap * down.dilation, left, feature)), (0, offset))
     for tap in range(down.size):
         row = shifted(at(image, (top + tap * down.dilation,)), (left, feature))
-        sums = _add_row(c, sums, row, shifted(at(weights, (tap,)), (0, feature)), 0, 0, None)
+        sums = _add_row(c, sums, row, shifted(at(weights, (tap,)), (0, 0, feature)), 0, 0, None)
     return sums
 
 
@@ -163,16 +168,27 @@ def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index
             _keep(c, at(partials, (item_id(),)), sums, feature, count, number == first)
 
 
+def _has_narrow_groups(work: Convolution | WeightsGradient, device: Device) -> bool:
+    if not isinstance(work, Convolution):
+        return False
+    groups, outputs, inputs = work.weights.shape[:3]
+    fills_vectors = groups > 1 and outputs == inputs and 0 < inputs < device.lanes and device.lanes % inputs == 0
+    return fills_vectors and all(tensor.merged([[1, 2]]) for tensor in work.result.tensors)
+
+
 def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
-    taps = math.prod(slide.size for slide in params.work.slides)
-    return not_depthwise(params.work) or (
-        f"takes up to {MAX_TAPS} taps" if taps > MAX_TAPS else not_empty(params, device)
-    )
+    work = params.work
+    if not _has_narrow_groups(work, device) and (reason := not_depthwise(work)):
+        return reason
+    terms = work.x.shape[2] * math.prod(slide.size for slide in work.slides)
+    return f"sums up to {MAX_TERMS} terms an output" if terms > MAX_TERMS else not_empty(params, device)
 
 
 def _by_pixel(tensor: Tensor) -> Tensor:
-    """(batch, group, 1, y, x) as (batch, y, x, group)."""
-    return tensor.transpose((0, 3, 4, 1))
+    """(batch, group, feature, y, x) as (batch, y, x, feature of all the groups)."""
+    merged = tensor.merged([[0], [3], [4], [1, 2]])
+    assert merged is not None
+    return merged
 
 
 def _constants(work: Convolution | WeightsGradient, planner: Planner, **more: Any) -> Constants:
@@ -182,18 +198,21 @@ def _constants(work: Convolution | WeightsGradient, planner: Planner, **more: An
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def launch(work: Convolution) -> None:
-        taps = work.weights.transpose((3, 4, 0))
+        taps = work.weights.transpose((3, 4, 2, 0, 1))
         layout = f"depthwise from {taps.start} of {taps.shape} by {taps.strides}"
         weights = planner.reordered(taps, layout, taps.shape, "float32", lambda once, target: copy(taps, target, once))
+        weights = weights.merged([[0], [1], [2], [3, 4]])
+        assert weights is not None
         x, result = _by_pixel(ready(work.x, planner)), work.result.viewed(_by_pixel)
         epilogue, operands = result.as_program(given=[SUM])
         pixels = 4 if result.shape[2] > 16 or planner.device.registers < 32 else 7 if result.shape[2] % 7 == 0 else 8
-        constants = _constants(work, planner, epilogue=epilogue, pixels=pixels, reach=work.slides[1].reach(pixels))
-        dispatch = core_each(planner.device, result.shape[0] * result.shape[1], x.nbytes + result.nbytes)
+        reach = work.slides[1].reach(pixels)
+        constants = _constants(work, planner, epilogue=epilogue, pixels=pixels, reach=reach, group=taps.shape[2])
+        dispatch = core_each(planner.device, result.shape[0] * result.shape[1], taps.shape[2] * x.nbytes + result.nbytes)
         operands = tuple(each.pin(2) if isinstance(each, Tensor) else each for each in operands)
         before = tuple(slide.before for slide in work.slides)
         planner.launch(
-            convolve_depthwise, dispatch, constants, x.pin(2), weights.pin(3), operands, result.shape, before
+            convolve_depthwise, dispatch, constants, x.pin(2), weights.pin(4), operands, result.shape, before
         )
 
     in_phases(params.work, planner, launch)

@@ -167,21 +167,24 @@ def fetch_results(tile: Tile, operands: Any, shape: Index, index: Index, rows: i
 
 
 @inline
-def _finish_row(tile: Tile, epilogue: Program, line: Any, sums: Sums) -> None:
-    interleaved(lambda n: run(epilogue, line, (n * tile.lanes,), (sums[n],), tile.lanes), tile.vectors)
+def _finish_row(tile: Tile, epilogue: Program, line: Any, sums: View) -> None:
+    def finish(vector: int) -> Any:
+        index = (vector * tile.lanes,)
+        return run(epilogue, line, index, (load(sums, index, tile.lanes),), tile.lanes)
+
+    interleaved(finish, tile.vectors)
 
 
 @inline
-def _loaded(tile: Tile, row: View) -> Sums:
-    return tuple(load(row, (column,), tile.lanes) for column in range(0, tile.columns, tile.lanes))
-
-
-@inline
-def finish_whole(tile: Tile, epilogue: Program, operands: Any, shape: Index, index: Index, sums: Sums) -> None:
-    """`finish_tile` straight from the registers, written out for each row."""
-    for first in range(0, len(sums), tile.vectors):
-        _finish_row(tile, epilogue, at(operands, index), sums[first : first + tile.vectors])
-        index = next_index(index, shape) if len(shape) > 1 else (index[0] + 1,)
+def finish_whole(
+    tile: Tile, epilogue: Program, operands: Any, shape: Index, index: Index, sums: Sums, last: Any
+) -> None:
+    """`finish_tile` straight from the registers, written out. `last` is the `count` of each row's last vector."""
+    for (_, column), vector in zip(_places(tile), sums, strict=True):
+        ends_row = column + tile.lanes == tile.columns
+        run(epilogue, at(operands, index), (column,), (vector,), tile.lanes, last if ends_row else None)
+        if ends_row:
+            index = next_index(index, shape) if len(shape) > 1 else (index[0] + 1,)
 
 
 @device_function
@@ -192,7 +195,7 @@ def finish_tile(
     for row in range(rows):
         line = at(operands, index)
         if columns >= tile.columns:
-            _finish_row(tile, epilogue, line, _loaded(tile, at(sums, (row,))))
+            _finish_row(tile, epilogue, line, at(sums, (row,)))
         else:
             for column in range(0, columns, tile.lanes):
                 run(epilogue, line, (column,), (load(sums, (row, column), tile.lanes),), tile.lanes, columns - column)

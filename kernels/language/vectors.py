@@ -33,6 +33,13 @@ def fold_sub_group(op: str, value: Value) -> Any:
     return where(fold_sub_group("add", (value != value).to("float32")) > 0, math.nan, folded)  # the built-in drops NaN
 
 
+def within_groups(vector: Value, size: int, member: int) -> Value:
+    """Each run of `size` lanes, filled with its lane number `member`."""
+    if size == 1:
+        return vector
+    return shuffle(vector, vector, [lane // size * size + member for lane in range(vector.lanes)])
+
+
 def transposed(vectors: Sequence[Value]) -> list[Value]:
     """A square of vectors, by exchanging ever smaller blocks."""
     rows, lanes = list(vectors), len(vectors)

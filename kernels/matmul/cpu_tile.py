@@ -114,9 +114,9 @@ def _summed(c: Constants, rows: Any, b: View, shape: Index, span: Index, fetchin
 
 
 @inline
-def _finish_directly(c: Constants, results: Any, shape: Index, index: Index, sums: Sums) -> None:
+def _finish_directly(c: Constants, results: Any, shape: Index, index: Index, sums: Sums, last: int) -> None:
     if c.direct:
-        finish_whole(c.tile, c.epilogue, results, shape, index, sums)
+        finish_whole(c.tile, c.epilogue, results, shape, index, sums, last if c.ragged else None)
 
 
 @kernel
@@ -166,12 +166,13 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
             for column in range(0, columns, tile.columns):
                 kept = carved(unfinished, (done * spacing,), tile.rows, tile.columns)
                 results = shifted(operands, (*first_index(row_shape), panel * tile.columns + column))
-                if is_last and not c.shallow:
+                if is_last and (c.ragged or not c.shallow):
                     fetch_results(tile, results, row_shape, index, count)
                 b_panel, fetching = at(block, (column // tile.columns,)), (following, done, pace, blocking[3], column)
                 sums = _summed(c, rows, b_panel, depth_shape, (start, depth, columns), fetching, offsets)
-                if c.direct and count == tile.rows and columns - column >= tile.columns:
-                    _finish_directly(c, results, row_shape, index, sums)
+                in_last_vector = columns - column - (tile.columns - tile.lanes)
+                if c.direct and count == tile.rows and in_last_vector > 0:
+                    _finish_directly(c, results, row_shape, index, sums, in_last_vector)
                 else:
                     store_sums(tile, kept, with_stored(tile, kept, sums) if k else sums)
                     if is_last:
@@ -261,6 +262,7 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         epilogue=epilogue.program,
         listed=is_short and source != IN_PLACE,
         shallow=shallow,
+        ragged=shallow and width % tile.lanes > 0,
         direct=shallow and len(epilogue.program.steps) <= SHORT_EPILOGUE,
     )
     shapes, blocking = (batch, rows, deep, width), (strips, step, pace, next_rows, int(by_rows))

@@ -99,6 +99,7 @@ def assert_built_without_spills(launches, folder):
             assert "spilled" not in said, signature
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "dtype"), [(n, t) for n in WORKLOADS for t in ("float32", "float16")[: 1 if n == "MiniLM" else 2]]
 )
@@ -116,6 +117,7 @@ def test_networks_get_gpu_variants_that_intels_compiler_builds(name, dtype, requ
     assert_built_without_spills(launches, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", AWKWARD)
 def test_a_gpus_plans_give_right_results_on_the_cpu(name, require_tool, tmp_path):
     require_tool("ocloc")

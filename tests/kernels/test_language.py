@@ -71,6 +71,7 @@ def test_loading_the_compiler_leaves_dpnp_and_numba_as_they_were(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_cpu_with_seven_cores_and_sixteen_registers_of_eight_lanes():
     done = python(
         """

@@ -36,12 +36,14 @@ def passes(case):
     return True
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("part", range(PARTS))
 def test_node_cases(part):
     count = len(cases())
     assert sum(map(passes, cases()[count * part // PARTS : count * (part + 1) // PARTS])) >= 600 / PARTS
 
 
+@pytest.mark.exhaustive
 def test_the_classic_models():
     paths = sorted(LIGHT.glob("*.onnx"))
     assert len(paths) == 9

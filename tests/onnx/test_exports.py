@@ -41,6 +41,7 @@ def tokens(batch, length):
     return {"input_ids": ids, "attention_mask": (np.arange(length) < lengths).astype("int64")}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "dynamo", "opset"), [("bert", True, None), ("roberta", False, 14)])
 def test_text_encoders(kind, dynamo, opset, tmp_path):
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, vocab_size=100, **SMALL))
@@ -61,12 +62,14 @@ def test_free_image_sizes_at_an_old_opset(tmp_path):
     assert_matches_onnx_runtime(path, {"x": random(1, 3, 9, 12)}, {"x": random(1, 3, 6, 7)})
 
 
+@pytest.mark.exhaustive
 def test_minilm():
     inputs = tokens(2, 24) | {"token_type_ids": np.zeros((2, 24), "int64")}
     net = assert_matches_onnx_runtime(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), inputs)
     assert net.explain(inputs).launches < 50
 
 
+@pytest.mark.exhaustive
 def test_resnet_50(tmp_path):
     model, inputs = (
         transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50"),
@@ -76,6 +79,7 @@ def test_resnet_50(tmp_path):
     assert len(net.explain(inputs).layers) == 56
 
 
+@pytest.mark.exhaustive
 def test_resnet_18(tmp_path):
     def ours(name):
         """From timm's names to those of the benchmarks' module."""

@@ -98,6 +98,7 @@ def test_an_infinite_gradient_stops_at_a_flat_stretch():
     assert dx.asnumpy().tolist() == [0, 0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PARAMETERS)
 @pytest.mark.parametrize(
     ("variant", "form"),

@@ -32,6 +32,7 @@ def check(shape, form=None, dtype="float32", activation="silu", affine=True):
             assert_close(got, leaf.grad)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("form", "dtype"), [*((form, "float32") for form in FORMS), ("byxf", "float16")])
 def test_training_on_every_form(variant, form, dtype):

@@ -84,6 +84,19 @@ def test_depthwise(size, form, options):
         check((2, 37, 14, 21), (37, 1, size, size), form, packed=True, groups=37, **options)
 
 
+@pytest.mark.parametrize(("width", "form", "stride"), [(2, "bfyx", 2), (4, "byxf", 1), (8, "byxf", 2)])
+def test_narrow_groups_share_a_vector(width, form, stride):
+    with forced("cpu_depthwise", FORWARD, INPUT):
+        check((2, 9 * width, 9, 19), (9 * width, width, 3, 3), form, groups=9, padding=1, stride=stride)
+
+
+def test_a_nan_stays_in_its_group():
+    x = random(1, 16, 6, 6)
+    x[0, 5] = np.nan
+    y = dp.convolution(device(x, "byxf"), device(random(16, 4, 3, 3)), groups=4, padding=1).asnumpy()
+    assert np.isnan(y).any(axis=(0, 2, 3)).tolist() == [False] * 4 + [True] * 4 + [False] * 8
+
+
 @pytest.mark.parametrize(
     ("x_shape", "weights_shape", "options"),
     [

@@ -26,6 +26,7 @@ def check(x_shape, weights_shape, x_form=None, weights_form=None, dtype="float32
         assert_close(got, leaf.grad, y_shape[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", ["ref", "cpu_tile", "gpu_group", "gpu_tile"])
 @pytest.mark.parametrize(
     ("x_form", "weights_form"), [*zip(FORMS, FORMS, strict=True), ("byxf", "bfyx"), ("bfyx", "byxf")]

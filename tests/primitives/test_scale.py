@@ -21,6 +21,7 @@ def check(shape, form=None, dtype="float32", scale_shape=None, bias_shape=None, 
         assert_close(got, leaf.grad)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", dp.variants("scale_grad_weights"))
 @pytest.mark.parametrize("form", FORMS)
 def test_every_reduction_on_every_form(variant, form):

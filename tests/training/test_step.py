@@ -29,6 +29,7 @@ def tensor(host):
     return torch.tensor(host.astype("f8") if host.dtype.kind == "f" else host)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("network", NETWORKS, ids=lambda network: network.__name__)
 def test_thirty_steps_follow_pytorch_and_so_does_the_saved_network(network, tmp_path):
     for name, options in OPTIMIZERS.items():

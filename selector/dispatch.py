@@ -35,4 +35,4 @@ def group_each(device: Device, count: int, items: int) -> Dispatch:
 
 def core_each(device: Device, tasks: int, nbytes: int) -> Dispatch:
     """One work-item for each CPU core that is worth waking, for kernels that loop over `share(tasks)`."""
-    return Dispatch(min(tasks, device.compute_units, 1 + nbytes // BYTES_A_CORE))
+    return Dispatch(min(tasks, device.compute_units, 1 + nbytes // BYTES_A_CORE), on_cores=True)

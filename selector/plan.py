@@ -42,6 +42,7 @@ class Dispatch:
 
     groups: int
     group_size: int = 1
+    on_cores: bool = False  # each item is one of a CPU's cores, and the kernel knows nothing of groups
 
 
 @dataclass(frozen=True)

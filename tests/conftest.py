@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -28,6 +29,10 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that PyTorch and the rest have imported
+
+
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks a tool, instead of skipping it")
 
@@ -42,6 +47,8 @@ def require_tool(request):
 
 
 def _piped(command, given):
+    """With a full path and no descriptors to close, Python starts a tool without forking this large process."""
+    command = [shutil.which(command[0]), *command[1:]]
     return subprocess.run(command, input=given, check=True, stdout=subprocess.PIPE, close_fds=False).stdout
 
 

@@ -6,9 +6,12 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
+
+DIGEST_SIZE = 32
 
 
 def path_of(folder: str, key: str) -> Path:
@@ -28,6 +31,21 @@ def write(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         replace(path, content)
+
+
+def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """Code, which is stored with a checksum, as the driver may crash on any that is damaged."""
+
+    def seal(content: bytes) -> bytes:
+        return hashlib.sha256(key.encode() + content).digest()
+
+    path = path_of(folder, key)
+    stored = read(path)
+    content = stored[:-DIGEST_SIZE]
+    if seal(content) != stored[-DIGEST_SIZE:]:
+        content = make()
+        write(path, content + seal(content))
+    return content
 
 
 def replace(path: Path, content: bytes, durable: bool = False) -> None:

@@ -13,7 +13,6 @@ from dpprims.runtime import disk
 from dpprims.runtime.log import log
 
 COMPILERS = ("numba-dpex", "numba", "llvmlite", "dpcpp-llvm-spirv")
-DIGEST_SIZE = 32
 
 
 @functools.cache
@@ -44,15 +43,4 @@ def _compile(signature: Signature) -> bytes:
 def spirv_for(signature: Signature) -> bytes:
     if not signature.is_built_in:
         return _compile(signature)  # a user's kernel may depend on code that the key does not cover
-    key = f"{_code_version()} {signature}"
-
-    def seal(spirv: bytes) -> bytes:
-        return hashlib.sha256(key.encode() + spirv).digest()
-
-    path = disk.path_of("kernels", key)
-    stored = disk.read(path)
-    spirv = stored[:-DIGEST_SIZE]
-    if seal(spirv) != stored[-DIGEST_SIZE:]:  # the driver may crash on damaged code
-        spirv = _compile(signature)
-        disk.write(path, spirv + seal(spirv))
-    return spirv
+    return disk.cached("kernels", f"{_code_version()} {signature}", lambda: _compile(signature))

@@ -13,10 +13,10 @@ import dpctl
 import dpctl.program
 import dpctl.utils
 import dpnp
-from dpctl.memory import MemoryUSMHost
 
 from dpprims.kernels.language.arguments import KERNEL_NAME, Signature
 from dpprims.runtime.devices import describe
+from dpprims.runtime.functions import Functions
 from dpprims.runtime.kernel_cache import spirv_for
 from dpprims.runtime.memory import Pool
 
@@ -43,7 +43,6 @@ class Stream:
         self.lock = threading.RLock()
         self._pending: deque[tuple[dpctl.SyclEvent, Any]] = deque()
         self._kernels: dict[Signature, Any] = {}
-        self._functions: dict[Signature, int] = {}
         self.is_cpu, self._last_was_wide = self.device.is_cpu, False
         self._building = threading.Lock()
 
@@ -51,19 +50,20 @@ class Stream:
         return signature in self._kernels
 
     def kernel(self, signature: Signature) -> Any:
+        """What dpctl launches, or the address of a function."""
         with self._building:
             if signature not in self._kernels:
-                program = dpctl.program.create_program_from_spirv(self.queue, spirv_for(signature))
-                self._kernels[signature] = program.get_sycl_kernel(KERNEL_NAME)
+                self._kernels[signature] = self._build(spirv_for(signature), signature.is_function)
             return self._kernels[signature]
 
-    def function(self, signature: Signature) -> int:
-        """The address of a kernel that was built as a function."""
-        if signature not in self._functions:
-            address = MemoryUSMHost(8, queue=self.queue)
-            self.queue.submit(self.kernel(signature), [address], [1], [1])
-            self._functions[signature] = memoryview(address).cast("q")[0]
-        return self._functions[signature]
+    def _build(self, spirv: bytes, is_function: bool) -> Any:
+        if is_function:
+            return self._functions.address(spirv)
+        return dpctl.program.create_program_from_spirv(self.queue, spirv).get_sycl_kernel(KERNEL_NAME)
+
+    @functools.cached_property
+    def _functions(self) -> Functions:
+        return Functions(self.queue.sycl_device.driver_version)
 
     def submit(self, call: Call, keep: Any) -> None:
         """After all earlier work on the queue, ours or dpnp's, and before all later. The caller holds `lock`."""

@@ -13,7 +13,7 @@ import dpctl
 from dpctl.memory import MemoryUSMDevice, MemoryUSMHost
 
 from dpprims.kernels.chain import CLOCK, run_chain
-from dpprims.kernels.language.arguments import Arguments, Signature, Source
+from dpprims.kernels.language.arguments import Arguments, Source
 from dpprims.runtime.progress import progress
 from dpprims.runtime.stream import Call, Stream
 from dpprims.selector import Dispatch, Launch, Tensor
@@ -89,7 +89,7 @@ class Chain:
         self._counters, self._zeros = words[: rows.start], array.array("q", [0] * rows.start)
         self._stamps, self._cells = words[stamps:place], list[tuple[Source, int]]()
         for number, (launch, each) in enumerate(links):
-            function, table = stream.function(_as_function(each.signature)), place + len(each.sources)
+            function, table = stream.kernel(each.signature), place + len(each.sources)
             self._cells += [(source, start + 8 * (table - n)) for n, source in enumerate(each.sources, 1)]
             row = function, start + 8 * table, launch.dispatch.groups, start + 8 * (stamps + 2 * number)
             struct.pack_into("4q", words, 8 * (rows.start + 4 * number), *row)
@@ -132,20 +132,17 @@ def _span(call: Call, stream: Stream) -> tuple[float, float]:
     return start, time.clock_gettime(CLOCK)
 
 
-def _as_function(signature: Signature) -> Signature:
-    return replace(signature, is_function=True)
-
-
 def submissions(launches: Sequence[Launch], stream: Stream) -> list[Single | Chain]:
-    def chains(link: tuple[Launch, Arguments]) -> bool:
-        signature = link[1].signature
-        return stream.is_cpu and signature.alone and signature.is_built_in
-
-    runs: list[list[tuple[Launch, Arguments]]] = []
-    for together, group in itertools.groupby([(launch, Arguments(launch)) for launch in launches], chains):
-        links = list(group)
-        runs += [links] if together else [[link] for link in links]
-    wanted = {_as_function(each.signature) if len(run) > 1 else each.signature for run in runs for _, each in run}
-    for signature in progress({each for each in wanted if not stream.has_built(each)}, "compiling", "kernel"):
+    """Even a lone launch is chained if it can be, as a function loads far sooner than a kernel is built."""
+    links = [(launch, Arguments(launch)) for launch in launches]
+    for launch, each in links:
+        if stream.is_cpu and launch.dispatch.on_cores and each.signature.is_built_in:
+            each.signature = replace(each.signature, is_function=True)
+    missing = {each.signature for _, each in links if not stream.has_built(each.signature)}
+    for signature in progress(missing, "compiling", "kernel"):
         stream.kernel(signature)
-    return [Chain(run, stream) if len(run) > 1 else Single(*run[0], stream) for run in runs]
+    ready: list[Single | Chain] = []
+    for are_functions, group in itertools.groupby(links, lambda link: link[1].signature.is_function):
+        run = list(group)
+        ready += [Chain(run, stream)] if are_functions else [Single(*link, stream) for link in run]
+    return ready

@@ -208,7 +208,9 @@ def plan(params: Params[Convolution], planner: Planner) -> None:
         pixels = 4 if result.shape[2] > 16 or planner.device.registers < 32 else 7 if result.shape[2] % 7 == 0 else 8
         reach = work.slides[1].reach(pixels)
         constants = _constants(work, planner, epilogue=epilogue, pixels=pixels, reach=reach, group=taps.shape[2])
-        dispatch = core_each(planner.device, result.shape[0] * result.shape[1], taps.shape[2] * x.nbytes + result.nbytes)
+        dispatch = core_each(
+            planner.device, result.shape[0] * result.shape[1], taps.shape[2] * x.nbytes + result.nbytes
+        )
         operands = tuple(each.pin(2) if isinstance(each, Tensor) else each for each in operands)
         before = tuple(slide.before for slide in work.slides)
         planner.launch(

@@ -136,7 +136,7 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
     )
     planner.launch(
         sum_tiles,
-        Dispatch(workers),
+        Dispatch(workers, on_cores=True),
         constants,
         x.pin(2),
         dy.pin(2),

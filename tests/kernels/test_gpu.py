@@ -4,6 +4,7 @@ The right variants are chosen for one, its plans are right on the CPU device, an
 """
 
 import dataclasses
+import shutil
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -93,8 +94,9 @@ def assert_built_without_spills(launches, folder):
     for signature in {Arguments(launch).signature for launch in launches}:
         (folder / "k.spv").write_bytes(stream.spirv_for(signature))
         for target in ("tgllp", "dg2"):
-            command = ["ocloc", "compile", "-file", "k.spv", "-spirv_input", "-device", target]
-            said = subprocess.run(command, cwd=folder, capture_output=True, text=True, close_fds=False).stdout
+            files = "-file", folder / "k.spv", "-out_dir", folder
+            command = [shutil.which("ocloc"), "compile", *files, "-spirv_input", "-device", target]
+            said = subprocess.run(command, capture_output=True, text=True, close_fds=False).stdout
             assert "Build succeeded" in said, signature
             assert "spilled" not in said, signature
 

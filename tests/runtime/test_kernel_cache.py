@@ -10,6 +10,7 @@ RELU = """
     assert dp.activation(dpnp.asarray([-1, 2], dtype="float32"), "relu").asnumpy().tolist() == [0, 2]
     print("numba" in sys.modules)
 """
+DAMAGES = (lambda good: good[: len(good) // 2], lambda good: good[:200] + bytes([good[200] ^ 1]) + good[201:])
 
 
 def compiles(folder):
@@ -22,12 +23,25 @@ def compiles(folder):
 def test_a_second_process_compiles_nothing_unless_the_file_is_damaged(tmp_path):
     assert compiles(tmp_path)
     assert not compiles(tmp_path)
-    (file,) = (tmp_path / "kernels").iterdir()
-    good = file.read_bytes()
-    for damaged in (good[: len(good) // 2], good[:200] + bytes([good[200] ^ 1]) + good[201:]):
-        file.write_bytes(damaged)
+    for damage in DAMAGES:
+        for file in (tmp_path / "kernels").iterdir():
+            file.write_bytes(damage(file.read_bytes()))
         assert compiles(tmp_path)
     assert not compiles(tmp_path)
+
+
+def test_machine_code_is_kept_for_each_setting_of_the_driver_and_built_again_if_damaged(tmp_path):
+    python(RELU, DPPRIMS_CACHE_DIR=tmp_path)
+    (file,) = (tmp_path / "machine-code").iterdir()
+    written = file.stat().st_mtime_ns
+    python(RELU, DPPRIMS_CACHE_DIR=tmp_path)
+    assert file.stat().st_mtime_ns == written
+    for damage in DAMAGES:
+        file.write_bytes(damaged := damage(file.read_bytes()))
+        python(RELU, DPPRIMS_CACHE_DIR=tmp_path)
+        assert file.read_bytes() != damaged
+    python(RELU, DPPRIMS_CACHE_DIR=tmp_path, CL_CONFIG_CPU_TARGET_ARCH="core-avx2")
+    assert len(list(file.parent.iterdir())) == 2
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):

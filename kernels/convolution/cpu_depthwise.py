@@ -200,8 +200,8 @@ def plan(params: Params[Convolution], planner: Planner) -> None:
     def launch(work: Convolution) -> None:
         taps = work.weights.transpose((3, 4, 2, 0, 1))
         layout = f"depthwise from {taps.start} of {taps.shape} by {taps.strides}"
-        weights = planner.reordered(taps, layout, taps.shape, "float32", lambda once, target: copy(taps, target, once))
-        weights = weights.merged([[0], [1], [2], [3, 4]])
+        dense = planner.reordered(taps, layout, taps.shape, "float32", lambda once, target: copy(taps, target, once))
+        weights = dense.merged([[0], [1], [2], [3, 4]])
         assert weights is not None
         x, result = _by_pixel(ready(work.x, planner)), work.result.viewed(_by_pixel)
         epilogue, operands = result.as_program(given=[SUM])

@@ -13,6 +13,7 @@ GRAIN = 64  # elements; keeps the cores off each other's cache lines
 SHORT_ROW = 48
 NARROW = 4  # lanes for rows that are no longer, since a strided operand costs a load for each lane
 WORTH_A_LAUNCH = 1 << 16  # elements
+LONG_ROW = 2048  # elements; what is written out for one stays in the first-level cache
 
 
 @kernel
@@ -30,8 +31,8 @@ def map_rows(c: Constants, operands: Any, rows: Index, width: int, ahead: int) -
 
 def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     loop = params.work.collapsed
-    if loop.size >= WORTH_A_LAUNCH and len(loop.shape) > 1:
-        loop = _with_repeats_prepared(_with_long_rows(loop), planner)
+    if loop.size >= WORTH_A_LAUNCH and len(loop.shape) > 1 and all(each.dtype in FLOATS for each in loop.tensors):
+        loop = _with_long_rows(loop, planner) or _with_divisions_prepared(loop, planner)
     _launch(loop, planner, stream)
 
 
@@ -65,34 +66,38 @@ def repeated_along(loop: Loop, axes: Sequence[int]) -> list[Expr]:
     return [node for node in frontier(loop.values, repeated) if tensors_in([node])]
 
 
-def _with_long_rows(loop: Loop) -> Loop:
-    """Split a long first axis over short rows, so that there is a second axis to merge the rows with."""
-    if len(loop.shape) == 2 and loop.shape[1] < SHORT_ROW and any(t.strides[0] == 0 for t in loop.sources):
-        together = next(count for count in (256, 128, 64, *range(63, 0, -1)) if loop.shape[0] % count == 0)
-        return loop.viewed(lambda tensor: tensor.split(0, (loop.shape[0] // together, together)))
-    return loop
-
-
-def _with_repeats_prepared(loop: Loop, planner: Planner) -> Loop:
-    """Work out beforehand what repeats along the first axis, such as a formula of per-feature parameters.
-
-    That takes divisions out of the loop, and writes parameters out in full where this lets short rows merge.
-    """
-    nodes, inner = repeated_along(loop, [0]), range(1, len(loop.shape))
-    if loop.shape[0] < 4 or any(tensor.dtype not in FLOATS for tensor in loop.tensors):
-        return loop
-    # Rows of whole vectors run well enough that parameters are only worth writing out while they stay in cache.
-    short = loop.shape[-1] < SHORT_ROW and (loop.shape[-1] % 16 or len(nodes) * size_of(loop.shape[1:]) <= 4096)
-    if short and all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[0]):
-        return precomputed(loop, dict.fromkeys(nodes, (1, *loop.shape[1:])), planner)
-    shapes = {
-        node: tuple(
-            size if any(t.strides[axis] for t in tensors_in([node])) else 1 for axis, size in enumerate(loop.shape)
-        )
-        for node in nodes
-        if any(each.op in ("div", "sqrt") for each in walk([node]))
-    }
+def _with_long_rows(loop: Loop, planner: Planner) -> Loop | None:
+    """Short or ragged rows, with what repeats among them written out in full, so that they merge into long ones."""
+    rank, is_whole = len(loop.shape), loop.shape[-1] % planner.device.lanes == 0
+    axis = next((axis for axis in reversed(range(rank - 1)) if repeated_along(loop, [axis])), None)
+    if axis is None or loop.shape[axis] < 4 or loop.shape[-1] >= (SHORT_ROW if is_whole else LONG_ROW // 8):
+        return None
+    rows, width = loop.shape[axis], size_of(loop.shape[axis + 1 :])
+    together = 1 << max(min(LONG_ROW // width, rows // 8), 1).bit_length() - 1
+    inner = range(axis + (together == 1), rank)
+    # Writing out more than stays in cache pays only where the rows are both short and ragged.
+    is_worth_it = width <= LONG_ROW or (not is_whole and loop.shape[-1] < SHORT_ROW)
+    if not is_worth_it or not all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[axis]):
+        return None
+    count, left = divmod(rows, together)
+    if left:
+        _launch(loop.viewed(lambda tensor: tensor.narrow(axis, rows - left, left)), planner)
+    loop = loop.viewed(lambda tensor: tensor.narrow(axis, 0, rows - left).split(axis, (count, together)))
+    full = loop.shape[axis + 1 :]
+    shapes = {node: (*_extent(node, loop)[: axis + 1], *full) for node in repeated_along(loop, [axis])}
     return precomputed(loop, shapes, planner)
+
+
+def _extent(node: Expr, loop: Loop) -> Shape:
+    """The loop's shape, with 1 along the axes that `node` does not vary on."""
+    tensors = tensors_in([node])
+    return tuple(size if any(t.strides[axis] for t in tensors) else 1 for axis, size in enumerate(loop.shape))
+
+
+def _with_divisions_prepared(loop: Loop, planner: Planner) -> Loop:
+    """Work out beforehand what is slow and repeats along the first axis, such as a formula of parameters."""
+    slow = [node for node in repeated_along(loop, [0]) if any(each.op in ("div", "sqrt") for each in walk([node]))]
+    return precomputed(loop, {node: _extent(node, loop) for node in slow if loop.shape[0] >= 4}, planner)
 
 
 VARIANT = Variant("cpu_vector", ON_CPU, plan, tunables={"stream": (0,)})

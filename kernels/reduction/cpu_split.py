@@ -74,10 +74,6 @@ def plan(params: Params[Loop], planner: Planner) -> None:
             loop = Loop(loop.shape, tuple(each), loop.reduced)
         loop = loop.replaced({node: lift(tensor) for node, tensor in totals.items()})
     if loop.stores:
-        axis = _row_axis(loop)
-        if 0 < axis < len(loop.shape) - 2 and loop.shape[-1] < WIDE:  # elementwise plans do this only along axis 0
-            one_row = tuple(1 if each == axis else size for each, size in enumerate(loop.shape))
-            loop = precomputed(loop, dict.fromkeys(repeated_along(loop, [axis]), one_row), planner)
         planner.include(Loop(loop.shape, loop.stores), elementwise.VARIANTS)
 
 

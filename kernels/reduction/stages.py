@@ -31,13 +31,18 @@ class Schedule:
 
 
 def levels(loop: Loop) -> list[list[Expr]]:
-    """The reductions, grouped so that each group needs only earlier ones and takes one pass."""
-    depth: dict[Expr, int] = {}
+    """The reductions, grouped so that each group needs only earlier ones and takes one pass.
+
+    Each comes as late as it can, so that one that needs no other does not get a pass to itself.
+    """
+    nodes, followers = list(walk(loop.values)), dict[Expr, int]()
+    for node in reversed(nodes):
+        for arg in node.args:
+            followers[arg] = max(followers.get(arg, 0), followers.get(node, 0) + (node.op in REDUCTIONS))
     passes: dict[tuple[int, bool], list[Expr]] = {}
-    for node in walk(loop.values):
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+    for node in nodes:
         if node.op in REDUCTIONS:
-            passes.setdefault((depth[node], node.op == "estimate"), []).append(node)
+            passes.setdefault((-followers.get(node, 0), node.op == "estimate"), []).append(node)
     return [passes[key] for key in sorted(passes)]
 
 

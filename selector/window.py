@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dpprims.selector.expression import Expr, affine, fixed, maximum, quotient, within
@@ -44,6 +45,10 @@ def sliding(x: Tensor, slides: Sequence[Slide], outputs: Shape) -> Tensor:
     return x.view((*x.shape[:-2], *outputs, *(slide.size for slide in slides)), (*x.strides[:-2], *steps))
 
 
+def _every(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
+    return tensor.narrow(axis, first, len(range(first, tensor.shape[axis], step)), step)
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution:
     """`x` is (batch, group, input, y, x) and `weights` (group, output, input, y, x).
@@ -72,6 +77,19 @@ class Convolution:
             parts = [phase for part in parts for phase in part._phases_along(number)]
         return parts
 
+    def undilated(self) -> list[Convolution]:
+        """A forward convolution with no stride, as one with no dilation for each remainder of the position."""
+        return [part for rows in self._undilated_along(0) for part in rows._undilated_along(1)]
+
+    def _undilated_along(self, number: int) -> Iterator[Convolution]:
+        slide, axis = self.slides[number], 3 + number
+        step = slide.dilation if slide.size > 1 else 1
+        for first in range(min(step, self.result.shape[axis])):
+            start, remainder = divmod(first - slide.before, step)
+            slides = (*self.slides[:number], Slide(slide.size, before=-start), *self.slides[number + 1 :])
+            result = self.result.viewed(functools.partial(_every, axis, first, step))
+            yield Convolution(_every(axis, remainder, step, self.x), self.weights, slides, result)
+
     def _phases_along(self, number: int) -> list[Convolution]:
         slide, axis, phases = self.slides[number], 3 + number, []
         for first in range(min(slide.stride, self.result.shape[axis])):
@@ -80,8 +98,7 @@ class Convolution:
             before = (last * slide.dilation - first - slide.before) // slide.stride
             slides = list(self.slides)
             slides[number] = Slide(len(taps), 1, gap * slide.dilation // slide.stride, before)
-            count = len(range(first, self.result.shape[axis], slide.stride))
-            result = self.result.viewed(lambda tensor: tensor.narrow(axis, first, count, slide.stride))  # noqa: B023
+            result = self.result.viewed(functools.partial(_every, axis, first, slide.stride))
             phases.append(Convolution(self.x, self.weights.narrow(axis, last, len(taps), -gap), tuple(slides), result))
         return phases
 

@@ -15,7 +15,7 @@ from dpprims.primitives.operands import Allocation, Array, array_on, description
 from dpprims.runtime.arena import Arena
 from dpprims.runtime.executable import Values, reordered
 from dpprims.runtime.stream import Action, Call, Stream, uninterrupted
-from dpprims.runtime.submissions import Bound, submissions
+from dpprims.runtime.submissions import Bound, Chain, submissions
 from dpprims.selector.tensor import Slots
 
 
@@ -57,6 +57,7 @@ class Program:
         self._submissions = [
             submissions([launch for each in part for launch in each.plan.launches], stream) for part in self._parts
         ]
+        self.reads_any_memory = all(isinstance(each, Chain) for part in self._submissions for each in part)
         self._fixed = self._fixed_values()
         self._outputs = [Allocation(tensor, stream) for tensor in lowered.outputs]
         slots_of: dict[Scalar, list[int]] = {scalar: [] for feed in feeds for scalar in feed.scalars}

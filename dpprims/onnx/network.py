@@ -20,7 +20,7 @@ from dpprims.primitives import checks
 from dpprims.primitives.modes import current_mode
 from dpprims.primitives.operands import Array, description_of, look
 from dpprims.primitives.record import check_limits
-from dpprims.primitives.transfers import Staging, row_major
+from dpprims.primitives.transfers import Lent, Staging, can_lend, row_major
 from dpprims.runtime.stream import refuse_if_forked, stream_on
 from dpprims.selector import Tensor
 from dpprims.selector.tensor import Slots
@@ -59,7 +59,7 @@ class Network:
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, as dpnp arrays. NumPy inputs are copied before this returns."""
+        """The outputs by name, as dpnp arrays. NumPy inputs are not needed once this returns."""
         return {port.name: y for port, y in zip(self.outputs, self._run(self._in_order(inputs)), strict=True)}
 
     def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
@@ -173,11 +173,13 @@ class Network:
             self._check_shapes(tensors)
             return self._traced(tracer, list(map(tracer.value_of, arrays)))
         program, steering = self._program(tensors, arrays)
+        fed = {number: each for number, each in enumerate(arrays) if number not in steering}
+        values: dict[int, Any] = {}
         with self._stream.lock:
-            staged = tuple(self._staged(n, each) for n, each in enumerate(arrays) if n not in steering)
-            values: dict[int, Any] = {}
-            look(staged, values)
-            return program.run(staged, values)
-
-    def _staged(self, number: int, array: Any) -> Any:
-        return self._staging[number](array) if isinstance(array, np.ndarray) else array
+            for slot, (number, array) in enumerate(fed.items()):
+                if program.reads_any_memory and can_lend(array):
+                    values[slot], fed[number] = Lent(array), None
+                elif isinstance(array, np.ndarray):
+                    fed[number] = self._staging[number](array)
+            look(operands := tuple(fed.values()), values)
+            return program.run(operands, values)

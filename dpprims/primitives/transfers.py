@@ -1,7 +1,7 @@
 """Arrays to and from the host, several times as fast as `dpnp.asarray` and `asnumpy`."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import dpnp
 import numpy as np
@@ -28,6 +28,21 @@ def uploaded(host: np.ndarray[Any, Any], stream: Stream, memory: Any = None) -> 
     memory = stream.pool.allocate(host.nbytes) if memory is None else memory
     _send(host, memory)
     return array_on(memory, row_major(host.shape, host.dtype))
+
+
+class Lent(NamedTuple):
+    """NumPy's memory, for a CPU's chain to read where it lies."""
+
+    array: np.ndarray[Any, Any]
+
+    @property
+    def _pointer(self) -> int:  # as dpctl names it
+        return self.array.ctypes.data
+
+
+def can_lend(x: Any) -> bool:
+    """Integers are always copied: they may be indices, which no other thread may change once they are checked."""
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.flags.c_contiguous and x.ctypes.data % 16 == 0
 
 
 class Staging:

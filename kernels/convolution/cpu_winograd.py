@@ -1,4 +1,4 @@
-"""3x3 convolutions by Winograd, in one launch.
+"""Convolutions by Winograd, in one launch.
 
 A core transforms a block of tiles into its own scratch, multiplies that by each panel of the transformed weights on the
 register tile, and transforms the products straight back into the epilogue.
@@ -6,6 +6,7 @@ register tile, and transforms the products straight back into the epilogue.
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels import elementwise
@@ -13,10 +14,12 @@ from dpprims.kernels.convolution.channels_last import in_phases, ready
 from dpprims.kernels.convolution.winograd import (
     F2,
     F4,
+    FOR_TAPS,
     Scheme,
     Transform,
     both_sides,
     by_pixel,
+    has_features,
     in_vectors,
     transform_patch,
     validate,
@@ -63,6 +66,9 @@ from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution
 
 LAUNCH = 150_000  # what one more launch costs, in the units of `_cycles`
+MARGIN = 1.2  # by which the other windows must beat the direct convolution, whose cost is better known
+MAX_DILATION = 8  # its square is the number of launches
+BLOCKS = {"block": (2, 4, 8, 16)}
 
 
 @inline
@@ -168,12 +174,11 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
     shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row keeps the points off a power of two
 
     def fill(planner: Planner, target: Tensor) -> None:
-        taps = weights
-        if weights.strides[1] != 1 or outputs % tile.columns:
-            taps = planner.scratch((groups, panels * tile.columns, inputs, 3, 3), order=(0, 2, 3, 4, 1))
-            copy(weights, taps.narrow(1, 0, outputs), planner)
-            spare = taps.narrow(1, outputs, taps.shape[1] - outputs)
-            clear(spare, planner)
+        taps, window = weights, (scheme.taps, scheme.taps)
+        if weights.strides[1] != 1 or outputs % tile.columns or weights.shape[3:] != window:
+            taps = planner.scratch((groups, panels * tile.columns, inputs, *window), order=(0, 2, 3, 4, 1))
+            clear(taps.narrow(1, outputs, taps.shape[1] - outputs) if weights.shape[3:] == window else taps, planner)
+            copy(weights, taps.view(weights.shape, taps.strides), planner)
 
         def tap(row: int, column: int) -> Any:
             return lift(
@@ -191,15 +196,17 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
     return planner.reordered(weights, layout, shape, "float32", fill)
 
 
-def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
+def _fitting(work: Convolution) -> Scheme:
+    """A window that is not square is filled up with zeros."""
+    return FOR_TAPS[max(*work.weights.shape[3:], min(FOR_TAPS))]
+
+
+def plan(given: Scheme | None, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
     def launch(work: Convolution) -> None:
-        device, (groups, outputs, inputs, _, _), tiles = (
-            planner.device,
-            work.weights.shape,
-            scheme.tile_count(work.result.shape),
-        )
+        scheme, device, (groups, outputs, inputs, _, _) = given or _fitting(work), planner.device, work.weights.shape
+        tiles = scheme.tile_count(work.result.shape)
         tile = Tile.fitting(device, tiles, outputs)
-        x, result = by_pixel(ready(work.x, planner)), work.result.viewed(by_pixel)
+        x, result = by_pixel(work.x), work.result.viewed(by_pixel)
         weights = _transformed_weights(work.weights, scheme, tile, planner)
         down, panels, padded = ceil_div(tiles, tile.rows), weights.shape[1], round_up(inputs, tile.lanes)
         cores = core_each(device, groups * down * panels, result.size * inputs).groups
@@ -249,17 +256,18 @@ def plan(scheme: Scheme, params: Params[Convolution], planner: Planner, block: i
             scratch,
         )
 
-    in_phases(params.work, planner, launch)
+    def launch_parts(work: Convolution) -> None:
+        for part in replace(work, x=ready(work.x, planner)).undilated():
+            launch(part)
+
+    in_phases(params.work, planner, launch_parts)
 
 
 def _cycles(scheme: Scheme | None, work: Convolution, device: Device) -> float:
     """A rough cost of one group on one core, in FMAs of a vector. No scheme is the direct convolution."""
-    _, outputs, inputs, _, _ = work.weights.shape
-    points, tiles = (
-        (scheme.points, scheme.tile_count(work.result.shape))
-        if scheme
-        else (9, work.result.size // work.result.shape[1] // outputs)
-    )
+    (_, outputs, inputs, down, across), (batch, _, _, height, width) = work.weights.shape, work.result.shape
+    points = scheme.points if scheme else down * across
+    tiles = scheme.tile_count(work.result.shape) if scheme else batch * height * width
     tile = Tile.fitting(device, tiles, outputs)
     weights = points * inputs * round_up(outputs, tile.columns) // device.lanes
     products = weights * round_up(tiles, tile.rows)
@@ -280,9 +288,25 @@ def priority(scheme: Scheme, params: Params[Convolution], device: Device) -> int
     return FAIR + 1 if cost[scheme] > cost[None] else BEST if cost[scheme] == min(cost.values()) else GOOD
 
 
+def validate_others(params: Params[Convolution], device: Device) -> str | None:
+    if not validate(params, device):
+        return "leaves a plain 3x3 window to the variants that are made for it"
+    slides = [slide for phase in params.work.phases() for slide in phase.slides]
+    if any(slide.size > max(FOR_TAPS) or slide.stride > 1 or slide.dilation > MAX_DILATION for slide in slides):
+        return f"needs up to {max(FOR_TAPS)} taps a side, no stride, and a dilation of up to {MAX_DILATION}"
+    return has_features(params, device)
+
+
+def priority_of_others(params: Params[Convolution], device: Device) -> int:
+    phases = [phase for phase in params.work.phases() if phase.weights.size]
+    direct = sum(_cycles(None, phase, device) for phase in phases)
+    ours = sum(_cycles(_fitting(part), part, device) for phase in phases for part in phase.undilated())
+    return GOOD if MARGIN * ours < direct and max(params.work.weights.shape[3:]) > 1 else FAIR + 1
+
+
 def _variant(name: str, scheme: Scheme) -> Variant:
-    steps = functools.partial(plan, scheme), functools.partial(priority, scheme)
-    return Variant(name, ON_CPU, *steps, validate, {"block": (2, 4, 8, 16)})
+    return Variant(name, ON_CPU, functools.partial(plan, scheme), functools.partial(priority, scheme), validate, BLOCKS)
 
 
 LARGE_TILES, SMALL_TILES = _variant("cpu_winograd_4x4", F4), _variant("cpu_winograd_2x2", F2)
+OTHERS = Variant("cpu_winograd", ON_CPU, functools.partial(plan, None), priority_of_others, validate_others, BLOCKS)

@@ -1,9 +1,10 @@
-"""Winograd's transforms: a 3x3 convolution of an m x m tile in (m + 2)**2 products instead of 9 m**2.
+"""Winograd's transforms: an r x r convolution of an m x m tile in (m + r - 1)**2 products instead of (m r)**2.
 
-With G, B and A from the tables, the tile is A [(G g G') * (B d B')] A'. The points are 0, +-1, +-2 and infinity.
+With the matrices of a scheme, the tile is A [(G g G') * (B d B')] A'. The points are 0, +-1, +-2 and infinity.
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,10 @@ class Scheme:
         return len(self.outputs)
 
     @property
+    def taps(self) -> int:
+        return len(self.weights[0])
+
+    @property
     def points(self) -> int:
         return len(self.inputs) ** 2
 
@@ -36,34 +41,35 @@ class Scheme:
         return batch * ceil_div(height, self.side) * ceil_div(width, self.side)
 
 
-F4 = Scheme(
-    (
-        (4, 0, -5, 0, 1, 0),
-        (0, -4, -4, 1, 1, 0),
-        (0, 4, -4, -1, 1, 0),
-        (0, -2, -1, 2, 1, 0),
-        (0, 2, -1, -2, 1, 0),
-        (0, 4, 0, -5, 0, 1),
-    ),
-    (
-        (1 / 4, 0, 0),
-        (-1 / 6, -1 / 6, -1 / 6),
-        (-1 / 6, 1 / 6, -1 / 6),
-        (1 / 24, 1 / 12, 1 / 6),
-        (1 / 24, -1 / 12, 1 / 6),
-        (0, 0, 1),
-    ),
-    ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-)
-F2 = Scheme(
-    ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)),
-    ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-    ((1, 1, 1, 0), (0, 1, -1, 1)),
-)
-
-
 def transposed(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
+
+
+def _powers(points: Sequence[int], count: int) -> Matrix:
+    """A row for each point, and one for infinity."""
+    return *(tuple(point**power for power in range(count)) for point in points), (*[0] * (count - 1), 1)
+
+
+def _scheme(inputs: Matrix, points: Sequence[int], taps: int) -> Scheme:
+    """Each row of B is a polynomial that is 0 at all the points but its own, and G divides by its value there."""
+    values = [sum(map(operator.mul, *rows)) for rows in zip(inputs, _powers(points, len(inputs)), strict=True)]
+    weights = tuple(
+        tuple(each / value for each in row) for row, value in zip(_powers(points, taps), values, strict=True)
+    )
+    return Scheme(inputs, weights, transposed(_powers(points, len(inputs) + 1 - taps)))
+
+
+_FOUR_POINTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)
+_SIX_POINTS = (
+    (4, 0, -5, 0, 1, 0),
+    (0, -4, -4, 1, 1, 0),
+    (0, 4, -4, -1, 1, 0),
+    (0, -2, -1, 2, 1, 0),
+    (0, 2, -1, -2, 1, 0),
+    (0, 4, 0, -5, 0, 1),
+)
+FOR_TAPS = {taps: _scheme(_SIX_POINTS, (0, 1, -1, 2, -2), taps) for taps in (2, 3, 4, 5)}
+F4, F2 = FOR_TAPS[3], _scheme(_FOUR_POINTS, (0, 1, -1), 3)
 
 
 def _combination(terms: Sequence[tuple[float, Any]]) -> Any:
@@ -163,6 +169,11 @@ def validate(params: Params[Convolution | WeightsGradient], device: Device) -> s
     work = params.work
     if any((slide.size, slide.stride, slide.dilation) != (3, 1, 1) for slide in work.slides):
         return "needs a 3x3 window with no stride or dilation"
+    return has_features(params, device)
+
+
+def has_features(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
+    work = params.work
     if work.x.shape[2] < 2 or (isinstance(work, WeightsGradient) and work.dy.shape[2] < 2):
         return "needs more than one feature a group"
     return not_empty(params, device)

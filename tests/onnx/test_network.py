@@ -1,6 +1,8 @@
 """Loading, refusing and serving."""
 
+import ctypes
 import logging
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -43,6 +45,16 @@ def test_numpy_inputs_are_copied_and_results_stay(net):
     x[...] = 0
     net(x)
     assert_close(first, expected(X), terms=4096)
+
+
+def test_nothing_is_read_past_the_end_of_a_numpy_input():
+    text = """g (float[1, 4, 7, 9] x) => (float[1, 4, 7, 9] a, float[1, 4, 7, 9] b, float[9, 7, 4, 1] c) {
+        a = Softmax(x) b = Conv <pads = [1, 1, 1, 1]> (x, w) c = Transpose(x) }"""
+    memory, host = mmap.mmap(-1, 2 * mmap.PAGESIZE), random(1, 4, 7, 9)
+    x = np.ndarray(host.shape, host.dtype, memory, mmap.PAGESIZE - host.nbytes)
+    x[...] = host
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.ctypes.data + x.nbytes), mmap.PAGESIZE, 0) == 0
+    assert_matches_onnx_runtime(parsed(text, w=random(4, 4, 3, 3)), {"x": x})
 
 
 def test_serving_compiles_nothing_twice_and_shares_its_memory(net, caplog):

@@ -69,6 +69,25 @@ def test_winograd_with_ragged_tiles_and_features(variant, form, dtype, packed):
         check((5, 106, 31, 26), (114, 53, 3, 3), form, dtype, packed, padding=((0, 3), (2, 0)), groups=2)
 
 
+@pytest.mark.parametrize(
+    ("window", "options"),
+    [
+        ((5, 5), {"padding": 2, "packed": True}),
+        ((4, 2), {"padding": ((0, 3), (2, 0)), "groups": 2}),
+        ((3, 3), {"padding": ((9, 8), (1, 2)), "dilation": (8, 2), "form": "bfyx"}),
+    ],
+)
+def test_winograd_with_other_windows(window, options):
+    with forced("cpu_winograd", FORWARD, INPUT):
+        check((2, 18, 7, 17), (18, 18 // options.get("groups", 1), *window), **options)
+
+
+@pytest.mark.parametrize("size", [4, 5])
+def test_winograd_on_the_phases_of_a_stride(size):
+    with forced("cpu_winograd", INPUT):
+        check((2, 18, 16, 23), (18, 18, size, size), stride=2, padding=1)
+
+
 @pytest.mark.parametrize("form", ["byxf", "bfyx", "padded"])
 def test_pointwise(form):
     with forced("cpu_pointwise", FORWARD, INPUT):

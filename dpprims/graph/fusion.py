@@ -106,8 +106,8 @@ def fuse_epilogues(lowered: Lowered) -> None:
 
 def _reads_once(step: Step) -> bool:
     """Whether it makes one pass over its inputs, so that a formula in place of a load is worked out once."""
-    work = step.work
-    return type(work) is Loop and (step.is_elementwise or (len(levels(work)) == 1 and not split_stores(work)[0]))
+    assert step.loop is not None
+    return step.is_elementwise or (len(levels(step.loop)) == 1 and not split_stores(step.loop)[0])
 
 
 def _with_prologue(producer: Step, consumer: Step) -> Step | None:
@@ -121,21 +121,37 @@ def _with_prologue(producer: Step, consumer: Step) -> Step | None:
     return fused if fused and _is_sound(fused, producer, consumer) else None
 
 
+def _only_widens(step: Step) -> bool:
+    """A kernel converts float16 as it loads it, so this costs nothing however often its result is read."""
+    assert step.loop is not None
+    (target, value), *others = step.loop.stores
+    if others or value.op != "operand" or not isinstance(value.leaf, Tensor):
+        return False
+    return (value.leaf.dtype, target.dtype, value.leaf.strides) == ("float16", "float32", target.strides)
+
+
 def fuse_prologues(lowered: Lowered) -> None:
-    """An elementwise step whose result has one reader moves down into that reader."""
+    """An elementwise step whose result has one reader moves down into that reader. A widening moves into all."""
     steps, readers = dict[int, Step](), lowered.readers()
     writers = Counter(slot for step in lowered.steps for slot in step.writes)
     last_write: dict[int, int] = {}
     for place, step in enumerate(lowered.steps):
-        for slot in sorted(step.reads & last_write.keys()) if _reads_once(step) else ():
+        for slot in sorted(step.reads & last_write.keys()) if type(step.work) is Loop else ():
             producer = steps.get(last_write[slot])
-            if not producer or not producer.is_elementwise or _rounds_on_purpose(producer):
+            if not producer or not producer.is_elementwise or _rounds_on_purpose(producer) or writers[slot] > 1:
                 continue
+            alone = len(producer.work.targets) == readers[slot] == 1
+            is_cheap = (alone and _reads_once(step)) or _only_widens(producer)
             unchanged = all(last_write.get(each, -1) < last_write[slot] for each in producer.reads)
-            alone = len(producer.work.targets) == readers[slot] == writers[slot] == 1
-            if alone and unchanged and not producer.reads & step.writes and (fused := _with_prologue(producer, step)):
+            if (
+                is_cheap
+                and unchanged
+                and not producer.reads & step.writes
+                and (fused := _with_prologue(producer, step))
+            ):
                 step = fused
-                del steps[last_write[slot]]
+                if alone:
+                    del steps[last_write[slot]]
         steps[place] = step
         last_write.update(dict.fromkeys(step.writes, place))
     lowered.steps = list(steps.values())

@@ -2,11 +2,28 @@
 
 from typing import Any
 
-from dpprims.kernels.language import Index, View, at, constant, inline, kernel, load, share, size_of, store, unravel
+from dpprims.kernels.elementwise.rows import AHEAD
+from dpprims.kernels.language import (
+    Index,
+    View,
+    at,
+    constant,
+    inline,
+    kernel,
+    load,
+    prefetch,
+    share,
+    shifted,
+    size_of,
+    store,
+    unravel,
+)
 from dpprims.kernels.language.values import shuffle
 from dpprims.kernels.scan.doubling import Scan
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Variant, ceil_div, core_each
 from dpprims.selector.expression import lift, where
+
+ROWS_AHEAD = 8
 
 
 @inline
@@ -18,6 +35,9 @@ def _nothing(c: Constants) -> Any:
 def _add(c: Constants, x: View, y: View, index: Index, count: int, carry: Any) -> Any:
     """`carry` is the sum so far and what rounding has lost of it (Kahan's summation)."""
     (total, lost), zero = carry, _nothing(c)[0]
+    direction = -1 if c.reverse else 1
+    for view in (x, y):  # the processor does not fetch ahead of masked loads
+        prefetch(shifted(view, index), (0, direction * AHEAD) if c.along else (direction * ROWS_AHEAD, 0))
     terms = load(x, index, c.lanes, count).to(c.dtype).spread(c.lanes)
     for step in (1 << n for n in range(c.lanes.bit_length() - 1)) if c.along else ():
         sources = (lane + step if c.reverse else lane - step for lane in range(c.lanes))

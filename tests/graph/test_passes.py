@@ -188,6 +188,14 @@ def test_concatenation_crop_and_reshape_copy_nothing():
     assert launches(function, IMAGE) == (17, 4)
 
 
+def test_a_widening_moves_into_every_reader():
+    def function(x):
+        wide = x.astype("float32")
+        return dp.softmax(wide) + dp.layer_norm(wide)
+
+    assert launches(function, X.astype("float16")) == (4, 2)
+
+
 def test_buffers_are_shared_by_lifetime():
     def chain(x, length):
         for _ in range(length):

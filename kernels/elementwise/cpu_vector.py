@@ -80,6 +80,8 @@ def _with_long_rows(loop: Loop, planner: Planner) -> Loop | None:
     if not is_worth_it or not all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[axis]):
         return None
     count, left = divmod(rows, together)
+    if left == 1:  # a single row would be one more kernel
+        count, left = count - 1, left + together
     if left:
         _launch(loop.viewed(lambda tensor: tensor.narrow(axis, rows - left, left)), planner)
     loop = loop.viewed(lambda tensor: tensor.narrow(axis, 0, rows - left).split(axis, (count, together)))

@@ -15,6 +15,7 @@ from dpprims.kernels.language import (
     Index,
     View,
     at,
+    carved,
     constant,
     device_function,
     inline,
@@ -28,7 +29,7 @@ from dpprims.kernels.language import (
     store,
     unravel,
 )
-from dpprims.kernels.language.tile import Sums
+from dpprims.kernels.language.tile import LINE, Sums
 from dpprims.kernels.language.vectors import within_groups
 from dpprims.selector import BEST, ON_CPU, Constants, Device, Loop, Params, Planner, Tensor, Variant, core_each
 from dpprims.selector.expression import SUM, fma, maximum, minimum, total, where
@@ -36,6 +37,7 @@ from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
 MAX_TERMS = 72  # of one output, which are written out
+BAND = 4  # rows
 
 
 @inline
@@ -66,15 +68,19 @@ def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: Any, feat
 
 @inline
 def _add_rows(c: Constants, image: View, weights: View, top: Any, left: Any, feature: int) -> Sums:
-    """All the rows of a window that is inside the image, while fetching those that the next line adds."""
+    """All the rows of a window that is inside the image."""
     sums, down = _zeros(c.lanes, c.pixels), c.down
-    for tap in range(max(down.size - down.stride, 0), down.size):
-        for offset in range(c.pixels * c.slide.stride):
-            prefetch(shifted(image, (top + down.stride + tap * down.dilation, left, feature)), (0, offset))
     for tap in range(down.size):
         row = shifted(at(image, (top + tap * down.dilation,)), (left, feature))
         sums = _add_row(c, sums, row, shifted(at(weights, (tap,)), (0, 0, feature)), 0, 0, None)
     return sums
+
+
+@inline
+def _fetch(image: View, row: Any, done: Any, size: int) -> None:
+    """The next `size` elements from `row` on. Memory delivers them far faster in its own order than in ours."""
+    for offset in range(0, size, LINE):
+        prefetch(carved(carved(image, (row,), 1), (done * size,), 1), (offset,))
 
 
 @device_function
@@ -94,28 +100,32 @@ def _finish(c: Constants, line: Any, sums: Sums, column: int, width: int, featur
 
 @kernel
 def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shape: Index, before: Index) -> None:
-    (batch, height, width, features), dilation = shape, c.down.dilation
-    first, last = share(batch * height)
-    for number in range(first, last):
+    """A band of rows is walked down before across, so that the rows that they share are read from the nearest cache."""
+    batch, height, width, features = shape
+    number, last = share(batch * height)
+    while number < last:
         index = unravel(number, (batch, height))
-        image, line, top = at(x, index[:1]), at(operands, index), index[1] * c.down.stride - before[0]
-        first_tap = max((dilation - 1 - top) // dilation, 0)
-        last_tap = min((x.shape[1] - top + dilation - 1) // dilation, c.down.size)
-        column = 0
-        while column < width:
-            left, whole = column * c.slide.stride - before[1], 0
-            if last_tap - first_tap == c.down.size and 0 <= left <= x.shape[2] - c.reach and column + c.pixels <= width:
-                whole = features // c.lanes * c.lanes
-            for feature in range(0, whole, c.lanes):
-                _finish(c, line, _add_rows(c, image, weights, top, left, feature), column, width, feature, None)
-            for feature in range(whole, features, c.lanes):
-                sums, count = _zeros(c.lanes, c.pixels), features - feature
-                for tap in range(first_tap, last_tap):
-                    sums = _add_row(
-                        c, sums, at(image, (top + tap * dilation,)), at(weights, (tap,)), left, feature, count
-                    )
-                _finish(c, line, sums, column, width, feature, count)
-            column += c.pixels
+        image, results, rows = at(x, index[:1]), at(operands, index[:1]), min(BAND, height - index[1], last - number)
+        done = 0
+        for column in range(0, width, c.pixels):
+            left = column * c.slide.stride - before[1]
+            is_inside = 0 <= left <= x.shape[2] - c.reach and column + c.pixels <= width
+            for feature in range(0, features, c.lanes):
+                count = features - feature
+                for y in range(index[1], index[1] + rows):
+                    line, top = at(results, (y,)), y * c.down.stride - before[0]
+                    _fetch(image, (index[1] + rows) * c.down.stride - before[0] + c.shared, done, c.under)
+                    done += 1
+                    if is_inside and count >= c.lanes and 0 <= top <= x.shape[1] - c.down.span:
+                        _finish(c, line, _add_rows(c, image, weights, top, left, feature), column, width, feature, None)
+                    else:
+                        sums = _zeros(c.lanes, c.pixels)
+                        for tap in range(c.down.size):
+                            if 0 <= top + tap * c.down.dilation < x.shape[1]:
+                                row = at(image, (top + tap * c.down.dilation,))
+                                sums = _add_row(c, sums, row, at(weights, (tap,)), left, feature, count)
+                        _finish(c, line, sums, column, width, feature, count)
+        number += rows
 
 
 @inline
@@ -130,8 +140,6 @@ def _add_taps(
             here = lanes if is_inside else where((place >= 0) & (place < row.shape[0]), lanes, 0)
             place = place if is_inside else minimum(maximum(place, 0), row.shape[0] - 1)
             results.append(fma(load(row, (place, 0), c.lanes, here), gradient, sums[len(results)]))
-    prefetch(dy, (column + dy.shape[0],))
-    prefetch(rows[-1][0], (left + c.down.stride * rows[-1][0].shape[0],))
     return tuple(results)
 
 
@@ -154,18 +162,30 @@ def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index
     """`partials` is (core, tap, feature)."""
     batch, height, width, features = dy.shape
     first, last = share(batch * height)
-    for number in range(first, last):
-        image, y = unravel(number, (batch, height))
+    number = first
+    while number < last:
+        index, top = unravel(number, (batch, height))
+        image, gradients, bottom, done = (
+            at(x, (index,)),
+            at(dy, (index,)),
+            min(top + min(BAND, last - number), height),
+            0,
+        )
         for feature in range(0, features, c.lanes):
-            count, line, sums = features - feature, shifted(at(dy, (image, y)), (0, feature)), _zeros(c.lanes, c.taps)
-            rows = _rows_under(c, shifted(at(x, (image,)), (0, 0, feature)), y * c.down.stride - before[0], count)
-            for column in range(width):
-                left = column * c.slide.stride - before[1]
-                if 0 <= left <= x.shape[2] - c.slide.span:
-                    sums = _add_taps(c, sums, rows, line, column, left, count, 1)
-                else:
-                    sums = _add_taps(c, sums, rows, line, column, left, count, 0)
+            count, sums = features - feature, _zeros(c.lanes, c.taps)
+            for y in range(top, bottom):
+                line = shifted(at(gradients, (y,)), (0, feature))
+                rows = _rows_under(c, shifted(image, (0, 0, feature)), y * c.down.stride - before[0], count)
+                for column in range(width):
+                    _fetch(image, bottom * c.down.stride - before[0] + c.shared, done, c.under)
+                    _fetch(gradients, bottom, done, c.lanes)
+                    left, done = column * c.slide.stride - before[1], done + 1
+                    if 0 <= left <= x.shape[2] - c.slide.span:
+                        sums = _add_taps(c, sums, rows, line, column, left, count, 1)
+                    else:
+                        sums = _add_taps(c, sums, rows, line, column, left, count, 0)
             _keep(c, at(partials, (item_id(),)), sums, feature, count, number == first)
+        number += bottom - top
 
 
 def _has_narrow_groups(work: Convolution | WeightsGradient, device: Device) -> bool:
@@ -191,9 +211,11 @@ def _by_pixel(tensor: Tensor) -> Tensor:
     return merged
 
 
-def _constants(work: Convolution | WeightsGradient, planner: Planner, **more: Any) -> Constants:
+def _constants(work: Convolution | WeightsGradient, planner: Planner, pixels: int = 1, **more: Any) -> Constants:
     down, across = (replace(slide, before=0) for slide in work.slides)
-    return Constants(lanes=planner.device.lanes, down=down, slide=across, **more)
+    lanes, shared = planner.device.lanes, max(down.span - down.stride, 0)  # rows that two bands both read
+    under = pixels * lanes * min(down.stride * across.stride, 4)  # new inputs to fetch at each step
+    return Constants(lanes=lanes, down=down, slide=across, pixels=pixels, shared=shared, under=under, **more)
 
 
 def plan(params: Params[Convolution], planner: Planner) -> None:

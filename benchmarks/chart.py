@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def ratios(page: str) -> Iterator[tuple[str, float]]:
-    """Each named row of a table with a column "Ratio", but for those whose peer is not the fastest."""
+    """Each named row of a table with a column "Ratio", but for those with no rival library as the peer."""
     for section in page.split("\n## ")[1:]:
         for table in re.findall(r"(?:^\|.*\n)+", section, re.M):
             header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())

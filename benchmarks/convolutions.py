@@ -39,6 +39,10 @@ OTHERS = [
     Layer(8, 2048, 512, 7, 1), Layer(8, 256, 512, 56, 1, 2), Layer(8, 128, 128, 56, 3, 2), Layer(8, 3, 64, 224, 7, 2),
     Layer(8, 3, 32, 224, 3, 2), Layer(5, 37, 83, 45, 5, 2),
 ]  # fmt: skip
+FIVE_BY_FIVE = [
+    Layer(8, 96, 256, 27, 5), Layer(1, 48, 64, 35, 5), Layer(32, 32, 64, 14, 5), Layer(4, 192, 192, 64, 5),
+    Layer(3, 41, 75, 23, 5),
+]  # fmt: skip
 DEPTHWISE = [
     Layer(8, features, features, side, 3, stride, features)
     for features, side, stride in [
@@ -110,6 +114,7 @@ SUITES = [
     _suite("convolution 3x3, batch 8", [Layer(8, *each) for each in THREE_BY_THREE]),
     _suite("convolution 3x3, batch 1", [Layer(1, *each) for each in THREE_BY_THREE]),
     _suite("convolution 3x3, gradients", [Layer(8, *each) for each in THREE_BY_THREE], backward=True),
+    _suite("convolution 5x5", FIVE_BY_FIVE),
     _suite("convolution 1x1, strided and first-layer", OTHERS),
     _suite("convolution 1x1, strided and first-layer, gradients", OTHERS, backward=True),
     _suite("convolution, depthwise", DEPTHWISE),

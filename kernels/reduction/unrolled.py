@@ -7,17 +7,23 @@ import math
 from dpprims.kernels.elementwise import cpu_vector, gpu_vector
 from dpprims.kernels.reduction.stages import levels, split_stores
 from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
-from dpprims.selector.expression import REDUCTIONS, operation, substitute
+from dpprims.selector.expression import REDUCTIONS, Expr, substitute
 
-MAX_TERMS = 16
+MOST_ON_CPU, MOST_ON_GPU = 25, 16  # terms
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work
-    terms = math.prod(loop.sizes(loop.reduced))
-    if not 1 <= terms <= MAX_TERMS:
-        return f"takes groups of 1 to {MAX_TERMS} elements, got {terms}"
+    terms, most = math.prod(loop.sizes(loop.reduced)), MOST_ON_CPU if device.is_cpu else MOST_ON_GPU
+    if not 1 <= terms <= most:
+        return f"takes groups of 1 to {most} elements, got {terms}"
     return "stores only once a group" if split_stores(loop)[0] else None
+
+
+def _in_pairs(op: str, terms: list[Expr]) -> Expr:
+    """A tree, since each link of a chain would wait for the last."""
+    half = len(terms) // 2
+    return Expr.apply(op, _in_pairs(op, terms[:half]), _in_pairs(op, terms[half:])) if half else terms[0]
 
 
 def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
@@ -30,7 +36,7 @@ def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
     views = [functools.partial(term_at, index) for index in itertools.product(*map(range, loop.sizes(loop.reduced)))]
     while passes := levels(loop):
         terms = {node: [substitute(node.args[0], {}, view) for view in views] for node in passes[0]}
-        loop = loop.replaced({node: functools.reduce(operation(REDUCTIONS[node.op]), terms[node]) for node in terms})
+        loop = loop.replaced({node: _in_pairs(REDUCTIONS[node.op], terms[node]) for node in terms})
     elementwise.plan(Params(params.primitive, loop.viewed(views[0])), planner)
 
 

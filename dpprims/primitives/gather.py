@@ -63,7 +63,9 @@ def _scattering(call: Call, x: Tensor, updates: Tensor, indices: Sequence[Descri
     for axis, index in places.items():
         offset += index * fixed(steps[axis])
     rows = updates.along(range(updates.rank), updates.rank + 1)
-    return Scatter(rows, offset, call.result(x.shape, x.dtype), by_element=True)
+    return Scatter(
+        rows, offset, call.result(x.shape, x.dtype), by_element=True, apart=0 not in places and x.shape[0] > 1
+    )
 
 
 @primitive(kernels.VARIANTS)

@@ -10,7 +10,7 @@ from dpprims.kernels.language import (
     Value,
     View,
     at,
-    first_index,
+    device_function,
     inline,
     item_id,
     kernel,
@@ -44,7 +44,7 @@ from dpprims.selector.expression import Expr, substitute, tensors_in
 class Scatter:
     """table = start, or 0; then table[index[i]] = table[index[i]] <op> rows[i] for each i in turn.
 
-    `by_element` takes the table as one row-major column.
+    `by_element` takes the table as one row-major column. If `apart`, rows that differ in their first index never meet.
     """
 
     rows: Tensor
@@ -53,6 +53,7 @@ class Scatter:
     by_element: bool = False
     start: Tensor | None = None
     op: str = "add"  # or another operation, or "set"
+    apart: bool = False
 
     @property
     def sources(self) -> list[Tensor]:
@@ -69,16 +70,29 @@ def _join(c: Constants, source: View, target: View, column: int, count: int) -> 
     store(target, (column,), new if c.op == "set" else Value.apply(c.op, old, new), c.lanes, count)
 
 
+@device_function
+def _part_of(rows: View, part: int, parts: int) -> Index:
+    """The numbers of the rows in one of `parts` shares of the first axis."""
+    if parts == 1:
+        return 0, size_of(rows.shape[:-1])
+    inner = size_of(rows.shape[1:-1])
+    return rows.shape[0] * part // parts * inner, rows.shape[0] * (part + 1) // parts * inner
+
+
 @kernel
 def add_rows(c: Constants, rows: View, operands: Any, table: View, owners: Index) -> None:
-    """`owners` counts the work-items down and across the table. Those down it, a power of two, take rows in turn."""
-    width, (down, across) = table.shape[1], unravel(item_id(), owners)
+    """`owners` counts the work-items along the first axis of `rows`, and down and across the table.
+
+    Those down it, a power of two, take its rows in turn.
+    """
+    width, (part, down, across) = table.shape[1], unravel(item_id(), owners)
     vectors = (width + c.lanes - 1) // c.lanes
-    first, last = vectors * across // owners[1], vectors * (across + 1) // owners[1]
-    index = first_index(rows.shape[:-1])
-    for _ in range(size_of(rows.shape[:-1])):
+    first, last = vectors * across // owners[2], vectors * (across + 1) // owners[2]
+    begin, end = _part_of(rows, part, owners[0])
+    index = unravel(begin, rows.shape[:-1])
+    for _ in range(begin, end):
         row = run(c.index, operands, index)[0]
-        if 0 <= row < table.shape[0] and row & (owners[0] - 1) == down:
+        if 0 <= row < table.shape[0] and row & (owners[1] - 1) == down:
             for vector in range(first, last):
                 _join(c, at(rows, index), at(table, (row,)), vector * c.lanes, width - vector * c.lanes)
         index = next_index(index, rows.shape[:-1])
@@ -98,14 +112,15 @@ def plan(kind: str, params: Params[Scatter], planner: Planner) -> None:
     lanes = device.lanes if kind == "cpu" and width > 1 else 1
     index = operands.program(results=[substitute(work.index, {}, lambda each: each.broadcast_to(work.rows.shape[:-1]))])
     if kind == "cpu":
-        dispatch = core_each(device, ceil_div(width, lanes), work.rows.nbytes)
-        owners = 1, dispatch.groups
+        dispatch = core_each(device, work.rows.shape[0] if work.apart else ceil_div(width, lanes), work.rows.nbytes)
+        owners = (dispatch.groups, 1, 1) if work.apart else (1, 1, dispatch.groups)
     else:
         down = min(device.busy_items // 4 // max(width, 1), table.shape[0]) if kind == "gpu" else 1
-        owners = 1 << max(down, 1).bit_length() - 1, min(width, MAX_ITEMS)
+        owners = 1, 1 << max(down, 1).bit_length() - 1, min(width, MAX_ITEMS)
         dispatch = item_each(device, size_of(owners))
     constants = Constants(lanes=lanes, index=index, op=work.op)
-    planner.launch(add_rows, dispatch, constants, work.rows, operands.arguments, table, owners)
+    if work.rows.size:
+        planner.launch(add_rows, dispatch, constants, work.rows, operands.arguments, table, owners)
     if sums is not work.table:
         copy(sums, work.table, planner)
 

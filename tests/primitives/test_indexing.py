@@ -63,6 +63,22 @@ def test_scatter_takes_its_updates_in_order(variant):
         same(dp.scatter(x, indices, updates, mode="max"), np.array([10, 2, 20]))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_scatter_loses_no_update_between_the_cores(axis):
+    indices, expected = np.random.default_rng(0).integers(3, size=(401, 301)), np.zeros((401, 301), "float32")
+    places = list(np.indices(indices.shape))
+    places[axis] = indices
+    np.add.at(expected, tuple(places), 1)
+    ones = dpnp.ones(indices.shape, dtype="float32")
+    same(dp.gather_grad(ones, ones, device(indices), axis), expected)
+
+
+def test_one_index_or_none_has_a_gradient():
+    table = dpnp.zeros((2, 3), dtype="float32")
+    same(dp.embed_grad(table[0] + 1, device(np.int64(1)), table), np.float32([[0] * 3, [1] * 3]))
+    same(dp.embed_grad(table[:0], device(np.zeros(0, "int64")), table), np.zeros((2, 3), "float32"))
+
+
 @pytest.mark.parametrize("variant", dp.variants("cumsum"))
 def test_cumsum(variant):
     long = np.abs(random(3, 100_003))

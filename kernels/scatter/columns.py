@@ -73,6 +73,8 @@ def _join(c: Constants, source: View, target: View, column: int, count: int) -> 
 @device_function
 def _part_of(rows: View, part: int, parts: int) -> Index:
     """The numbers of the rows in one of `parts` shares of the first axis."""
+    if part >= parts:  # a launch is rounded up to whole groups
+        return 0, 0
     if parts == 1:
         return 0, size_of(rows.shape[:-1])
     inner = size_of(rows.shape[1:-1])

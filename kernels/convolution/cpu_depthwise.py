@@ -83,6 +83,19 @@ def _fetch(image: View, row: Any, done: Any, size: int) -> None:
         prefetch(carved(carved(image, (row,), 1), (done * size,), 1), (offset,))
 
 
+@inline
+def _fetch_inputs(c: Constants, image: View, top: Any, before: Index, done: Any) -> None:
+    """Those that the band from output row `top` on adds."""
+    _fetch(image, top * c.down.stride - before[0] + c.shared, done, c.under)
+
+
+@device_function
+def _band(number: int, last: int, batch: int, height: int) -> Index:
+    """The image, and the range of its rows, that start at row `number` of the batch and end by row `last`."""
+    index, top = unravel(number, (batch, height))
+    return index, top, min(top + min(BAND, last - number), height)
+
+
 @device_function
 def _finish_pixel(c: Constants, line: Any, value: Any, column: int, width: int, feature: int, count: int) -> None:
     if column < width:
@@ -104,17 +117,16 @@ def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shap
     batch, height, width, features = shape
     number, last = share(batch * height)
     while number < last:
-        index = unravel(number, (batch, height))
-        image, results, rows = at(x, index[:1]), at(operands, index[:1]), min(BAND, height - index[1], last - number)
-        done = 0
+        index, first_y, last_y = _band(number, last, batch, height)
+        image, results, done = at(x, (index,)), at(operands, (index,)), 0
         for column in range(0, width, c.pixels):
             left = column * c.slide.stride - before[1]
             is_inside = 0 <= left <= x.shape[2] - c.reach and column + c.pixels <= width
             for feature in range(0, features, c.lanes):
                 count = features - feature
-                for y in range(index[1], index[1] + rows):
+                for y in range(first_y, last_y):
                     line, top = at(results, (y,)), y * c.down.stride - before[0]
-                    _fetch(image, (index[1] + rows) * c.down.stride - before[0] + c.shared, done, c.under)
+                    _fetch_inputs(c, image, last_y, before, done)
                     done += 1
                     if is_inside and count >= c.lanes and 0 <= top <= x.shape[1] - c.down.span:
                         _finish(c, line, _add_rows(c, image, weights, top, left, feature), column, width, feature, None)
@@ -125,7 +137,7 @@ def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shap
                                 row = at(image, (top + tap * c.down.dilation,))
                                 sums = _add_row(c, sums, row, at(weights, (tap,)), left, feature, count)
                         _finish(c, line, sums, column, width, feature, count)
-        number += rows
+        number += last_y - first_y
 
 
 @inline
@@ -164,20 +176,15 @@ def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index
     first, last = share(batch * height)
     number = first
     while number < last:
-        index, top = unravel(number, (batch, height))
-        image, gradients, bottom, done = (
-            at(x, (index,)),
-            at(dy, (index,)),
-            min(top + min(BAND, last - number), height),
-            0,
-        )
+        index, top, bottom = _band(number, last, batch, height)
+        image, gradients, done = at(x, (index,)), at(dy, (index,)), 0
         for feature in range(0, features, c.lanes):
             count, sums = features - feature, _zeros(c.lanes, c.taps)
             for y in range(top, bottom):
                 line = shifted(at(gradients, (y,)), (0, feature))
                 rows = _rows_under(c, shifted(image, (0, 0, feature)), y * c.down.stride - before[0], count)
                 for column in range(width):
-                    _fetch(image, bottom * c.down.stride - before[0] + c.shared, done, c.under)
+                    _fetch_inputs(c, image, bottom, before, done)
                     _fetch(gradients, bottom, done, c.lanes)
                     left, done = column * c.slide.stride - before[1], done + 1
                     if 0 <= left <= x.shape[2] - c.slide.span:

@@ -43,11 +43,12 @@ def validate(params: Params[Loop], device: Device) -> str | None:
         return "needs computed indices that vary along the fastest axis, and not along the slowest"
     if loop.shape[0] < TOGETHER[-1] or loop.size < SMALL:
         return f"needs {TOGETHER[-1]} planes and {SMALL} elements"
-    if any(each.dtype not in ("float16", "float32") for each in (*_per_plane(loop), *(take.leaf for take in takes))):
+    per_plane = _per_plane(loop)
+    if any(each.dtype not in ("float16", "float32") for each in (*per_plane, *(take.leaf for take in takes))):
         return "takes planes of float16 and float32"
     if max(map(_span, takes)) * loop.shape[0] > len(takes) * loop.size:
         return "would copy more of each plane than is read"
-    windowed = any(each.strides[axis] for each in _per_plane(loop) for axis in loop.reduced)
+    windowed = any(each.strides[axis] for each in per_plane for axis in loop.reduced)
     return None if all(map(_lies_in_planes, takes)) and not windowed else "needs planes that lie one after another"
 
 
@@ -70,7 +71,8 @@ def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> No
         origin = interleaved(planes, True).narrow(2, 0, 1).along(range(3), len(loop.shape))
         return Expr("take", (take.args[0] * fixed(together),), origin)
 
-    read = {lift(each): lift(interleaved(each, True)) for each in loop.sources if each in _per_plane(loop)}
+    per_plane = _per_plane(loop)
+    read = {lift(each): lift(interleaved(each, True)) for each in loop.sources if each in per_plane}
     values = loop.replaced(read | {take: taken(take) for take in _takes(loop)}).values
     twins = [interleaved(target, False) for target in loop.targets]
     planner.include(Loop(loop.shape, tuple(zip(twins, values, strict=True)), loop.reduced), inner)

@@ -1,7 +1,8 @@
 """A stage's running results inside a kernel: a tuple with one scalar or vector for each reduction."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from dpprims.kernels.language import Index, Value, constant, inline, size_of
 from dpprims.kernels.language.memory import first_lanes
@@ -9,6 +10,7 @@ from dpprims.kernels.language.vectors import fold_lanes
 from dpprims.kernels.reduction.stages import Stage
 from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
+T = TypeVar("T")
 Sums = tuple[Any, ...]
 BLOCK = 128  # terms that are added plainly, before their sum is added with its rounding error kept
 IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": math.inf}
@@ -29,10 +31,15 @@ def combined(stage: Stage, sums: Sums, terms: Sums, count: Any = None) -> Sums:
     return tuple(where(first_lanes(count, stage.lanes), new, old) for new, old in zip(results, sums, strict=True))
 
 
+def in_pairs(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
+    """A tree, since each link of a chain would wait for the last."""
+    half = len(terms) // 2
+    return combine(in_pairs(combine, terms[:half]), in_pairs(combine, terms[half:])) if half else terms[0]
+
+
 @inline
 def paired(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
-    half = len(terms) // 2
-    return combined(stage, paired(stage, terms[:half]), paired(stage, terms[half:])) if half else terms[0]
+    return in_pairs(lambda first, second: combined(stage, first, second), terms)
 
 
 @inline

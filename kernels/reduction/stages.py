@@ -35,7 +35,7 @@ def levels(loop: Loop) -> list[list[Expr]]:
 
     Each comes as late as it can, so that one that needs no other does not get a pass to itself.
     """
-    nodes, followers = list(walk(loop.values)), dict[Expr, int]()
+    nodes, followers = walk(loop.values), dict[Expr, int]()
     for node in reversed(nodes):
         for arg in node.args:
             followers[arg] = max(followers.get(arg, 0), followers.get(node, 0) + (node.op in REDUCTIONS))

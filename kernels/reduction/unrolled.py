@@ -5,9 +5,10 @@ import itertools
 import math
 
 from dpprims.kernels.elementwise import cpu_vector, gpu_vector
+from dpprims.kernels.reduction.accumulators import in_pairs
 from dpprims.kernels.reduction.stages import levels, split_stores
 from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
-from dpprims.selector.expression import REDUCTIONS, Expr, substitute
+from dpprims.selector.expression import REDUCTIONS, operation, substitute
 
 MOST_ON_CPU, MOST_ON_GPU = 25, 16  # terms
 
@@ -20,12 +21,6 @@ def validate(params: Params[Loop], device: Device) -> str | None:
     return "stores only once a group" if split_stores(loop)[0] else None
 
 
-def _in_pairs(op: str, terms: list[Expr]) -> Expr:
-    """A tree, since each link of a chain would wait for the last."""
-    half = len(terms) // 2
-    return Expr.apply(op, _in_pairs(op, terms[:half]), _in_pairs(op, terms[half:])) if half else terms[0]
-
-
 def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
     loop = params.work
 
@@ -36,7 +31,7 @@ def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
     views = [functools.partial(term_at, index) for index in itertools.product(*map(range, loop.sizes(loop.reduced)))]
     while passes := levels(loop):
         terms = {node: [substitute(node.args[0], {}, view) for view in views] for node in passes[0]}
-        loop = loop.replaced({node: _in_pairs(REDUCTIONS[node.op], terms[node]) for node in terms})
+        loop = loop.replaced({node: in_pairs(operation(REDUCTIONS[node.op]), terms[node]) for node in terms})
     elementwise.plan(Params(params.primitive, loop.viewed(views[0])), planner)
 
 

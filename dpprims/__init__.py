@@ -3,10 +3,13 @@
 from importlib.metadata import version as _version
 
 from dpprims.control import autotune, explain, force_kernel, profile, register_variant, variants
+from dpprims.core.activations import Activation
+from dpprims.core.operands import Packed
 from dpprims.graph.compiled import compile
 from dpprims.models import load_onnx
+from dpprims.optimizers.adam import Adam, AdamW
+from dpprims.optimizers.sgd import SGD
 from dpprims.primitives.activation import activation, activation_grad, activation_grad_params
-from dpprims.primitives.adam import Adam, AdamW
 from dpprims.primitives.attention import attention, attention_grad
 from dpprims.primitives.batch_norm import batch_norm, batch_norm_grad, batch_norm_train
 from dpprims.primitives.concatenate import concatenate, concatenate_grad, pad, pad_grad
@@ -22,17 +25,14 @@ from dpprims.primitives.dropout import dropout, dropout_grad
 from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.embed import embed, embed_grad
 from dpprims.primitives.fully_connected import fully_connected, fully_connected_grad_input, fully_connected_grad_weights
-from dpprims.primitives.fusion import Activation
 from dpprims.primitives.gather import gather, gather_grad, scatter
 from dpprims.primitives.gemm import gemm, gemm_grad
 from dpprims.primitives.layer_norm import group_norm, group_norm_grad, layer_norm, layer_norm_grad
 from dpprims.primitives.lrn import lrn, lrn_grad
-from dpprims.primitives.operands import Packed
 from dpprims.primitives.pooling import pooling, pooling_grad
 from dpprims.primitives.reduce import argmax, reduce, reduce_grad
 from dpprims.primitives.reorder import layout_of, pack, reorder
 from dpprims.primitives.scale import scale, scale_grad_input, scale_grad_weights
-from dpprims.primitives.sgd import SGD
 from dpprims.primitives.softmax import log_softmax, log_softmax_grad, normalize, normalize_grad, softmax, softmax_grad
 from dpprims.primitives.softmax_loss import softmax_loss, softmax_loss_grad
 from dpprims.primitives.upsample import upsample, upsample_grad

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dpprims
-from dpprims.primitives.apply import Explained
-from dpprims.primitives.modes import changed_mode
-from dpprims.primitives.prepared import Prepared, forget_choices
-from dpprims.primitives.record import primitive_named
+from dpprims.core.apply import Explained
+from dpprims.core.modes import changed_mode
+from dpprims.core.prepared import PreparedCall, forget_choices
+from dpprims.core.primitive import primitive_named
 from dpprims.selector import Launch, Plan, Variant
 
 PrimitiveName = str | Callable[..., Any]
@@ -73,7 +73,7 @@ def explain(primitive: PrimitiveName, *args: Any, **kwargs: Any) -> Explanation:
     raise AssertionError(f"{name} did not go through apply")
 
 
-def _explanation(prepared: Prepared) -> Explanation:
+def _explanation(prepared: PreparedCall) -> Explanation:
     selection = prepared.selection
     choice = selection.choice
     chosen = choice.variant.name

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dpprims.kernels.language.maths import BUILTINS
+from dpprims.selector import DType
 from dpprims.selector.expression import Expr, branch_oracle, lift, maximum, minimum, operation, where
 
 MAX_PATHS = 256
@@ -46,10 +47,10 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
     },
     max: lambda *args: functools.reduce(maximum, args[0] if len(args) == 1 else args),
     min: lambda *args: functools.reduce(minimum, args[0] if len(args) == 1 else args),
-    float: lambda x: x.to("real"),
+    float: lambda x: x.to(DType.WEAK_FLOAT),
     int: _to_integer,
     round: operation("rint"),
-    np.float32: lambda x: x.to("real"),
+    np.float32: lambda x: x.to(DType.WEAK_FLOAT),
     np.maximum: maximum,
     np.minimum: minimum,
     np.where: where,
@@ -132,7 +133,7 @@ def trace(function: Callable[..., Any], *args: Expr) -> Expr:
             branch_oracle.reset(token)
         if not isinstance(result, Expr | numbers.Real):
             raise TypeError(f"it must return a number, got {type(result).__name__}")
-        value, conditions = lift(result).to("real"), list(taken)  # type: ignore[arg-type]
+        value, conditions = lift(result).to(DType.WEAK_FLOAT), list(taken)  # type: ignore[arg-type]
         for number in reversed(range(len(decided), len(conditions))):
             otherwise = {each: taken[each] for each in conditions[:number]} | {conditions[number]: False}
             value = where(conditions[number], value, explore(otherwise))

@@ -2,6 +2,7 @@
 
 from dpprims.selector.device import Capability, Device
 from dpprims.selector.dispatch import ceil_div, core_each, group_each, item_each, round_up
+from dpprims.selector.dtype import DType
 from dpprims.selector.key import ALL_TYPES, EVERYTHING, ON_CPU, ParamsKey
 from dpprims.selector.loop import Loop, Product
 from dpprims.selector.params import Feature, Params
@@ -11,8 +12,38 @@ from dpprims.selector.tensor import Number, Shape, Tensor
 from dpprims.selector.variant import BEST, FAIR, FALLBACK, GOOD, ON_REQUEST, NoKernelError, Planner, Variant
 
 __all__ = [
-    "ALL_TYPES", "BEST", "EVERYTHING", "FAIR", "FALLBACK", "GOOD", "ON_CPU", "ON_REQUEST",
-    "Capability", "Constants", "Device", "Dispatch", "Feature", "Launch", "LocalMemory", "Loop", "NoKernelError",
-    "Number", "Operands", "Params", "ParamsKey", "Plan", "Planner", "Product", "Program", "Shape", "Tensor", "Variant",
-    "ceil_div", "core_each", "group_each", "item_each", "round_up",
-]  # fmt: skip
+    "ALL_TYPES",
+    "BEST",
+    "EVERYTHING",
+    "FAIR",
+    "FALLBACK",
+    "GOOD",
+    "ON_CPU",
+    "ON_REQUEST",
+    "Capability",
+    "Constants",
+    "DType",
+    "Device",
+    "Dispatch",
+    "Feature",
+    "Launch",
+    "LocalMemory",
+    "Loop",
+    "NoKernelError",
+    "Number",
+    "Operands",
+    "Params",
+    "ParamsKey",
+    "Plan",
+    "Planner",
+    "Product",
+    "Program",
+    "Shape",
+    "Tensor",
+    "Variant",
+    "ceil_div",
+    "core_each",
+    "group_each",
+    "item_each",
+    "round_up",
+]

@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
-from dpprims.selector.tensor import NO_SLOT, POSITION, Number, Tensor
+from dpprims.selector.dtype import DType
+from dpprims.selector.tensor import NO_SLOT, Number, Tensor
 
 S = TypeVar("S", bound="Symbol")
 
@@ -59,7 +60,7 @@ class Symbol:
     def __invert__(self) -> Self:
         return self.apply("not", self)
 
-    def to(self, dtype: str) -> Self:
+    def to(self, dtype: DType) -> Self:
         return self.apply(f"to_{dtype}", self)
 
     __hash__ = object.__hash__
@@ -84,19 +85,21 @@ exp_of_negative = operation("exp_of_negative")  # a third cheaper than exp: for 
 quotient = operation("quotient")  # of integers that are not negative
 
 # Over the reduced axes of the loop that holds the expression.
-total, product, largest, smallest = map(operation, ("total", "product", "largest", "smallest"))
-largest_number = operation("largest_number")  # may drop a NaN, and so takes one instruction instead of four
+reduce_sum, reduce_prod, reduce_max, reduce_min = map(
+    operation, ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
+)
+reduce_fmax = operation("reduce_fmax")  # may drop a NaN, and so takes one instruction instead of four
 # The mean of a sixteenth of the elements. It lies within four standard deviations of the true mean whatever the
 # data, so sums of squares about it do not cancel, and the variance takes one full pass instead of two.
-estimate = operation("estimate")
+sample_mean = operation("sample_mean")
 SAMPLE_FRACTION = 16
 REDUCTIONS = {
-    "total": "add",
-    "product": "mul",
-    "estimate": "add",
-    "largest": "max",
-    "largest_number": "fmax",
-    "smallest": "min",
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    "sample_mean": "add",
+    "reduce_max": "max",
+    "reduce_fmax": "fmax",
+    "reduce_min": "min",
 }
 
 PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "to_bool"})
@@ -138,9 +141,9 @@ def lift(value: Expr | Tensor | Number | float) -> Expr:
     return Expr("constant", leaf=repr(value if type(value) in (bool, int) else float(value)))
 
 
-def fixed(value: float) -> Expr:
+def runtime_scalar(value: float) -> Expr:
     """A number that depends on a size: passed as an argument, so another size needs no other kernel."""
-    return lift(Number(NO_SLOT, "int64" if isinstance(value, int) else "real", value))
+    return lift(Number(NO_SLOT, DType.INT64 if isinstance(value, int) else DType.WEAK_FLOAT, value))
 
 
 def variable(name: str) -> Expr:
@@ -152,7 +155,7 @@ def affine(shape: tuple[int, ...], steps: Mapping[int, int], start: int = 0) -> 
     """`start` plus each element's index along the axes of `steps`, times their steps."""
     sizes = tuple(size if axis in steps else 1 for axis, size in enumerate(shape))
     strides = tuple(steps.get(axis, 0) for axis in range(len(shape)))
-    return lift(Tensor(NO_SLOT, sizes, strides, POSITION, start=start))
+    return lift(Tensor(NO_SLOT, sizes, strides, DType.POSITION, start=start))
 
 
 def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
@@ -161,7 +164,9 @@ def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
         return lift(0.0)
     offset, origin = lift(0), tensor
     for axis, index in indices.items():
-        offset += minimum(maximum(index, 0), fixed(tensor.shape[axis] - 1)) * fixed(tensor.strides[axis])
+        offset += minimum(maximum(index, 0), runtime_scalar(tensor.shape[axis] - 1)) * runtime_scalar(
+            tensor.strides[axis]
+        )
         origin = origin.narrow(axis, 0, 1)
     return Expr("take", (offset,), origin)
 
@@ -176,7 +181,7 @@ def steps_of_take(node: Expr) -> list[tuple[int, int]]:
 
 
 def within(index: Expr, size: int) -> Expr:
-    return (index >= 0) & (index < fixed(size))
+    return (index >= 0) & (index < runtime_scalar(size))
 
 
 def walk(roots: Iterable[Expr], leaves: Container[Expr] = frozenset()) -> list[Expr]:

@@ -6,11 +6,12 @@ from enum import Flag
 from typing import Any
 
 from dpprims.selector.device import Capability, Device
+from dpprims.selector.dtype import ARRAY_TYPES, DType
 from dpprims.selector.params import Feature, Params
-from dpprims.selector.tensor import ITEM_SIZES, Tensor
+from dpprims.selector.tensor import Tensor
 
-ALL_TYPES = frozenset(ITEM_SIZES)
-NARROW_TYPES = ALL_TYPES - {"float64"}
+ALL_TYPES = frozenset(ARRAY_TYPES)
+NARROW_TYPES = ALL_TYPES - {DType.FLOAT64}
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dpprims.selector.expression import REDUCTIONS, SUM, Expr, lift, substitute, tensors_in, total, walk
+from dpprims.selector.dtype import DType
+from dpprims.selector.expression import REDUCTIONS, SUM, Expr, lift, reduce_sum, substitute, tensors_in, walk
 from dpprims.selector.program import Operands, Program, Store
-from dpprims.selector.tensor import FLOATS, NO_SLOT, Number, Shape, Tensor
+from dpprims.selector.tensor import NO_SLOT, Number, Shape, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +69,15 @@ class Loop:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     @property
-    def real(self) -> str:
+    def compute_type(self) -> DType:
         """The type that it computes in. Reductions of nothing but integers are exact."""
         dtypes = {tensor.dtype for tensor in self.tensors}
         return (
-            "float64" if "float64" in dtypes else "int64" if dtypes.isdisjoint(FLOATS) and self.reduces else "float32"
+            DType.FLOAT64
+            if DType.FLOAT64 in dtypes
+            else DType.INT64
+            if not any(dtype.is_float for dtype in dtypes) and self.reduces
+            else DType.FLOAT32
         )
 
     @property
@@ -115,7 +120,7 @@ class Loop:
 
     def as_program(self, given: Sequence[Expr] = ()) -> tuple[Program, tuple[Tensor | Number, ...]]:
         """The stores as one program, and its operands. For a loop that reduces nothing."""
-        operands = Operands(self.real)
+        operands = Operands(self.compute_type)
         return operands.program(self.stores, given=given), operands.arguments
 
 
@@ -146,7 +151,7 @@ class Product(Loop):
 
 
 def dot(a: Tensor, b: Tensor) -> Expr:
-    return total(lift(a) * lift(b))  # type: ignore[no-any-return]
+    return reduce_sum(lift(a) * lift(b))  # type: ignore[no-any-return]
 
 
 def restride(stores: Iterable[Store], view: Callable[[Tensor], Tensor]) -> tuple[Store, ...]:

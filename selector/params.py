@@ -8,6 +8,7 @@ from enum import Flag, auto
 from typing import Any, Generic, Protocol, TypeVar
 
 from dpprims.selector.device import Capability
+from dpprims.selector.dtype import DType
 from dpprims.selector.tensor import Number, Tensor
 
 
@@ -73,7 +74,7 @@ class Params(Generic[W_co]):
 
     @property
     def requires(self) -> Capability:
-        wide = any(tensor.dtype == "float64" for tensor in self.inputs + self.weights + self.outputs)
+        wide = any(tensor.dtype == DType.FLOAT64 for tensor in self.inputs + self.weights + self.outputs)
         return Capability.FLOAT64 if wide else Capability.NONE
 
     def _whole(self, views: list[Tensor]) -> list[Tensor]:

@@ -6,11 +6,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from dpprims.selector.dtype import DType
+
 Shape = tuple[int, ...]
 
-ITEM_SIZES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
-FLOATS = frozenset({"float16", "float32", "float64"})
-POSITION = "position"  # the type of a tensor without memory, whose elements are their own offsets
 NO_SLOT = -1
 
 # Logical axes, from the slowest in memory to the fastest.
@@ -55,13 +54,15 @@ class Tensor:
     slot: int
     shape: Shape
     strides: Shape
-    dtype: str
+    dtype: DType
     offset: bool = False  # the array starts inside its allocation; where is bound at each run
     start: int = 0  # elements from the array's first to this view's first
     packed: bool = False  # a snapshot that never changes, so its reorders may be kept
     pinned: int = 0  # how many of the last strides a kernel has compiled in, whatever they are
 
     def __post_init__(self) -> None:
+        if type(self.dtype) is not DType:  # a variant may name it
+            object.__setattr__(self, "dtype", DType(self.dtype))
         if 1 in self.shape:
             strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
             object.__setattr__(self, "strides", tuple(strides))
@@ -81,7 +82,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.distinct * ITEM_SIZES.get(self.dtype, 0)
+        return self.dtype.nbytes(self.distinct)
 
     @property
     def order(self) -> Shape:
@@ -180,7 +181,7 @@ class Number:
     """A kernel argument: the Python number in a slot, or `value` if the plan fixes it. Neither is compiled in."""
 
     slot: int
-    dtype: str = "real"  # "bool", "int32", "int64", or the floating type that the kernel computes in
+    dtype: DType = DType.WEAK_FLOAT
     value: float = 0.0
 
 
@@ -191,7 +192,7 @@ class Slots:
         self.count = taken
         self.tensors: list[Tensor] = []
 
-    def new(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> Tensor:
+    def new(self, shape: Shape, dtype: DType = DType.FLOAT32, order: Sequence[int] | None = None) -> Tensor:
         tensor = Tensor(self.count, shape, dense_strides(shape, order), dtype)
         self.count += 1
         self.tensors.append(tensor)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpprims.selector.device import Device
+from dpprims.selector.dtype import DType
 from dpprims.selector.key import ParamsKey
 from dpprims.selector.params import Params, Work
 from dpprims.selector.plan import Dispatch, Launch, LocalMemory, Plan, Reorder
@@ -68,7 +69,7 @@ def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> li
     return sorted(map(judge, variants), key=lambda verdict: (verdict.rejection is not None, verdict.priority))
 
 
-def select(variants: Sequence[Variant], params: Params[Any], device: Device) -> Variant:
+def select_variant(variants: Sequence[Variant], params: Params[Any], device: Device) -> Variant:
     return best_of(rank(variants, params, device), params, device)
 
 
@@ -105,7 +106,7 @@ class Planner:
         if dispatch.groups:
             self._launches.append(Launch(self._variant, kernel, arguments, dispatch))
 
-    def scratch(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> Tensor:
+    def scratch(self, shape: Shape, dtype: DType = DType.FLOAT32, order: Sequence[int] | None = None) -> Tensor:
         """Uninitialised memory that lasts for one run."""
         return self._slots.new(shape, dtype, order)
 
@@ -125,10 +126,10 @@ class Planner:
     def include(self, work: Work, variants: Sequence[Variant]) -> None:
         """Add a step, planned by the best of `variants`."""
         params = Params("step", work)
-        self.run(select(variants, params, self.device), params)
+        self.run(select_variant(variants, params, self.device), params)
 
     def reordered(
-        self, weights: Tensor, layout: str, shape: Shape, dtype: str, fill: Callable[[Planner, Tensor], None]
+        self, weights: Tensor, layout: str, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None]
     ) -> Tensor:
         """`weights` in another form, which `fill` writes: once if they are packed, else at every run.
 

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dpprims.selector.expression import Expr, affine, fixed, maximum, quotient, within
+from dpprims.selector.expression import Expr, affine, maximum, quotient, runtime_scalar, within
 from dpprims.selector.loop import Loop
 from dpprims.selector.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """Along one axis: tap `k` of output `o` lies at input `o * stride + k * dilation - before`."""
 
     size: int
@@ -34,15 +34,20 @@ class Slide:
     def output_index(self, shape: Shape, input_axis: int, tap_axis: int, outputs: int) -> tuple[Expr, Expr]:
         """The output whose tap lies at an input, and whether there is one."""
         scaled = affine(shape, {input_axis: 1, tap_axis: -self.dilation}, self.before)
-        index = quotient(maximum(scaled, 0), fixed(self.stride))
-        return index, (index * fixed(self.stride) == scaled) & within(index, outputs)
+        index = quotient(maximum(scaled, 0), runtime_scalar(self.stride))
+        return index, (index * runtime_scalar(self.stride) == scaled) & within(index, outputs)
 
 
-def sliding(x: Tensor, slides: Sequence[Slide], outputs: Shape) -> Tensor:
+def sliding(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape) -> Tensor:
     """(..., y, x, tap y, tap x), as a view of an image (..., y, x) that needs no padding."""
-    pairs = list(zip(slides, x.strides[-2:], strict=True))
-    steps = *(slide.stride * step for slide, step in pairs), *(slide.dilation * step for slide, step in pairs)
-    return x.view((*x.shape[:-2], *outputs, *(slide.size for slide in slides)), (*x.strides[:-2], *steps))
+    pairs = list(zip(window_axes, x.strides[-2:], strict=True))
+    steps = (
+        *(window_axis.stride * step for window_axis, step in pairs),
+        *(window_axis.dilation * step for window_axis, step in pairs),
+    )
+    return x.view(
+        (*x.shape[:-2], *outputs, *(window_axis.size for window_axis in window_axes)), (*x.strides[:-2], *steps)
+    )
 
 
 def _every(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
@@ -53,12 +58,12 @@ def _every(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
 class Convolution:
     """`x` is (batch, group, input, y, x) and `weights` (group, output, input, y, x).
 
-    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, it is the input of `slides`.
+    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, it is the input of `window_axes`.
     """
 
     x: Tensor
     weights: Tensor
-    slides: tuple[Slide, ...]
+    window_axes: tuple[WindowAxis, ...]
     result: Loop
     transposed: bool = False
 
@@ -82,24 +87,34 @@ class Convolution:
         return [part for rows in self._undilated_along(0) for part in rows._undilated_along(1)]
 
     def _undilated_along(self, number: int) -> Iterator[Convolution]:
-        slide, axis = self.slides[number], 3 + number
-        step = slide.dilation if slide.size > 1 else 1
+        window_axis, axis = self.window_axes[number], 3 + number
+        step = window_axis.dilation if window_axis.size > 1 else 1
         for first in range(min(step, self.result.shape[axis])):
-            start, remainder = divmod(first - slide.before, step)
-            slides = (*self.slides[:number], Slide(slide.size, before=-start), *self.slides[number + 1 :])
+            start, remainder = divmod(first - window_axis.before, step)
+            window_axes = (
+                *self.window_axes[:number],
+                WindowAxis(window_axis.size, before=-start),
+                *self.window_axes[number + 1 :],
+            )
             result = self.result.viewed(functools.partial(_every, axis, first, step))
-            yield Convolution(_every(axis, remainder, step, self.x), self.weights, slides, result)
+            yield Convolution(_every(axis, remainder, step, self.x), self.weights, window_axes, result)
 
     def _phases_along(self, number: int) -> list[Convolution]:
-        slide, axis, phases = self.slides[number], 3 + number, []
-        for first in range(min(slide.stride, self.result.shape[axis])):
-            taps = [k for k in range(slide.size) if (first + slide.before - k * slide.dilation) % slide.stride == 0]
-            last, gap = taps[-1] if taps else 0, taps[1] - taps[0] if len(taps) > 1 else slide.stride
-            before = (last * slide.dilation - first - slide.before) // slide.stride
-            slides = list(self.slides)
-            slides[number] = Slide(len(taps), 1, gap * slide.dilation // slide.stride, before)
-            result = self.result.viewed(functools.partial(_every, axis, first, slide.stride))
-            phases.append(Convolution(self.x, self.weights.narrow(axis, last, len(taps), -gap), tuple(slides), result))
+        window_axis, axis, phases = self.window_axes[number], 3 + number, []
+        for first in range(min(window_axis.stride, self.result.shape[axis])):
+            taps = [
+                k
+                for k in range(window_axis.size)
+                if (first + window_axis.before - k * window_axis.dilation) % window_axis.stride == 0
+            ]
+            last, gap = taps[-1] if taps else 0, taps[1] - taps[0] if len(taps) > 1 else window_axis.stride
+            before = (last * window_axis.dilation - first - window_axis.before) // window_axis.stride
+            window_axes = list(self.window_axes)
+            window_axes[number] = WindowAxis(len(taps), 1, gap * window_axis.dilation // window_axis.stride, before)
+            result = self.result.viewed(functools.partial(_every, axis, first, window_axis.stride))
+            phases.append(
+                Convolution(self.x, self.weights.narrow(axis, last, len(taps), -gap), tuple(window_axes), result)
+            )
         return phases
 
 
@@ -109,7 +124,7 @@ class WeightsGradient:
 
     x: Tensor
     dy: Tensor
-    slides: tuple[Slide, ...]
+    window_axes: tuple[WindowAxis, ...]
     result: Loop
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import dpprims as dp
-from dpprims.primitives.prepared import forget_choices
+from dpprims.core.prepared import forget_choices
 from dpprims.runtime.stream import stream_on
 from dpprims.selector.tensor import LAYOUTS
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import dpprims as dp
+from dpprims.core.prepared import prepare
+from dpprims.core.primitive import PRIMITIVES
 from dpprims.kernels.elementwise import cpu_vector
-from dpprims.primitives.prepared import prepare
-from dpprims.primitives.record import PRIMITIVES
 from dpprims.selector import BEST, Loop, Params
 from tests.support import assert_close, device, python, random
 

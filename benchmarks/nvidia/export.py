@@ -13,11 +13,11 @@ from tqdm import tqdm
 import dpprims as dp
 from benchmarks.nvidia.cases import CASES, Case, Input
 from benchmarks.nvidia.ptx import to_ptx
+from dpprims.graph.cache import GraphCache
 from dpprims.graph.graph import Scalar
 from dpprims.graph.planning import plan_steps
-from dpprims.graph.programs import Programs
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
 from dpprims.kernels.language.arguments import Arguments
 from dpprims.selector import Capability, Device, Launch, Plan
 from dpprims.selector.tensor import Slots
@@ -45,7 +45,7 @@ class Bundle:
         inputs = [_input(tracer, each) for each in case.inputs]
         with tracer.active():
             tracer.graph.outputs = optree.tree_leaves(case.ours(dp, *inputs))
-        lowered = Programs(freeze=False, optimises=True).lowered(tracer)
+        lowered = GraphCache(freeze=False, optimises=True).lowered(tracer)
         plans = [each.plan for each in plan_steps(lowered, self._device, case.forced)]
         reorders = [reorder for plan in plans for reorder in plan.reorders]
         once = [reorder.plan for reorder in reorders]
@@ -60,9 +60,9 @@ class Bundle:
             "once": self._launches(once),
             "launches": self._launches(plans),
             "memory": [(tensor.slot, tensor.nbytes) for tensor in tensors],
-            "zeros": [(slot, leaf.tensor.nbytes) for slot, leaf in leaves.items() if isinstance(leaf, Value)],
+            "zeros": [(slot, leaf.tensor.nbytes) for slot, leaf in leaves.items() if isinstance(leaf, TracedArray)],
             "numbers": [
-                (s, fed[x] if isinstance(x, Scalar) else x) for s, x in leaves.items() if not isinstance(x, Value)
+                (s, fed[x] if isinstance(x, Scalar) else x) for s, x in leaves.items() if not isinstance(x, TracedArray)
             ],
             "outputs": [(t.slot, t.dtype, t.shape, t.strides, t.start) for t in lowered.outputs],
         }
@@ -71,7 +71,7 @@ class Bundle:
         return [self.launch(launch) for plan in plans for launch in plan.launches]
 
 
-def _input(tracer: Tracer, given: Input) -> Value:
+def _input(tracer: Tracer, given: Input) -> TracedArray:
     if len(given.shape) == 1 and given.shape[0] < 1 << 16:  # an optimizer needs a real array to hang its state on
         return tracer.argument(dpnp.empty(given.shape, dtype=given.dtype))
     return tracer.input(replace(Slots(0).new(given.shape, given.dtype, given.order), packed=given.packed))

@@ -14,9 +14,9 @@ import numpy as np
 
 from dpprims.commands.arrays import Arrays, check_output, made_up_inputs, read_inputs, write_outputs
 from dpprims.control import Record, autotune, profile
+from dpprims.core.transfers import downloaded
 from dpprims.graph.explanation import printable
 from dpprims.models import load_onnx
-from dpprims.primitives.transfers import downloaded
 
 if TYPE_CHECKING:
     from dpprims.onnx import Network

@@ -8,13 +8,13 @@ import dpnp
 import numpy as np
 import optree
 
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import not_an_array, signature_of
+from dpprims.graph.cache import Entry, GraphCache
 from dpprims.graph.explanation import GraphExplanation
-from dpprims.graph.programs import Entry, Programs
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import look, not_an_array
-from dpprims.runtime.executable import Values
+from dpprims.runtime.executable import Bindings
 from dpprims.runtime.stream import refuse_if_forked
 
 
@@ -37,8 +37,8 @@ def trace(tracer: Tracer, function: Callable[..., Any], leaves: Sequence[Any], s
         args, kwargs = structure.unflatten(given)
         returned, shape = optree.tree_flatten(function(*args, **kwargs))
         returned = list(map(tracer.value_of, returned))
-    tracer.graph.outputs = [each for each in returned if isinstance(each, Value)]
-    others = {place: each for place, each in enumerate(returned) if not isinstance(each, Value)}
+    tracer.graph.outputs = [each for each in returned if isinstance(each, TracedArray)]
+    others = {place: each for place, each in enumerate(returned) if not isinstance(each, TracedArray)}
 
     def pack(arrays: list[Any]) -> Any:
         for place, each in others.items():
@@ -60,13 +60,13 @@ class Compiled:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._new_tracer = function, new_tracer
-        self._programs = Programs(freeze, optimize)
+        self._programs = GraphCache(freeze, optimize)
 
-    def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any], Values]:
+    def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any], Bindings]:
         refuse_if_forked()
         leaves, structure = optree.tree_flatten((args, kwargs))
         arrays, values = [leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)], dict[int, Any]()
-        key: tuple[Any, ...] = structure, *look(tuple(arrays), values)
+        key: tuple[Any, ...] = structure, *signature_of(tuple(arrays), values)
         if len(arrays) < len(leaves):
             key += tuple(None if isinstance(leaf, dpnp.ndarray) else _key_of("compile", leaf) for leaf in leaves)
 

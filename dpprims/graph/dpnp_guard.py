@@ -10,8 +10,8 @@ from typing import Any
 import dpnp
 from dpctl.utils._order_manager import _SequentialOrderManager
 
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Symbolic
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Symbolic
 
 OPERATORS = ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "or", "lt", "le", "gt", "ge", "eq", "ne")
 

@@ -5,27 +5,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dpprims.core.apply import COPY, apply
+from dpprims.core.modes import untraced
+from dpprims.core.operands import array_on, description_of
 from dpprims.graph.graph import Node, Scalar, ancestors
-from dpprims.graph.value import Value
-from dpprims.graph.views import View
-from dpprims.primitives.apply import COPY, apply
-from dpprims.primitives.modes import untraced
-from dpprims.primitives.operands import array_on, description_of
+from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.views import ViewOp
 
 
-def _viewed(view: View, array: Any, option: Any) -> Any:
+def _viewed(view: ViewOp, array: Any, option: Any) -> Any:
     tensor, memory = replace(description_of(view.name, "x", array), packed=False), array.get_array()
     if (viewed := view.of(tensor, option)) is None:
         return _viewed(view, apply(COPY, (array,), (tuple(range(tensor.rank)),)), option)
     return array_on(memory.usm_data, viewed, memory._element_offset)
 
 
-def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[Value]) -> list[Any]:
+def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[TracedArray]) -> list[Any]:
     """The arrays of `wanted`. Each of the others is dropped after its last use."""
     known, uses = dict(given), Counter([*(each for node in nodes for each in node.inputs), *wanted])
 
     def fetch(operand: Any) -> Any:
-        if not isinstance(operand, Value):
+        if not isinstance(operand, TracedArray):
             return known[operand] if isinstance(operand, Scalar) else operand
         uses[operand] -= 1
         if operand not in known:
@@ -35,7 +35,7 @@ def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[
     with untraced():
         for node in nodes:
             operands = tuple(map(fetch, node.operands))
-            if isinstance(node.op, View):
+            if isinstance(node.op, ViewOp):
                 results = _viewed(node.op, operands[0], *node.options)
             else:
                 results = apply(node.op, operands, node.options)
@@ -46,7 +46,7 @@ def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[
     return list(map(fetch, wanted))
 
 
-def evaluate(constant: Value) -> Any:
+def evaluate(constant: TracedArray) -> Any:
     """Its array, in the layout of its description. What that was made from is not kept."""
     (array,) = run_nodes(ancestors([constant]), {}, [constant])
     return array

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import graphviz
 
+from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.graph import Node
-from dpprims.graph.program import Program
 
 
 def printable(text: str) -> str:
@@ -37,7 +37,7 @@ class GraphExplanation:
     nbytes: int  # of all the temporaries
 
     @classmethod
-    def of(cls, program: Program) -> GraphExplanation:
+    def of(cls, program: CompiledGraph) -> GraphExplanation:
         layers, writers = [], dict[int, list[int]]()
         for number, each in enumerate(program.planned):
             step, (first, *fused) = each.step, each.step.nodes

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dpprims.core.operands import identity_of
 from dpprims.graph.graph import Scalar
-from dpprims.graph.value import Value
-from dpprims.primitives.operands import identity_of
-from dpprims.primitives.optimizer import Optimizer, State
+from dpprims.graph.traced_array import TracedArray
+from dpprims.optimizers.optimizer import Optimizer, State
 from dpprims.runtime.stream import Action
+from dpprims.selector import DType
 
 
 class Feed:
@@ -18,7 +19,7 @@ class Feed:
     def read(self) -> Sequence[Any]:
         raise NotImplementedError
 
-    def holds(self, arguments: dict[Value, Any]) -> bool:
+    def holds(self, arguments: dict[TracedArray, Any]) -> bool:
         """Whether the trace that made this still describes a call with these arrays."""
         return True
 
@@ -32,7 +33,7 @@ class NumberFeed(Feed):
 
     def __init__(self, read: Callable[[], Sequence[Any]]) -> None:
         self._read = read
-        self.scalars = [Scalar("real" if isinstance(each, float) else "int32") for each in read()]
+        self.scalars = [Scalar(DType.WEAK_FLOAT if isinstance(each, float) else DType.INT32) for each in read()]
 
     def read(self) -> Sequence[Any]:
         return self._read()
@@ -43,7 +44,7 @@ class OptimizerFeed(Feed):
 
     state: State
 
-    def __init__(self, optimizer: Optimizer, array: Any, value: Value, others: Sequence[Feed]) -> None:
+    def __init__(self, optimizer: Optimizer, array: Any, value: TracedArray, others: Sequence[Feed]) -> None:
         self._optimizer, self._array, self._value, self._rule = optimizer, array, value, optimizer.rule()
         self.state = optimizer.state_of(array)
         earlier = [
@@ -54,14 +55,14 @@ class OptimizerFeed(Feed):
         ]
         self.state, self._ahead = earlier[0] if earlier else self.state, len(earlier)
         operands = optimizer.operands(array, self.state)
-        self.operands = tuple(Scalar("real") if isinstance(each, float) else each for each in operands)
+        self.operands = tuple(Scalar(DType.WEAK_FLOAT) if isinstance(each, float) else each for each in operands)
         self.scalars = [each for each in self.operands if isinstance(each, Scalar)]
 
     def read(self) -> Sequence[Any]:
         state = replace(self.state, steps=self.state.steps + self._ahead) if self._ahead else self.state
         return self._optimizer.operands(self._array, state)[: len(self.scalars)]
 
-    def holds(self, arguments: dict[Value, Any]) -> bool:
+    def holds(self, arguments: dict[TracedArray, Any]) -> bool:
         state = self.state
         return (
             self._optimizer.states.get(state.identity, None if state.steps else state) is state

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from dpprims.graph.steps import Lowered, Step
 from dpprims.kernels.reduction.stages import levels, split_stores
-from dpprims.selector import Loop, Tensor
+from dpprims.selector import DType, Loop, Tensor
 from dpprims.selector.expression import Expr, lift, substitute, walk
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
-from dpprims.selector.tensor import FLOATS, NO_SLOT
+from dpprims.selector.tensor import NO_SLOT
 
 MAX_NODES = 160  # of a fused expression, beyond which registers spill and compiles get slow
 MAX_SLOTS = 16
@@ -37,7 +37,7 @@ def _moved(loop: Loop, mine: Tensor, theirs: Tensor) -> tuple[Store, ...] | None
 
 def _loaded(target: Tensor, value: Expr) -> Expr:
     """What would be read back. float16 stays unrounded."""
-    return value.to("real" if target.dtype in FLOATS else target.dtype)
+    return value.to(DType.WEAK_FLOAT if target.dtype.is_float else target.dtype)
 
 
 def _joined(stores: tuple[Store, ...], earlier: tuple[Store, ...]) -> tuple[Store, ...] | None:
@@ -53,15 +53,17 @@ def _joined(stores: tuple[Store, ...], earlier: tuple[Store, ...]) -> tuple[Stor
 def _rounds_on_purpose(step: Step) -> bool:
     """A conversion to float16 must not be lost by fusing."""
     work = step.work
-    return any(each.dtype == "float16" for each in work.targets) and all(t.dtype != "float16" for t in work.sources)
+    return any(each.dtype == DType.FLOAT16 for each in work.targets) and all(
+        t.dtype != DType.FLOAT16 for t in work.sources
+    )
 
 
 def _is_sound(fused: Step, *parts: Step) -> bool:
     """A loop's tensors decide the type that it computes in, and that must not change as stores go."""
     assert fused.loop is not None
-    if any(part.loop and part.loop.real != "float32" for part in parts):
+    if any(part.loop and part.loop.compute_type != DType.FLOAT32 for part in parts):
         return False
-    if not fused.is_elementwise and not any(tensor.dtype in FLOATS for tensor in fused.work.sources):
+    if not fused.is_elementwise and not any(tensor.dtype.is_float for tensor in fused.work.sources):
         return False
     return len(walk(fused.loop.values)) <= MAX_NODES and len(fused.reads | fused.writes) <= MAX_SLOTS
 
@@ -127,7 +129,7 @@ def _only_widens(step: Step) -> bool:
     (target, value), *others = step.loop.stores
     if others or value.op != "operand" or not isinstance(value.leaf, Tensor):
         return False
-    return (value.leaf.dtype, target.dtype, value.leaf.strides) == ("float16", "float32", target.strides)
+    return (value.leaf.dtype, target.dtype, value.leaf.strides) == (DType.FLOAT16, DType.FLOAT32, target.strides)
 
 
 def fuse_prologues(lowered: Lowered) -> None:

@@ -7,33 +7,34 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpprims.graph.value import Value
-from dpprims.graph.views import View
-from dpprims.primitives.record import Primitive
+from dpprims.core.primitive import Primitive
+from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.views import ViewOp
+from dpprims.selector import DType
 
 
 @dataclass(eq=False)
 class Scalar:
     """A number that changes from run to run, such as a learning rate."""
 
-    dtype: str
+    dtype: DType
 
 
 @dataclass(eq=False)
 class Node:
-    op: Primitive | View
+    op: Primitive | ViewOp
     operands: tuple[Any, ...]  # each a Value, a Scalar, a number or None
     options: tuple[Any, ...]
-    results: tuple[Value | None, ...] = ()
-    writes: tuple[Value, ...] = ()  # the operands that it changes
+    results: tuple[TracedArray | None, ...] = ()
+    writes: tuple[TracedArray, ...] = ()  # the operands that it changes
     label: str = ""  # from a model's file
 
     @property
-    def inputs(self) -> list[Value]:
-        return [each for each in self.operands if isinstance(each, Value)]
+    def inputs(self) -> list[TracedArray]:
+        return [each for each in self.operands if isinstance(each, TracedArray)]
 
     @property
-    def outputs(self) -> list[Value]:
+    def outputs(self) -> list[TracedArray]:
         return [each for each in self.results if each is not None]
 
     @property
@@ -49,30 +50,30 @@ class Node:
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for pure nodes that compute the same. Numbers go as text, since 1 == 1.0 and 0.0 == -0.0."""
-        operands = (id(each) if isinstance(each, Value | Scalar) else repr(each) for each in self.operands)
+        operands = (id(each) if isinstance(each, TracedArray | Scalar) else repr(each) for each in self.operands)
         return self.op, self.options, *operands
 
 
 @dataclass(eq=False)
 class Graph:
-    inputs: list[Value] = field(default_factory=list)
+    inputs: list[TracedArray] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
+    outputs: list[TracedArray] = field(default_factory=list)
 
-    def uses(self) -> Counter[Value]:
+    def uses(self) -> Counter[TracedArray]:
         return Counter([*(each for node in self.nodes for each in node.inputs), *self.outputs])
 
-    def walk(self, replacements: dict[Value, Value]) -> Iterator[Node]:
+    def walk(self, replacements: dict[TracedArray, TracedArray]) -> Iterator[Node]:
         """Each node, with the replacements made that the caller has added so far. The caller puts nodes back."""
         nodes, self.nodes = self.nodes, []
         for node in nodes:
-            node.operands = tuple(replacements.get(x, x) if isinstance(x, Value) else x for x in node.operands)
+            node.operands = tuple(replacements.get(x, x) if isinstance(x, TracedArray) else x for x in node.operands)
             node.writes = tuple(replacements.get(each, each) for each in node.writes)
             yield node
         self.outputs = [replacements.get(each, each) for each in self.outputs]
 
 
-def ancestors(values: Iterable[Value]) -> list[Node]:
+def ancestors(values: Iterable[TracedArray]) -> list[Node]:
     """The nodes that `values` come from, earliest first, back to whatever has its array."""
     done: dict[Node, None] = {}
     stack = [each.node for each in values if each.node and each.array is None]

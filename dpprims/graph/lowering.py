@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from dpprims.core.apply import COPY, COUNT_OUTSIDE, check_range
+from dpprims.core.modes import untraced
+from dpprims.core.operands import description_of, signature_of
+from dpprims.core.primitive import Call, Primitive
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Graph, Node, Scalar
 from dpprims.graph.steps import Check, Lowered, Step
-from dpprims.graph.value import Value
-from dpprims.graph.views import View, order_for_reshape
-from dpprims.primitives.apply import COPY, COUNT_OUTSIDE, check_range
-from dpprims.primitives.modes import untraced
-from dpprims.primitives.operands import description_of, look
-from dpprims.primitives.record import Call, Primitive
+from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.views import ViewOp, order_for_reshape
 from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.expression import lift
 from dpprims.selector.tensor import Slots
@@ -24,9 +24,9 @@ def features_last(rank: int) -> Shape:
     return 0, *range(2, rank), 1
 
 
-def _homes(graph: Graph) -> dict[Value, tuple[Node, int]]:
+def _homes(graph: Graph) -> dict[TracedArray, tuple[Node, int]]:
     """The results that can be written straight into a concatenation, each with where in it they start."""
-    homes: dict[Value, tuple[Node, int]] = {}
+    homes: dict[TracedArray, tuple[Node, int]] = {}
     for node in graph.nodes:
         if node.op.name == "concatenate" and node.pure:
             starts = itertools.accumulate((each.shape[node.options[0]] for each in node.inputs), initial=0)
@@ -53,15 +53,17 @@ class _Lowering:
     def describe(self, operand: Any) -> Any:
         if operand is None:
             return None
-        if not isinstance(operand, Value):
-            return Number(self.leaf(operand), operand.dtype if isinstance(operand, Scalar) else look((operand,), {})[0])
+        if not isinstance(operand, TracedArray):
+            return Number(
+                self.leaf(operand), operand.dtype if isinstance(operand, Scalar) else signature_of((operand,), {})[0]
+            )
         if operand not in self.tensors:
             self.tensors[operand] = self.from_outside(operand)
         return self.tensors[operand]
 
-    def from_outside(self, value: Value) -> Tensor:
+    def from_outside(self, value: TracedArray) -> Tensor:
         """A captured array or a constant. One that is not worked out yet will be dense."""
-        if value.node and isinstance(value.node.op, View):
+        if value.node and isinstance(value.node.op, ViewOp):
             tensor = value.node.op.of(self.describe(value.node.operands[0]), *value.node.options)
             if tensor is not None:
                 return tensor
@@ -97,7 +99,7 @@ class _Lowering:
         self.add(COPY, call, Node(COPY, (), (), label=label))
         return call.slots.tensors[0]
 
-    def place(self, value: Value, order: Shape) -> Tensor:
+    def place(self, value: TracedArray, order: Shape) -> Tensor:
         """New memory, or its part of the concatenation that it goes into."""
         if value in self.tensors:
             return self.tensors[value]
@@ -124,7 +126,7 @@ class _Lowering:
 
     def lower(self, node: Node) -> None:
         operands = list(map(self.describe, node.operands))
-        if isinstance(node.op, View):
+        if isinstance(node.op, ViewOp):
             (value,), (x,), (option,) = node.outputs, operands, node.options
             tensor = None if value.volatile else node.op.of(x, option)
             order = tuple(range(x.rank)) if value.volatile or tensor else order_for_reshape(x, option)
@@ -138,7 +140,7 @@ class _Lowering:
         self.add(node.op, call, node)
         self.tensors.update(zip(node.outputs, filter(None, call.results), strict=True))
 
-    def hand_out(self, value: Value, wanted: Tensor) -> None:
+    def hand_out(self, value: TracedArray, wanted: Tensor) -> None:
         """In memory of its own, with the layout that plain calls would have given."""
         tensor, lowered = self.describe(value), self.lowered
         whole = next((each for each in lowered.slots.tensors if each.slot == tensor.slot), None)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from dpprims.core.selection import Selection
 from dpprims.graph.steps import Lowered, Step
-from dpprims.primitives.selection import Selection
 from dpprims.selector import Device, Params, Plan, Planner, Product, round_up
 from dpprims.selector.expression import tensors_in
 from dpprims.selector.tuning import Choice
-from dpprims.selector.variant import select
+from dpprims.selector.variant import select_variant
 
 ALIGNMENT = 256
 
@@ -43,7 +43,7 @@ def plan_steps(lowered: Lowered, device: Device, forced: Mapping[str, str]) -> l
     for step in lowered.steps:
         selection, planner = selection_for(step, device, forced), Planner(device, taken)
         params = selection.params if selection else Params("step", step.work)
-        choice = selection.choice if selection else Choice(select(step.variants, params, device), {})
+        choice = selection.choice if selection else Choice(select_variant(step.variants, params, device), {})
         planner.run(choice.variant, params, **choice.tuning)
         planned.append(Planned(step, choice.variant.name, planner.finish()))
         taken = planner.slots_taken

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from dpprims.core.primitive import Range
 from dpprims.graph.graph import Node
-from dpprims.primitives.record import Range
 from dpprims.selector import Loop, Params, Tensor, Variant
 from dpprims.selector.params import Work
 from dpprims.selector.program import Store

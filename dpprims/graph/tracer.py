@@ -11,17 +11,17 @@ from typing import Any
 
 import dpnp
 
+from dpprims.core.modes import changed_mode, untraced
+from dpprims.core.operands import Packed, description_of, identity_of, signature_of
+from dpprims.core.prepared import check_writable, describe_all
+from dpprims.core.primitive import PRIMITIVES, Call, Primitive, check_limits, hashable_options
 from dpprims.graph import dpnp_guard
 from dpprims.graph.feeds import Feed, NumberFeed, OptimizerFeed
 from dpprims.graph.graph import Graph, Node, Scalar
-from dpprims.graph.value import Value
-from dpprims.graph.views import View
+from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.views import ViewOp
 from dpprims.kernels import elementwise
-from dpprims.primitives.modes import changed_mode, untraced
-from dpprims.primitives.operands import Packed, description_of, identity_of, look
-from dpprims.primitives.optimizer import Optimizer
-from dpprims.primitives.prepared import check_writable, describe_all
-from dpprims.primitives.record import PRIMITIVES, Call, Primitive, check_limits, hashable_options
+from dpprims.optimizers.optimizer import Optimizer
 from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import lift
 from dpprims.selector.tensor import Slots
@@ -34,18 +34,18 @@ def _assign(call: Call, out: Tensor, x: Tensor) -> Loop:
 ASSIGN = Primitive("assign", _assign, elementwise.VARIANTS)
 
 
-def look_of(operand: Any) -> Any:
-    if isinstance(operand, Value):
+def traced_signature(operand: Any) -> Any:
+    if isinstance(operand, TracedArray):
         return replace(operand.tensor, start=0, offset=False)
-    return operand.dtype if isinstance(operand, Scalar) else look((operand,), {})[0]
+    return operand.dtype if isinstance(operand, Scalar) else signature_of((operand,), {})[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _checked(primitive: Primitive, options: tuple[Any, ...], *looks: Any) -> tuple[list[Tensor | None], list[int]]:
+def _checked(primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -> tuple[list[Tensor | None], list[int]]:
     """The results, and which operands are written."""
-    operands, out = describe_all(primitive, looks)
+    operands, out = describe_all(primitive, signatures)
     call = primitive.check(operands, options, out)
-    written = sorted({target.slot for work in call.works for target in work.targets if target.slot < len(looks)})
+    written = sorted({target.slot for work in call.works for target in work.targets if target.slot < len(signatures)})
     for slot in written:
         check_writable(f"{primitive.name}: {primitive.operand_name(slot, len(operands))}", [*operands, out][slot])
     return call.results, written
@@ -55,12 +55,12 @@ class Tracer:
     def __init__(self, caller: str, queue: Any = None, occasion: Callable[[], tuple[int, ...]] | None = None) -> None:
         """`occasion` tells the runs apart whose random numbers should differ."""
         self.caller, self.queue, self.graph = caller, queue, Graph()
-        self.captured: dict[Any, Value] = {}
-        self.arguments: dict[Value, Any] = {}  # the arrays of the call that is traced
+        self.captured: dict[Any, TracedArray] = {}
+        self.arguments: dict[TracedArray, Any] = {}  # the arrays of the call that is traced
         self.feeds: list[Feed] = []
         self.label = ""
         self._occasion, self._random_calls = occasion, itertools.count()
-        self._mine: set[Value] = set()
+        self._mine: set[TracedArray] = set()
 
     @contextmanager
     def active(self) -> Iterator[Tracer]:
@@ -68,24 +68,24 @@ class Tracer:
         with changed_mode(lambda _: {"tracer": self}):
             yield self
 
-    def input(self, tensor: Tensor, name: str = "") -> Value:
-        self.graph.inputs.append(self._own(Value(replace(tensor, slot=0), name=name)))
+    def input(self, tensor: Tensor, name: str = "") -> TracedArray:
+        self.graph.inputs.append(self._own(TracedArray(replace(tensor, slot=0), name=name)))
         return self.graph.inputs[-1]
 
-    def argument(self, array: Any, name: str = "") -> Value:
+    def argument(self, array: Any, name: str = "") -> TracedArray:
         value = self.input(self._describe(array), name)
         self.arguments[value] = array
         return value
 
     def value_of(self, operand: Any) -> Any:
         """An array that the function reached by itself becomes a leaf of the graph. Anything else stays as it is."""
-        if isinstance(operand, Value) and operand not in self._mine and not operand.constant:
+        if isinstance(operand, TracedArray) and operand not in self._mine and not operand.constant:
             raise TypeError(f"{self.caller}: {operand!r} belongs to another trace: return it from there instead")
         if not isinstance(operand, dpnp.ndarray | Packed):
             return operand
         key = identity_of(operand), operand.dtype
         if key not in self.captured:
-            value = self.captured[key] = self._own(Value(self._describe(operand)))
+            value = self.captured[key] = self._own(TracedArray(self._describe(operand)))
             value.array = operand
             if isinstance(operand, Packed):
                 value.constant, value.reordered = True, operand.reordered
@@ -98,7 +98,7 @@ class Tracer:
         self.queue = queue
         return description_of(self.caller, "an array", array)
 
-    def _own(self, value: Value) -> Value:
+    def _own(self, value: TracedArray) -> TracedArray:
         self._mine.add(value)
         return value
 
@@ -106,7 +106,7 @@ class Tracer:
         """What `apply` does during a trace."""
         *given, target = map(self.value_of, (*operands, out))
         with hashable_options(primitive.name):
-            _checked(primitive, options, *map(look_of, (*given, target)))
+            _checked(primitive, options, *map(traced_signature, (*given, target)))
         if (at := primitive.activation_at) is not None and options[-1] is not None:
             plain = self._add(primitive, (*given[:at], None, None, *given[at + 2 :]), (*options[:-1], None))
             results = *self._add(PRIMITIVES["activation"], (plain[0], *given[at : at + 2]), options[-1:]), *plain[1:]
@@ -122,9 +122,9 @@ class Tracer:
             options = options[0], like.dtype.name
         elif like is not None and primitive is PRIMITIVES["fully_connected_grad_input"]:
             options = (like.shape,)
-        tensors, written = _checked(primitive, options, *map(look_of, operands), None)
+        tensors, written = _checked(primitive, options, *map(traced_signature, operands), None)
         node = Node(primitive, operands, options, writes=tuple(operands[slot] for slot in written), label=self.label)
-        node.results = tuple(self._own(Value(replace(each, slot=0), node)) if each else None for each in tensors)
+        node.results = tuple(self._own(TracedArray(replace(each, slot=0), node)) if each else None for each in tensors)
         for each in node.writes:
             each.root.volatile = True
         return self._append(node)
@@ -135,20 +135,20 @@ class Tracer:
             result.constant = node.constant
         return node.results
 
-    def view(self, view: View, x: Value, option: Any) -> Value:
+    def view(self, view: ViewOp, x: TracedArray, option: Any) -> TracedArray:
         node, tensor = Node(view, (self.value_of(x),), (option,), label=self.label), view.of(x.tensor, option)
         base = None if tensor is None else x.root
         tensor = tensor or Slots(0).new(option, x.tensor.dtype)
         check_limits(f"{view.name}: the result", tensor)
-        node.results = (self._own(Value(tensor, node, base)),)
+        node.results = (self._own(TracedArray(tensor, node, base)),)
         return self._append(node)[0]  # type: ignore[no-any-return]
 
     def step(self, optimizer: Optimizer, parameter: Any) -> tuple[Any, ...]:
         """The optimizer's operands for one parameter, whose numbers are asked for again at each run."""
         value = self.value_of(parameter)
-        if isinstance(value, Value) and value.node:
+        if isinstance(value, TracedArray) and value.node:
             raise TypeError(f"{self.caller}: an optimizer needs a whole argument or captured array, got {value!r}")
-        array = self.arguments.get(value, value.array) if isinstance(value, Value) else value
+        array = self.arguments.get(value, value.array) if isinstance(value, TracedArray) else value
         with untraced():
             feed = OptimizerFeed(optimizer, array, value, self.feeds)
         self.feeds.append(feed)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from dpprims.core.apply import apply
+from dpprims.core.operands import Packed, array_on
+from dpprims.core.primitive import Primitive
+from dpprims.core.transfers import uploaded
 from dpprims.graph.planning import selection_for
 from dpprims.graph.steps import Lowered, Step
-from dpprims.primitives.apply import apply
-from dpprims.primitives.operands import Packed, array_on
-from dpprims.primitives.record import Primitive
-from dpprims.primitives.transfers import uploaded
 from dpprims.runtime.progress import progress
 from dpprims.runtime.stream import Stream
 from dpprims.selector import Loop, Tensor

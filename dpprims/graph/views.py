@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dpprims.primitives import checks
+from dpprims.core import checks
 from dpprims.selector import Shape, Tensor
 from dpprims.selector.tensor import axis_groups
 
@@ -16,7 +16,7 @@ Cuts = tuple[range, ...]  # the indices that are kept along each axis
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class ViewOp:
     name: str
     of: Callable[[Tensor, Any], Tensor | None]  # None where the strides do not allow it, and a copy must come first
 
@@ -27,12 +27,12 @@ def sliced(tensor: Tensor, cuts: Cuts) -> Tensor:
     return tensor
 
 
-RESHAPE = View("reshape", Tensor.reshaped)
-TRANSPOSE = View("transpose", Tensor.transpose)
-BROADCAST = View("broadcast", Tensor.broadcast_to)
-SLICE = View("slice", sliced)
-ALIAS = View("alias", lambda tensor, _: tensor)
-STOP = View("stop_gradient", ALIAS.of)
+RESHAPE = ViewOp("reshape", Tensor.reshaped)
+TRANSPOSE = ViewOp("transpose", Tensor.transpose)
+BROADCAST = ViewOp("broadcast", Tensor.broadcast_to)
+SLICE = ViewOp("slice", sliced)
+ALIAS = ViewOp("alias", lambda tensor, _: tensor)
+STOP = ViewOp("stop_gradient", ALIAS.of)
 
 
 def order_for_reshape(tensor: Tensor, shape: Shape) -> Shape:

@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from dpprims.core.transfers import downloaded
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.network import Network
-from dpprims.primitives.transfers import downloaded
 
 
-class Prepared(base.BackendRep):
+class PreparedModel(base.BackendRep):
     def __init__(self, network: Network) -> None:
         self.network = network
 
@@ -40,10 +40,10 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
         if not cls.supports_device(device):
             raise UnsupportedModelError(f'the backend has only the device "CPU", got {device!r}')
-        return Prepared(Network(model))
+        return PreparedModel(Network(model))
 
     @classmethod
     def run_node(

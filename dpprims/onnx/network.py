@@ -6,23 +6,23 @@ from typing import Any
 import dpnp
 import numpy as np
 
+from dpprims.core import checks
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Array, description_of, signature_of
+from dpprims.core.primitive import check_limits
+from dpprims.core.transfers import BorrowedBuffer, Staging, can_borrow, row_major
+from dpprims.graph.cache import GraphCache
+from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.explanation import GraphExplanation
-from dpprims.graph.program import Program
-from dpprims.graph.programs import Programs
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.operators.context import ContentsNeeded, Context, on_device, tracing, widened
 from dpprims.onnx.parsing import Parser
 from dpprims.onnx.reading import Port, read_model
-from dpprims.primitives import checks
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Array, description_of, look
-from dpprims.primitives.record import check_limits
-from dpprims.primitives.transfers import Lent, Staging, can_lend, row_major
 from dpprims.runtime.stream import refuse_if_forked, stream_on
-from dpprims.selector import Tensor
+from dpprims.selector import DType, Tensor
 from dpprims.selector.tensor import Slots
 
 MAX_STEERING = 64  # elements of an input that decides shapes
@@ -42,7 +42,7 @@ class Network:
             ) from None
         self.inputs = tuple(Port.of(info) for info in model.graph.input if info.name in self._body.inputs)
         self.outputs = tuple(map(Port.of, model.graph.output))
-        self._programs = Programs(freeze=False, optimises=optimize)
+        self._programs = GraphCache(freeze=False, optimises=optimize)
         self._steering: frozenset[int] = frozenset()  # inputs that decide shapes, so their contents choose the program
         self._staging = [Staging(self._stream) for _ in self.inputs]
 
@@ -86,17 +86,17 @@ class Network:
             raise ValueError(f"the input {missing[0]!r} is missing: the network takes {self._listed()}")
         return [given[name] for name in names]
 
-    def _for_shapes(self, shapes: Any) -> Program:
+    def _for_shapes(self, shapes: Any) -> CompiledGraph:
         known = {
             p.name: p.shape for p in self.inputs if p.shape is not None and all(isinstance(n, int) for n in p.shape)
         }
         given = self._in_order(known | dict(shapes or {}) if isinstance(shapes, Mapping | None) else shapes)
         sizes = [checks.integers("prepare", port.name, shape) for port, shape in zip(self.inputs, given, strict=True)]
-        tensors = [Slots(0).new(shape, str(port.dtype)) for port, shape in zip(self.inputs, sizes, strict=True)]
+        tensors = [Slots(0).new(shape, DType(str(port.dtype))) for port, shape in zip(self.inputs, sizes, strict=True)]
         return self._program(tensors, None)[0]
 
     def _describe(self, port: Port, array: Any) -> Tensor:
-        if not isinstance(array, np.ndarray | dpnp.ndarray | Value):
+        if not isinstance(array, np.ndarray | dpnp.ndarray | TracedArray):
             raise TypeError(f"the input {port.name!r} must be a dpnp or NumPy array, got {type(array).__name__}")
         if array.dtype != port.dtype:
             raise TypeError(f"the input {port.name!r} must be {port.dtype}, got {array.dtype}")
@@ -123,7 +123,7 @@ class Network:
                         f"{name} is {first[0]} in the input {first[1].name!r}, but {size} in {port.name!r}"
                     )
 
-    def _traced(self, tracer: Tracer, inputs: Sequence[Any]) -> list[Value]:
+    def _traced(self, tracer: Tracer, inputs: Sequence[Any]) -> list[TracedArray]:
         is_widened = self._stream.device.is_cpu and any(port.dtype == "float16" for port in self.inputs)
         context = Context(tracer, self._programs.constants, self._stream, "float32" if is_widened else "float16")
         with tracer.active(), tracing(context):
@@ -134,7 +134,7 @@ class Network:
             )
             return [each.flatten().reshape(each.shape) for each in typed]  # row-major, as ONNX has them
 
-    def _program(self, tensors: Sequence[Tensor], arrays: Sequence[Any] | None) -> tuple[Program, frozenset[int]]:
+    def _program(self, tensors: Sequence[Tensor], arrays: Sequence[Any] | None) -> tuple[CompiledGraph, frozenset[int]]:
         """Also gives the inputs that the program has built in."""
         steering = self._steering
         if steering and arrays is None:
@@ -177,9 +177,9 @@ class Network:
         values: dict[int, Any] = {}
         with self._stream.lock:
             for slot, (number, array) in enumerate(fed.items()):
-                if program.reads_any_memory and can_lend(array):
-                    values[slot], fed[number] = Lent(array), None
+                if program.reads_any_memory and can_borrow(array):
+                    values[slot], fed[number] = BorrowedBuffer(array), None
                 elif isinstance(array, np.ndarray):
                     fed[number] = self._staging[number](array)
-            look(operands := tuple(fed.values()), values)
+            signature_of(operands := tuple(fed.values()), values)
             return program.run(operands, values)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from dpprims.core.transfers import uploaded
 from dpprims.graph.constants import constant_of
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.operators import BY_DEFINITION, OPERATORS
 from dpprims.onnx.operators.context import widened
 from dpprims.onnx.operators.on_host import SMALL
 from dpprims.onnx.reading import DTYPES, read_tensor, type_name
-from dpprims.primitives.transfers import uploaded
 from dpprims.runtime.stream import Stream
 
 MAX_NODES = 100_000  # with every function written out

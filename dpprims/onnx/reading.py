@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from dpprims.primitives.record import MAX_ELEMENTS
-from dpprims.selector.tensor import ITEM_SIZES
+from dpprims.core.primitive import MAX_ELEMENTS
+from dpprims.selector.dtype import ARRAY_TYPES
 
 MAX_FILE_BYTES = 1 << 31  # protobuf's limit; larger models keep their weights in other files
 DTYPES: dict[int, np.dtype[Any]] = {
-    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name) for name in ITEM_SIZES
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name) for name in ARRAY_TYPES
 }
 
 

@@ -1,1 +1,1 @@
-"""The primitives: one record and one public function for each, all going through `apply`."""
+"""The primitives. Each file holds the checks, formula and gradient rule of one, or of a few close relatives."""

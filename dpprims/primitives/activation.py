@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.activations import ActivationLike, Fused, resolve
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import FORMULAS, Formula
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, resolve
-from dpprims.primitives.operands import Array
-from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, Forward, primitive
-from dpprims.primitives.updates import Gradients, Rule
+from dpprims.optimizers.optimizer import Optimizer, apply_or_update
+from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import lift, total
+from dpprims.selector.expression import lift, reduce_sum
 from dpprims.selector.program import Store
 
 
@@ -70,7 +70,7 @@ def _activation_grad_params(
     stores: list[Store] = []
     for number, parameter in enumerate((a, b)):
         if isinstance(parameter, Tensor):
-            gradient = total(fused.evaluate(function.parameter_gradients[number], lift(data), lift(dy)))
+            gradient = reduce_sum(fused.evaluate(function.parameter_gradients[number], lift(data), lift(dy)))
             stores += gradients.stores(parameter, gradient, lambda each: checks.along("a", each, data, shared=True))
         else:
             gradients.skip()

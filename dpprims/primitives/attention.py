@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, Primitive, primitive
 from dpprims.kernels import attention as kernels
 from dpprims.kernels import reduction
 from dpprims.kernels.attention.formulas import Attention
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
 from dpprims.primitives.gemm import gemm
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, Forward, Primitive, primitive
 from dpprims.primitives.reduce import summed_to
-from dpprims.selector import Feature, Loop, Number, Tensor
-from dpprims.selector.expression import Expr, fixed, lift
+from dpprims.selector import DType, Feature, Loop, Number, Tensor
+from dpprims.selector.expression import Expr, lift, runtime_scalar
 
 
 def _checked(
@@ -33,9 +33,9 @@ def _checked(
     if mask is not None:
         mask = checks.array("mask", mask)
         mask = checks.broadcasting(
-            "mask", mask if mask.dtype == "bool" else checks.floats("mask", mask, q), (*q.shape[:3], k.shape[2])
+            "mask", mask if mask.dtype == DType.BOOL else checks.floats("mask", mask, q), (*q.shape[:3], k.shape[2])
         )
-    return q, k, v, mask, fixed(max(q.shape[3], 1) ** -0.5) if scale is None else lift(scale)
+    return q, k, v, mask, runtime_scalar(max(q.shape[3], 1) ** -0.5) if scale is None else lift(scale)
 
 
 def _scale(caller: str, scale: float | None) -> float | None:

@@ -3,18 +3,18 @@
 import math
 from typing import Any, NamedTuple
 
+from dpprims.core import checks
+from dpprims.core.activations import ActivationLike, Fused, optional
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import Formula
-from dpprims.primitives import checks
 from dpprims.primitives.activation import activation
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, optional
 from dpprims.primitives.normalization import Affine, input_gradient, moments
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.scale import scale_grad_input
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
-from dpprims.selector.expression import Expr, fixed, fma, lift, sqrt, total
+from dpprims.selector.expression import Expr, fma, lift, reduce_sum, runtime_scalar, sqrt
 
 
 class BatchNormResult(NamedTuple):
@@ -32,9 +32,7 @@ def _affine(x: Tensor, gamma: Description, beta: Description) -> Affine:
 
 
 def _statistic(call: Call, x: Tensor, like: Description = None) -> Tensor:
-    result = (
-        call.result_like(like) if isinstance(like, Tensor) else call.result(x.shape[1:2], checks.statistics_type(x))
-    )
+    result = call.result_like(like) if isinstance(like, Tensor) else call.result(x.shape[1:2], x.dtype.compute_type)
     return checks.along("result", result, x)
 
 
@@ -104,7 +102,7 @@ def _batch_norm_train(
     inv_std = 1.0 / sqrt(var + eps)
     y = Fused(call, x, activation, a, b)(_affine(x, gamma, beta)(lift(x) - mean, inv_std))
     stores = [(call.result_like(x), y), (_statistic(call, x), mean), (_statistic(call, x), inv_std)]
-    unbiased = var * fixed(count / (count - 1))
+    unbiased = var * runtime_scalar(count / (count - 1))
     for name, running, new in (("running_mean", running_mean, mean), ("running_var", running_var, unbiased)):
         if running is not None:
             old = checks.along(name, running, x)
@@ -156,7 +154,7 @@ def _batch_norm_grad(
     centre, inverse = _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x)
     centred, affine = lift(x) - centre, _affine(x, gamma, beta)
     g = Fused(call, x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
-    dbeta, dgamma = total(g), total(g * centred) * inverse
+    dbeta, dgamma = reduce_sum(g), reduce_sum(g * centred) * inverse
     dx = input_gradient(g, lift(x), centre, inverse, affine.gain(inverse), count, near=centre)
     stores = (
         (call.result_like(dy, x.dtype), dx),

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from dpprims.core import checks, windows
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
-from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
-from dpprims.selector.expression import lift, total
+from dpprims.selector.expression import lift, reduce_sum
 
 PAD_MODES = ("constant", "reflect", "edge")
 
@@ -135,12 +135,12 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode:
     dx = call.result_like(x)
     if mode == "constant":
         return copies(call, [(dx, padding.inside(dy))])
-    sums = call.slots.new(dy.shape, checks.statistics_type(x), x.order)
+    sums = call.slots.new(dy.shape, x.dtype.compute_type, x.order)
     for axis, border, source in reversed(list(padding.borders(sums))):
         if mode == "reflect":
             call.then(Loop(border.shape, ((source, lift(source) + border),)), elementwise.VARIANTS)
         else:
-            call.then(Loop(border.shape, ((source, total(border) + source),), (axis,)), reduction.FUSED_VARIANTS)
+            call.then(Loop(border.shape, ((source, reduce_sum(border) + source),), (axis,)), reduction.FUSED_VARIANTS)
     call.then(Loop(dx.shape, ((dx, lift(padding.inside(sums))),)), elementwise.VARIANTS)
     return copies(call, [(sums, dy)])
 

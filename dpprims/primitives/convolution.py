@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from dpprims.core import checks, windows
+from dpprims.core.activations import ActivationLike, Fused, optional
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array, Packed
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import convolution as kernels
 from dpprims.kernels import reduction
 from dpprims.kernels.activations import Formula
-from dpprims.primitives import checks, windows
+from dpprims.optimizers.optimizer import Optimizer, apply_or_update
+from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.primitives.activation import activation_grad
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, optional
-from dpprims.primitives.operands import Array, Packed
-from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, Forward, primitive
-from dpprims.primitives.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Shape, Tensor
-from dpprims.selector.expression import SUM, Expr, total
-from dpprims.selector.window import Convolution, Slide, WeightsGradient
+from dpprims.selector.expression import SUM, Expr, reduce_sum
+from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis
 
 
 def _geometry(caller: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> tuple[Any, ...]:
@@ -36,7 +36,9 @@ class _Layer:
             raise ValueError(f"weights must have at least one tap, got shape {weights.shape}")
         self.padding = windows.paddings(padding, self.rank)
         steps = windows.per_axis("stride", stride, self.rank), windows.per_axis("dilation", dilation, self.rank)
-        self.slides = tuple(map(Slide, windows.as_image(weights).shape[2:], *steps, (pair[0] for pair in self.padding)))
+        self.window_axes = tuple(
+            map(WindowAxis, windows.as_image(weights).shape[2:], *steps, (pair[0] for pair in self.padding))
+        )
 
     def _spatial(self, shape: Shape, features: int, name: str) -> Shape:
         if len(shape) != self.weights.rank or shape[1] != features or min(shape) < 0:
@@ -49,23 +51,27 @@ class _Layer:
     def narrow_shape(self, wide: Shape) -> Shape:
         sizes = self._spatial(wide, self.weights.shape[1] * self.groups, "x")
         room = [
-            size + sum(pair) - slide.span for size, pair, slide in zip(sizes, self.padding, self.slides, strict=True)
+            size + sum(pair) - window_axis.span
+            for size, pair, window_axis in zip(sizes, self.padding, self.window_axes, strict=True)
         ]
         if min(room) < 0:
             raise ValueError(
                 f"the window of weights {self.weights.shape} is larger than x of shape {wide} with its padding"
             )
-        counts = [each // slide.stride + 1 for each, slide in zip(room, self.slides, strict=True)]
+        counts = [each // window_axis.stride + 1 for each, window_axis in zip(room, self.window_axes, strict=True)]
         return wide[0], self.weights.shape[0], *counts[-self.rank :]
 
     def wide_shape(self, narrow: Shape, output_padding: Any) -> Shape:
         sizes = self._spatial(narrow, self.weights.shape[0], "x")
         extras = windows.per_axis("output_padding", output_padding, self.rank, least=0)
-        if any(extra >= max(slide.stride, slide.dilation) for extra, slide in zip(extras, self.slides, strict=True)):
+        if any(
+            extra >= max(window_axis.stride, window_axis.dilation)
+            for extra, window_axis in zip(extras, self.window_axes, strict=True)
+        ):
             raise ValueError(f"output_padding must be less than the stride or the dilation, got {output_padding}")
         counts = [
             s.reach(n) - sum(pair) + extra
-            for s, n, pair, extra in zip(self.slides, sizes, self.padding, extras, strict=True)
+            for s, n, pair, extra in zip(self.window_axes, sizes, self.padding, extras, strict=True)
         ]
         if min(*counts, *sizes) < 1:
             raise ValueError(f"x of shape {narrow} leaves no output after the padding is taken off")
@@ -77,11 +83,13 @@ class _Layer:
     def convolving(self, x: Tensor, y: Tensor, value: Expr, transposed: bool = False) -> Convolution:
         weights = self.grouped(self.weights, 0).transpose((0, 2, 1, 3, 4) if transposed else range(5))
         result = Loop(y.shape, ((y, value),)).viewed(self.grouped)
-        return Convolution(self.grouped(x), weights, self.slides, result, transposed)
+        return Convolution(self.grouped(x), weights, self.window_axes, result, transposed)
 
     def weights_gradient(self, wide: Tensor, narrow: Tensor, gradients: Gradients) -> WeightsGradient:
         stores = gradients.stores(self.weights, SUM, lambda tensor: self.grouped(tensor, 0))
-        return WeightsGradient(self.grouped(wide), self.grouped(narrow), self.slides, Loop(stores[0][0].shape, stores))
+        return WeightsGradient(
+            self.grouped(wide), self.grouped(narrow), self.window_axes, Loop(stores[0][0].shape, stores)
+        )
 
 
 def _bias(call: Call, bias: Description, y: Tensor) -> Tensor | None:
@@ -95,7 +103,7 @@ def _bias_gradient(call: Call, bias: Description, dy: Tensor, gradients: Gradien
     if _bias(call, bias, dy) is None:
         gradients.skip()
         return
-    stores = gradients.stores(checks.array("bias", bias), total(dy), lambda tensor: tensor.along([1], dy.rank))
+    stores = gradients.stores(checks.array("bias", bias), reduce_sum(dy), lambda tensor: tensor.along([1], dy.rank))
     call.then(Loop(dy.shape, stores, (0, *range(2, dy.rank))), reduction.VARIANTS)
 
 

@@ -1,17 +1,18 @@
 """Running sums along an axis."""
 
+from dpprims.core import checks
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import scan
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
+from dpprims.selector import DType
 
 
 @primitive(scan.VARIANTS)
 def _cumsum(call: Call, x: Description, *, axis: int, reverse: bool) -> scan.Scan:
     x = checks.array("x", x)
     return scan.Scan(
-        x, call.result_like(x, "int64" if x.dtype == "bool" else None), checks.axis_of(axis, x.rank), reverse
+        x, call.result_like(x, DType.INT64 if x.dtype == DType.BOOL else None), checks.axis_of(axis, x.rank), reverse
     )
 
 

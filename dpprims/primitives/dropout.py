@@ -5,13 +5,13 @@ import hashlib
 import struct
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.apply import apply, through
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Feature, Loop, Number, Tensor
+from dpprims.selector import DType, Feature, Loop, Number, Tensor
 from dpprims.selector.expression import Expr, affine, lift, operation, where
 from dpprims.selector.tensor import dense_strides
 
@@ -28,8 +28,8 @@ def _mixed(x: Expr) -> Expr:
 
 def _masked(call: Call, x: Tensor, p: Number, gain: Number, low: Number, high: Number) -> Loop:
     position = affine(x.shape, dict(enumerate(dense_strides(x.shape))))
-    draw = _mixed(_mixed(position.to("int32") + low) + lshr(position, 32).to("int32") + high)
-    kept = lshr(draw, 32 - BITS).to("real") >= lift(p) * float(1 << BITS)
+    draw = _mixed(_mixed(position.to(DType.INT32) + low) + lshr(position, 32).to(DType.INT32) + high)
+    kept = lshr(draw, 32 - BITS).to(DType.WEAK_FLOAT) >= lift(p) * float(1 << BITS)
     return Loop(x.shape, ((call.result_like(x), lift(x) * where(kept, gain, 0.0)),))
 
 

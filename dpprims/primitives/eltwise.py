@@ -5,23 +5,22 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.activations import ActivationLike, Fused, optional
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise
 from dpprims.kernels.activations import Formula
-from dpprims.primitives import checks
 from dpprims.primitives.activation import activation
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, optional
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.reduce import summed_to
 from dpprims.selector import Loop, Number, Shape, Tensor
+from dpprims.selector.dtype import DType, promote
 from dpprims.selector.expression import lift, operation
-from dpprims.selector.tensor import FLOATS
 
 ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "pow", "mod", "remainder", "trunc_div")
 MODES = (*ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "and", "or")
 MAX_INPUTS = 16
-_PROMOTION = ("bool", "int32", "int64", "float16", "float32", "float64")
 
 
 def _broadcast(inputs: Sequence[Description]) -> tuple[Shape, Shape | None]:
@@ -33,17 +32,17 @@ def _broadcast(inputs: Sequence[Description]) -> tuple[Shape, Shape | None]:
     return shape, next((tensor.order for tensor in arrays if tensor.shape == shape), None)
 
 
-def _common_type(mode: str, inputs: Sequence[Description]) -> str:
+def _common_type(mode: str, inputs: Sequence[Description]) -> DType:
     """As in PyTorch: the widest array decides, unless a number is of a higher kind."""
-    dtype = max((each.dtype for each in inputs if isinstance(each, Tensor)), key=_PROMOTION.index, default="bool")
+    dtype = promote(each.dtype for each in inputs if isinstance(each, Tensor))
     kinds = {each.dtype for each in inputs if isinstance(each, Number)}
-    if dtype in FLOATS:
+    if dtype.is_float:
         return dtype
-    if "real" in kinds or mode == "div":
-        return "float32"
-    if dtype == "int32" and "int64" in kinds and mode in ARITHMETIC:
+    if DType.WEAK_FLOAT in kinds or mode == "div":
+        return DType.FLOAT32
+    if dtype == DType.INT32 and DType.INT64 in kinds and mode in ARITHMETIC:
         raise ValueError("a number does not fit in the arrays' type, int32")
-    return "int64" if "int64" in kinds or (dtype == "bool" and "int32" in kinds) else dtype
+    return DType.INT64 if DType.INT64 in kinds or (dtype == DType.BOOL and DType.INT32 in kinds) else dtype
 
 
 @primitive(elementwise.VARIANTS, activation_at=0)
@@ -56,14 +55,14 @@ def _eltwise(
         raise ValueError(f"{mode} takes 2 to {MAX_INPUTS} inputs, got {len(inputs)}")
     shape, order = _broadcast(inputs)
     dtype = _common_type(mode, inputs)
-    if dtype == "bool" and mode in ("sub", "pow", "mod", "remainder", "trunc_div"):
+    if dtype == DType.BOOL and mode in ("sub", "pow", "mod", "remainder", "trunc_div"):
         raise TypeError(f"{mode} needs numbers, got only bool")
-    compute = "bool" if mode in ("and", "or") else "real" if dtype in FLOATS else dtype
+    compute = DType.BOOL if mode in ("and", "or") else DType.WEAK_FLOAT if dtype.is_float else dtype
     value = functools.reduce(
         operation("fmod" if mode == "mod" else mode), (lift(each).to(compute) for each in inputs if each)
     )
-    y = call.result(shape, dtype if mode in ARITHMETIC else "bool", order)
-    if activation and y.dtype not in FLOATS:
+    y = call.result(shape, dtype if mode in ARITHMETIC else DType.BOOL, order)
+    if activation and not y.dtype.is_float:
         raise TypeError(f"an activation needs a floating result, but {mode} gives {y.dtype} here")
     return Loop(shape, ((y, Fused(call, y, activation, a, b)(value)),))
 
@@ -76,10 +75,10 @@ def eltwise(mode: str, *inputs: Any, activation: ActivationLike | None = None, o
 
 @primitive(elementwise.VARIANTS)
 def _where(call: Call, condition: Description, x: Description, y: Description) -> Loop:
-    if checks.array("condition", condition).dtype != "bool":
+    if checks.array("condition", condition).dtype != DType.BOOL:
         raise TypeError(f"condition must be bool, got {checks.array('condition', condition).dtype}")
     (shape, order), dtype = _broadcast((x, y, condition)), _common_type("add", (x, y))
-    choices = (lift(each).to("real" if dtype in FLOATS else dtype) for each in (x, y) if each)
+    choices = (lift(each).to(DType.WEAK_FLOAT if dtype.is_float else dtype) for each in (x, y) if each)
     return Loop(shape, ((call.result(shape, dtype, order), operation("where")(condition, *choices)),))
 
 

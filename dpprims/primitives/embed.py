@@ -1,10 +1,10 @@
 """Looking up the rows of a table."""
 
+from dpprims.core import checks
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, scatter
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Tensor
 from dpprims.selector.expression import lift, take
 

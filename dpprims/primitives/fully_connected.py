@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.activations import ActivationLike, Fused, optional
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array, Packed
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import matmul, reduction
 from dpprims.kernels.activations import Formula
 from dpprims.kernels.matmul import image_c4
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, optional
-from dpprims.primitives.operands import Array, Packed
-from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, Forward, primitive
-from dpprims.primitives.updates import Gradients, Rule
+from dpprims.optimizers.optimizer import Optimizer, apply_or_update
+from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Product, Shape, Tensor
-from dpprims.selector.expression import SUM, total
+from dpprims.selector.expression import SUM, reduce_sum
 from dpprims.selector.loop import dot, restride
 
 BATCH, OUTPUT = 0, 1
@@ -137,7 +137,7 @@ def _fully_connected_grad_weights(
     left, right = space.of_y(dy), space.of_x(x)
     stores = gradients.stores(weights, dot(left, right), space.of_weights)
     if bias := _checked_bias(call, bias, dy.shape, x):
-        bias_stores = gradients.stores(bias, total(dy), lambda tensor: tensor)
+        bias_stores = gradients.stores(bias, reduce_sum(dy), lambda tensor: tensor)
         call.then(Loop(dy.shape, bias_stores, () if bias.shape == dy.shape else (BATCH,)), reduction.VARIANTS)
     else:
         gradients.skip()

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from dpprims.core import checks, windows
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise
 from dpprims.kernels import scatter as kernels
 from dpprims.kernels.scatter import Scatter
-from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.selector import Feature, Loop, Shape, Tensor
-from dpprims.selector.expression import Expr, affine, fixed, lift, take, where
+from dpprims.selector.expression import Expr, affine, lift, runtime_scalar, take, where
 from dpprims.selector.tensor import dense_strides
 
 SCATTER_MODES = ("set", "add", "mul", "max", "min")
@@ -28,7 +28,7 @@ def _checked(call: Call, x: Tensor, indices: Sequence[Description], axes: Shape)
         each = call.indices("indices", operand, x.shape[axis], low=-x.shape[axis])
         if each.rank != x.rank:
             raise ValueError(f"indices must have as many axes as x of shape {x.shape}, got {each.shape}")
-        places[axis] = where(lift(each) < 0, lift(each) + fixed(x.shape[axis]), each)
+        places[axis] = where(lift(each) < 0, lift(each) + runtime_scalar(x.shape[axis]), each)
         shapes.append(each.shape)
     return checks.broadcast_shapes(*shapes), places
 
@@ -61,7 +61,7 @@ def _scattering(call: Call, x: Tensor, updates: Tensor, indices: Sequence[Descri
     steps = dense_strides(x.shape)
     offset = affine(shape, {axis: steps[axis] for axis in range(x.rank) if axis not in places and x.shape[axis] > 1})
     for axis, index in places.items():
-        offset += index * fixed(steps[axis])
+        offset += index * runtime_scalar(steps[axis])
     rows = updates.along(range(updates.rank), updates.rank + 1)
     return Scatter(
         rows, offset, call.result(x.shape, x.dtype), by_element=True, apart=0 not in places and x.shape[0] > 1

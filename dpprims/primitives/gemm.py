@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.activations import ActivationLike, Fused, optional
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array, Packed
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import matmul
 from dpprims.kernels.activations import Formula
-from dpprims.primitives import checks
 from dpprims.primitives.activation import activation_grad
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, optional
-from dpprims.primitives.operands import Array, Packed
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Feature, Loop, Product, Tensor
+from dpprims.selector import DType, Feature, Loop, Product, Tensor
 from dpprims.selector.expression import SUM, Expr
 from dpprims.selector.loop import restride
 
@@ -54,7 +54,7 @@ def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _Space]:
 @primitive(matmul.VARIANTS, activation_at=2)
 def _gemm(call: Call, a: Description, b: Description, *parameters: Description, activation: Formula | None) -> Product:
     a, b, space = _checked(a, b)
-    y = call.result(space.y_shape, a.dtype if a.dtype == b.dtype else "float32")
+    y = call.result(space.y_shape, a.dtype if a.dtype == b.dtype else DType.FLOAT32)
     value = Fused(call, y, activation, *parameters)(SUM)
     return space.product(y, value, space.y_axes, a.along(space.a_axes, space.rank), b.along(space.b_axes, space.rank))
 

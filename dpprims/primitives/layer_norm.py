@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply, through
 from dpprims.primitives.normalization import Affine, input_gradient, moments
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
-from dpprims.selector.expression import Expr, estimate, lift, sqrt, total
+from dpprims.selector.expression import Expr, lift, reduce_sum, sample_mean, sqrt
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,19 @@ class _Norm:
         call.features |= Feature.GRADIENT
         x, upstream, affine = lift(self.of_data(self.x)), lift(self.of_data(dy)), self.affine(gamma, beta)
         mean, inv_std = self.statistics(eps)
-        dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, near=estimate(x))
+        dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, near=sample_mean(x))
         stores, sums = [(self.of_data(call.result_like(dy, self.x.dtype)), dx)], []
         if isinstance(gamma, Tensor):
             groups = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
-            means, inverses = (call.slots.new(groups, checks.statistics_type(self.x)) for _ in range(2))
+            means, inverses = (call.slots.new(groups, self.x.dtype.compute_type) for _ in range(2))
             stores += [(means, mean), (inverses, inv_std)]
-            sums.append((self.of_parameter("gamma", call.result_like(gamma)), total(upstream * (x - means) * inverses)))
+            sums.append(
+                (self.of_parameter("gamma", call.result_like(gamma)), reduce_sum(upstream * (x - means) * inverses))
+            )
         else:
             call.results.append(None)
         if isinstance(beta, Tensor):
-            sums.append((self.of_parameter("beta", call.result_like(beta)), total(upstream)))
+            sums.append((self.of_parameter("beta", call.result_like(beta)), reduce_sum(upstream)))
         else:
             call.results.append(None)
         if sums:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
 from dpprims.selector import Feature, Loop, Number, Tensor
-from dpprims.selector.expression import Expr, affine, exp, fma, lift, log, take, total, where, within
+from dpprims.selector.expression import Expr, affine, exp, fma, lift, log, reduce_sum, take, where, within
 
 
 class _Neighbours:
@@ -30,7 +30,7 @@ class _Neighbours:
     def sum(self, tensor: Tensor, before: int, power: int = 1) -> Expr:
         feature = affine(self.shape, {1: 1, self.x.rank: 1}, -before)
         value = take(self.of(tensor), {1: feature})
-        return total(where(within(feature, self.x.shape[1]), value * value if power == 2 else value, 0.0))  # type: ignore[no-any-return]
+        return reduce_sum(where(within(feature, self.x.shape[1]), value * value if power == 2 else value, 0.0))  # type: ignore[no-any-return]
 
     def loop(self, *stores: tuple[Tensor, Expr]) -> Loop:
         return Loop(self.shape, tuple((self.of(target), value) for target, value in stores), (self.x.rank,))
@@ -63,7 +63,7 @@ def _lrn_grad(call: Call, dy: Description, x: Description, gain: Number, beta: N
     dy = checks.shaped("dy", dy, x.shape, x)
     call.features |= Feature.GRADIENT
     window = _Neighbours(x, size, gain, beta, k)
-    direct, shared = (call.slots.new(x.shape, checks.statistics_type(x), x.order) for _ in range(2))
+    direct, shared = (call.slots.new(x.shape, x.dtype.compute_type, x.order) for _ in range(2))
     dx = fma(-2.0 * window.gain * window.beta * window.of(x), window.sum(shared, window.after), window.of(direct))
     call.then(window.loop((call.result_like(dy, x.dtype), dx)), reduction.WINDOW_VARIANTS)
     scaled = window.factor * window.of(dy)

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dpprims.primitives.record import Description
+from dpprims.core.primitive import Description
 from dpprims.selector import Tensor
-from dpprims.selector.expression import Expr, estimate, fixed, fma, lift, maximum, total
+from dpprims.selector.expression import Expr, fma, lift, maximum, reduce_sum, runtime_scalar, sample_mean
 
 
 def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
     """The mean and the biased variance over the reduced axes, which hold `count` elements."""
-    shift, weight = estimate(x), fixed(1 / max(count, 1))
-    rest = total(x - shift) * weight
-    return shift + rest, maximum(total((x - shift) ** 2) * weight - rest * rest, 0.0)
+    shift, weight = sample_mean(x), runtime_scalar(1 / max(count, 1))
+    rest = reduce_sum(x - shift) * weight
+    return shift + rest, maximum(reduce_sum((x - shift) ** 2) * weight - rest * rest, 0.0)
 
 
 def input_gradient(g: Expr, x: Expr, mean: Expr, inv_std: Expr, gain: Expr, count: int, near: Expr) -> Any:
@@ -21,9 +21,9 @@ def input_gradient(g: Expr, x: Expr, mean: Expr, inv_std: Expr, gain: Expr, coun
 
     The sums are taken about `near`, a value near the mean, so they need not wait for a pass that finds the mean.
     """
-    share, moment = gain * fixed(-1 / max(count, 1)), total(g * (x - near))
-    moment = moment if near is mean else fma(near - mean, total(g), moment)
-    return fma(g, gain, fma(x - mean, share * inv_std * inv_std * moment, share * total(g)))
+    share, moment = gain * runtime_scalar(-1 / max(count, 1)), reduce_sum(g * (x - near))
+    moment = moment if near is mean else fma(near - mean, reduce_sum(g), moment)
+    return fma(g, gain, fma(x - mean, share * inv_std * inv_std * moment, share * reduce_sum(g)))
 
 
 @dataclass(frozen=True, eq=False)

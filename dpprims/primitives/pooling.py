@@ -3,28 +3,28 @@
 import math
 from typing import Any
 
+from dpprims.core import checks, windows
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Feature, Loop, Shape, Tensor, ceil_div
+from dpprims.selector import DType, Feature, Loop, Shape, Tensor, ceil_div
 from dpprims.selector.expression import (
     Expr,
     affine,
-    fixed,
-    largest,
     lift,
     maximum,
     minimum,
     quotient,
-    smallest,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    runtime_scalar,
     take,
-    total,
     where,
     within,
 )
-from dpprims.selector.window import Slide, sliding
+from dpprims.selector.window import WindowAxis, sliding
 
 SPATIAL, TAPS = (2, 3), (4, 5)
 
@@ -48,40 +48,47 @@ class _Pool:
         self.padding = windows.paddings(padding, rank)
         sizes = self.x.shape[2:4] if size is None else windows.per_axis("size", size, rank)
         strides = sizes if stride is None else windows.per_axis("stride", stride, rank)
-        self.slides = [Slide(k, s, 1, pair[0]) for k, s, pair in zip(sizes, strides, self.padding, strict=True)]
+        self.window_axes = [
+            WindowAxis(k, s, 1, pair[0]) for k, s, pair in zip(sizes, strides, self.padding, strict=True)
+        ]
         counts = []
-        for length, slide, pair in zip(self.x.shape[2:4], self.slides, self.padding, strict=True):
-            if max(pair) >= slide.size or length + sum(pair) < slide.size:
+        for length, window_axis, pair in zip(self.x.shape[2:4], self.window_axes, self.padding, strict=True):
+            if max(pair) >= window_axis.size or length + sum(pair) < window_axis.size:
                 raise ValueError(
                     f"size {size} must be more than the padding, {padding}, and fit x of shape {x.shape} with it"
                 )
-            count = (length + sum(pair) - slide.size + (slide.stride - 1 if ceil_mode else 0)) // slide.stride + 1
-            counts.append(min(count, ceil_div(length + slide.before, slide.stride)))  # none starts in the last padding
+            count = (
+                length + sum(pair) - window_axis.size + (window_axis.stride - 1 if ceil_mode else 0)
+            ) // window_axis.stride + 1
+            counts.append(
+                min(count, ceil_div(length + window_axis.before, window_axis.stride))
+            )  # none starts in the last padding
         self.y_shape = (*x.shape[:2], *counts[-rank:])
         self.shape = (*x.shape[:2], *counts, *sizes)
 
     def taps(self) -> tuple[Expr, Expr]:
         """The input under each tap, and whether it is there. If not, the nearest stands in: the window has it too."""
         x, inside, indices = self.x, lift(True), {}
-        for slide, axis, tap in zip(self.slides, SPATIAL, TAPS, strict=True):
-            indices[axis] = slide.input_index(self.shape, axis, tap)
+        for window_axis, axis, tap in zip(self.window_axes, SPATIAL, TAPS, strict=True):
+            indices[axis] = window_axis.input_index(self.shape, axis, tap)
             inside &= within(indices[axis], x.shape[axis])
         if all(
-            not s.before and s.reach(self.shape[a]) <= x.shape[a] for s, a in zip(self.slides, SPATIAL, strict=True)
+            not s.before and s.reach(self.shape[a]) <= x.shape[a]
+            for s, a in zip(self.window_axes, SPATIAL, strict=True)
         ):
-            return lift(sliding(x.transpose(range(4)), self.slides, self.shape[2:4])), lift(True)
+            return lift(sliding(x.transpose(range(4)), self.window_axes, self.shape[2:4])), lift(True)
         return take(x, indices), inside
 
     def weight(self, outputs: list[Expr]) -> Expr:
         """Of each tap in the average at `outputs`. What hangs over the padding in ceil_mode never counts."""
         area = lift(1)
-        for index, slide, length, (before, after) in zip(
-            outputs, self.slides, self.x.shape[2:4], self.padding, strict=True
+        for index, window_axis, length, (before, after) in zip(
+            outputs, self.window_axes, self.x.shape[2:4], self.padding, strict=True
         ):
             low, high = (-before, length + after) if self.counts_padding else (0, length)
-            start = index * slide.stride - before
-            area *= minimum(start + slide.size, fixed(high)) - maximum(start, fixed(low))
-        return 1.0 / area.to("real")
+            start = index * window_axis.stride - before
+            area *= minimum(start + window_axis.size, runtime_scalar(high)) - maximum(start, runtime_scalar(low))
+        return 1.0 / area.to(DType.WEAK_FLOAT)
 
     @property
     def is_global(self) -> bool:
@@ -94,11 +101,11 @@ def _pooling(call: Call, x: Description, *, mode: str, geometry: Any, ceil_mode:
     pool = _Pool(x, mode, geometry, ceil_mode, count_include_pad)
     value, inside = pool.taps()
     if pool.is_max:
-        value = largest(value)
+        value = reduce_max(value)
     elif inside is lift(True):
-        value = total(value) * fixed(1 / math.prod(pool.shape[4:]))
+        value = reduce_sum(value) * runtime_scalar(1 / math.prod(pool.shape[4:]))
     else:
-        value = total(where(inside, value, 0.0)) * pool.weight([affine(pool.shape, {axis: 1}) for axis in SPATIAL])
+        value = reduce_sum(where(inside, value, 0.0)) * pool.weight([affine(pool.shape, {axis: 1}) for axis in SPATIAL])
     return Loop(pool.shape, ((_placed(call.result(pool.y_shape, x.dtype, x.order)), value),), TAPS)
 
 
@@ -122,7 +129,7 @@ def pooling(
 
 
 def _tap_number(pool: _Pool, row: Expr, column: Expr) -> Expr:
-    return (row * fixed(pool.slides[1].size) + column).to("real")
+    return (row * runtime_scalar(pool.window_axes[1].size) + column).to(DType.WEAK_FLOAT)
 
 
 @primitive(reduction.WINDOW_VARIANTS)
@@ -138,15 +145,15 @@ def _pooling_grad(
     call.features |= Feature.GRADIENT
     shape: Shape = (
         *pool.x.shape[:4],
-        *(min(ceil_div(s.size, s.stride), n) for s, n in zip(pool.slides, pool.shape[2:4], strict=True)),
+        *(min(ceil_div(s.size, s.stride), n) for s, n in zip(pool.window_axes, pool.shape[2:4], strict=True)),
     )
     outputs, taps, covered = [], [], lift(True)
-    for slide, axis, back in zip(pool.slides, SPATIAL, TAPS, strict=True):
-        padded = affine(shape, {axis: 1}, slide.before)
-        last = minimum(quotient(padded, slide.stride), fixed(pool.shape[axis] - 1))
+    for window_axis, axis, back in zip(pool.window_axes, SPATIAL, TAPS, strict=True):
+        padded = affine(shape, {axis: 1}, window_axis.before)
+        last = minimum(quotient(padded, window_axis.stride), runtime_scalar(pool.shape[axis] - 1))
         outputs.append(last - affine(shape, {back: 1}))
-        taps.append(padded - outputs[-1] * slide.stride)
-        covered &= (outputs[-1] >= 0) & (taps[-1] < slide.size)
+        taps.append(padded - outputs[-1] * window_axis.stride)
+        covered &= (outputs[-1] >= 0) & (taps[-1] < window_axis.size)
 
     def above(tensor: Tensor) -> Expr:
         return (
@@ -155,13 +162,13 @@ def _pooling_grad(
 
     dx = _placed(call.result_like(x))
     if pool.is_global and not pool.is_max:
-        return Loop(shape, ((dx, above(dy) * fixed(1 / math.prod(pool.shape[4:]))),), TAPS)
+        return Loop(shape, ((dx, above(dy) * runtime_scalar(1 / math.prod(pool.shape[4:]))),), TAPS)
     if not pool.is_max:
-        return Loop(shape, ((dx, total(where(covered, above(dy) * pool.weight(outputs), 0.0))),), TAPS)
-    winners, (value, inside) = call.slots.new(dy.shape, checks.statistics_type(x), x.order), pool.taps()
+        return Loop(shape, ((dx, reduce_sum(where(covered, above(dy) * pool.weight(outputs), 0.0))),), TAPS)
+    winners, (value, inside) = call.slots.new(dy.shape, x.dtype.compute_type, x.order), pool.taps()
     number = where(inside, _tap_number(pool, *(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
-    first = smallest(where((value == largest(value)) | (value != value), number, math.inf))
-    gathered = total(where(above(winners) == where(covered, _tap_number(pool, *taps), -1.0), above(dy), 0.0))
+    first = reduce_min(where((value == reduce_max(value)) | (value != value), number, math.inf))
+    gathered = reduce_sum(where(above(winners) == where(covered, _tap_number(pool, *taps), -1.0), above(dy), 0.0))
     call.then(Loop(shape, ((dx, gathered),), TAPS), reduction.WINDOW_VARIANTS)
     return Loop(pool.shape, ((_placed(winners), first),), TAPS)
 

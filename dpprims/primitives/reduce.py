@@ -3,16 +3,25 @@
 import math
 from typing import Any
 
+from dpprims.core import checks, windows
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
 from dpprims.primitives.reorder import reorder
-from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import affine, fixed, largest, lift, product, smallest, total, where
+from dpprims.selector import DType, Feature, Loop, Tensor
+from dpprims.selector.expression import (
+    affine,
+    lift,
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+    runtime_scalar,
+    where,
+)
 
-MODES = {"sum": total, "mean": total, "prod": product, "max": largest, "min": smallest}
+MODES = {"sum": reduce_sum, "mean": reduce_sum, "prod": reduce_prod, "max": reduce_max, "min": reduce_min}
 
 
 class _Reduction:
@@ -26,7 +35,7 @@ class _Reduction:
         count = math.prod(x.shape[each] for each in self.axes)
         if count == 0 and mode in ("max", "min"):
             raise ValueError(f"the {mode} over an empty axis of shape {x.shape} is not defined")
-        self.weight = fixed(1 / count if count else math.nan)
+        self.weight = runtime_scalar(1 / count if count else math.nan)
         self.kept = [each for each in range(x.rank) if keepdims or each not in self.axes]
         self.shape = tuple(1 if each in self.axes else x.shape[each] for each in self.kept)
         self.order = [self.kept.index(each) for each in x.order if each in self.kept]
@@ -36,8 +45,8 @@ class _Reduction:
 def _reduce(call: Call, x: Description, *, mode: str, axis: Any, keepdims: bool) -> Loop:
     x = checks.floats("x", x) if mode == "mean" else checks.array("x", x)
     r = _Reduction(x, mode, axis, keepdims)
-    dtype = "int64" if x.dtype == "bool" and mode in ("sum", "prod") else x.dtype
-    y, value = call.result(r.shape, dtype, r.order).along(r.kept, x.rank), MODES[mode](checks.real(x))
+    dtype = DType.INT64 if x.dtype == DType.BOOL and mode in ("sum", "prod") else x.dtype
+    y, value = call.result(r.shape, dtype, r.order).along(r.kept, x.rank), MODES[mode](checks.as_float(x))
     return Loop(x.shape, ((y, value * r.weight if mode == "mean" else value),), r.axes)
 
 
@@ -55,11 +64,11 @@ def _reduce_grad(call: Call, dy: Description, x: Description, *, mode: str, axis
     if mode == "mean":
         dx *= r.weight
     elif mode == "prod":  # the product of the others, without dividing by a zero
-        nonzero, is_zero = where(value == 0, 1.0, value), (value == 0).to("real")
-        dx = where(total(is_zero) > is_zero, 0.0, dx * product(nonzero) / nonzero)
+        nonzero, is_zero = where(value == 0, 1.0, value), (value == 0).to(DType.WEAK_FLOAT)
+        dx = where(reduce_sum(is_zero) > is_zero, 0.0, dx * reduce_prod(nonzero) / nonzero)
     elif mode != "sum":
-        wins = (value == MODES[mode](value)).to("real")
-        dx = wins * (dx / total(wins))
+        wins = (value == MODES[mode](value)).to(DType.WEAK_FLOAT)
+        dx = wins * (dx / reduce_sum(wins))
     return Loop(x.shape, ((call.result_like(x), dx),), r.axes)
 
 
@@ -86,12 +95,12 @@ def summed_to(gradient: Array, operand: Array) -> Array:
 def _argmax(call: Call, x: Description, *, axis: int, keepdims: bool, mode: str, last: bool) -> Loop:
     x = checks.array("x", x)
     r = _Reduction(x, mode, checks.axis_of(axis, x.rank), keepdims)
-    (axis,), value = r.axes, checks.real(x)
+    (axis,), value = r.axes, checks.as_float(x)
     if x.shape[axis] > 1 << 24:
         raise ValueError(f"the axis may have at most 2**24 elements, got {x.shape[axis]}")
-    wins, index = (value == MODES[mode](value)) | (value != value), affine(x.shape, {axis: 1}).to("real")
-    found = largest(where(wins, index, 0)) if last else smallest(where(wins, index, 1 << 24))
-    return Loop(x.shape, ((call.result(r.shape, "int64", r.order).along(r.kept, x.rank), found),), r.axes)
+    wins, index = (value == MODES[mode](value)) | (value != value), affine(x.shape, {axis: 1}).to(DType.WEAK_FLOAT)
+    found = reduce_max(where(wins, index, 0)) if last else reduce_min(where(wins, index, 1 << 24))
+    return Loop(x.shape, ((call.result(r.shape, DType.INT64, r.order).along(r.kept, x.rank), found),), r.axes)
 
 
 def argmax(

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from dpprims.core import checks
+from dpprims.core.apply import apply
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Array, Packed, description_of
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Array, Packed, description_of
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Loop
+from dpprims.selector import DType, Loop
+from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.expression import lift
-from dpprims.selector.tensor import ITEM_SIZES, LAYOUTS
+from dpprims.selector.tensor import LAYOUTS
 
 
 @primitive(elementwise.VARIANTS)
@@ -22,9 +23,9 @@ def _reorder(call: Call, x: Description, *, layout: str | None, dtype: str | Non
         raise ValueError(f"there is no layout {layout!r}: choose from {', '.join(LAYOUTS)}")
     if layout is not None and len(layout) != x.rank:
         raise ValueError(f"layout {layout} has {len(layout)} axes, got x of shape {x.shape}")
-    if dtype is not None and dtype not in ITEM_SIZES:
-        raise TypeError(f"dtype must be one of {', '.join(ITEM_SIZES)}, got {dtype}")
-    y = call.result(x.shape, dtype or (call.out or x).dtype, LAYOUTS[layout] if layout else x.order)
+    if dtype is not None and dtype not in ARRAY_TYPES:
+        raise TypeError(f"dtype must be one of {', '.join(ARRAY_TYPES)}, got {dtype}")
+    y = call.result(x.shape, DType(dtype or (call.out or x).dtype), LAYOUTS[layout] if layout else x.order)
     if layout and y.size and layout not in y.layouts:
         raise ValueError(f"out must have layout {layout}, got {y}")
     return Loop(x.shape, ((y, lift(x)),))

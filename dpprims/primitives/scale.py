@@ -3,17 +3,17 @@
 import functools
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.activations import ActivationLike, Fused, optional
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import Formula
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.fusion import ActivationLike, Fused, optional
-from dpprims.primitives.operands import Array
-from dpprims.primitives.optimizer import Optimizer, apply_or_update
-from dpprims.primitives.record import Call, Description, Forward, primitive
-from dpprims.primitives.updates import Gradients, Rule
+from dpprims.optimizers.optimizer import Optimizer, apply_or_update
+from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.selector import Feature, Loop, Number, Shape, Tensor
-from dpprims.selector.expression import Expr, fma, lift, total
+from dpprims.selector.expression import Expr, fma, lift, reduce_sum
 
 
 def _aligned(name: str, x: Tensor, axis: Any, operand: Description) -> Tensor:
@@ -24,7 +24,7 @@ def _aligned(name: str, x: Tensor, axis: Any, operand: Description) -> Tensor:
 
 
 def _factor(name: str, x: Tensor, axis: Any, operand: Description) -> Expr:
-    return checks.real(operand if isinstance(operand, Number) else _aligned(name, x, axis, operand))
+    return checks.as_float(operand if isinstance(operand, Number) else _aligned(name, x, axis, operand))
 
 
 def _bias_kind(x: Tensor, bias: Description) -> Feature:
@@ -97,7 +97,7 @@ def _scale_grad_weights(
     def summed(name: str, parameter: Description, term: Expr) -> tuple[Any, Shape]:
         align = functools.partial(_aligned, name, data, axis)
         reduced = tuple(each for each, size in enumerate(align(parameter).shape) if size == 1)
-        return gradients.stores(checks.array(name, parameter), total(term), align), reduced
+        return gradients.stores(checks.array(name, parameter), reduce_sum(term), align), reduced
 
     stores, reduced = summed("scale", scale, lift(dy) * lift(data))
     if bias is None:

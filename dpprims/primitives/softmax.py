@@ -3,43 +3,44 @@
 from collections.abc import Callable
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Feature, Loop, Number
+from dpprims.selector import DType, Feature, Loop, Number
 from dpprims.selector.expression import (
     Expr,
     exp_of_negative,
     fma,
-    largest_number,
     lift,
     log1p,
     maximum,
+    reduce_fmax,
+    reduce_sum,
     sqrt,
-    total,
     where,
 )
 
 
 def exponentials(x: Any) -> Expr:
     """Of `x` less its maximum, so that none overflows."""
-    return exp_of_negative(lift(x) - largest_number(x))  # type: ignore[no-any-return]
+    return exp_of_negative(lift(x) - reduce_fmax(x))  # type: ignore[no-any-return]
 
 
 def log_of_sum(x: Any) -> Expr:
     """Of the exponentials. The 1 of the largest is kept apart, or a rest that is small would round away beside it."""
-    is_largest = lift(x) - largest_number(x) == 0
-    return log1p(total(where(is_largest, 0.0, exponentials(x))) + (total(is_largest.to("real")) - 1.0))  # type: ignore[no-any-return]
+    is_largest = lift(x) - reduce_fmax(x) == 0
+    rest = reduce_sum(where(is_largest, 0.0, exponentials(x))) + (reduce_sum(is_largest.to(DType.WEAK_FLOAT)) - 1.0)
+    return log1p(rest)  # type: ignore[no-any-return]
 
 
 def _softmax_of(x: Any) -> Expr:
-    return exponentials(x) * (1.0 / total(exponentials(x)))  # type: ignore[no-any-return]
+    return exponentials(x) * (1.0 / reduce_sum(exponentials(x)))  # type: ignore[no-any-return]
 
 
 def _softmax_gradient(dy: Any, x: Any) -> Any:
-    return _softmax_of(x) * (lift(dy) - total(exponentials(x) * dy) / total(exponentials(x)))
+    return _softmax_of(x) * (lift(dy) - reduce_sum(exponentials(x) * dy) / reduce_sum(exponentials(x)))
 
 
 def _forward(call: Call, x: Description, axis: int, formula: Callable[[Expr], Any]) -> Loop:
@@ -78,7 +79,7 @@ def softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = Non
 
 @primitive(reduction.VARIANTS)
 def _log_softmax(call: Call, x: Description, *, axis: int) -> Loop:
-    return _forward(call, x, axis, lambda x: (x - largest_number(x)) - log_of_sum(x))
+    return _forward(call, x, axis, lambda x: (x - reduce_fmax(x)) - log_of_sum(x))
 
 
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
@@ -88,7 +89,9 @@ def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
 
 @primitive(reduction.VARIANTS)
 def _log_softmax_grad(call: Call, dy: Description, x: Description, *, axis: int) -> Loop:
-    return _backward(call, dy, x, axis, lambda dy, x: fma(exponentials(x), -total(dy) / total(exponentials(x)), dy))
+    return _backward(
+        call, dy, x, axis, lambda dy, x: fma(exponentials(x), -reduce_sum(dy) / reduce_sum(exponentials(x)), dy)
+    )
 
 
 def log_softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
@@ -98,7 +101,7 @@ def log_softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None =
 
 @primitive(reduction.VARIANTS)
 def _normalize(call: Call, x: Description, eps: Number, *, axis: int) -> Loop:
-    return _forward(call, x, axis, lambda x: x * (1.0 / maximum(sqrt(total(x * x)), eps)))
+    return _forward(call, x, axis, lambda x: x * (1.0 / maximum(sqrt(reduce_sum(x * x)), eps)))
 
 
 def normalize(x: Array, axis: int = 1, *, eps: float = 1e-12, out: Array | None = None) -> Array:
@@ -109,9 +112,9 @@ def normalize(x: Array, axis: int = 1, *, eps: float = 1e-12, out: Array | None 
 @primitive(reduction.VARIANTS)
 def _normalize_grad(call: Call, dy: Description, x: Description, eps: Number, *, axis: int) -> Loop:
     def formula(dy: Expr, x: Expr) -> Any:
-        length = sqrt(total(x * x))
+        length = sqrt(reduce_sum(x * x))
         inverse = 1.0 / maximum(length, eps)
-        return fma(x, where(length < eps, 0.0, -total(dy * x) * inverse * inverse), dy) * inverse
+        return fma(x, where(length < eps, 0.0, -reduce_sum(dy * x) * inverse * inverse), dy) * inverse
 
     return _backward(call, dy, x, axis, formula)
 

@@ -2,14 +2,14 @@
 
 import math
 
+from dpprims.core import checks
+from dpprims.core.apply import apply
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, Forward, primitive
 from dpprims.primitives.softmax import exponentials, log_of_sum
 from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import Expr, affine, fixed, largest_number, total, where
+from dpprims.selector.expression import Expr, affine, reduce_fmax, reduce_sum, runtime_scalar, where
 
 CLASSES = 1
 
@@ -28,9 +28,9 @@ def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tens
 @primitive(reduction.VARIANTS)
 def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
-    top, losses = largest_number(logits), call.slots.new(labels.shape, checks.statistics_type(logits))
-    loss = log_of_sum(logits) + (top - total(where(is_label, logits, 0.0)))
-    mean = total(losses) * fixed(1 / labels.size if labels.size else math.nan)
+    top, losses = reduce_fmax(logits), call.slots.new(labels.shape, logits.dtype.compute_type)
+    loss = log_of_sum(logits) + (top - reduce_sum(where(is_label, logits, 0.0)))
+    mean = reduce_sum(losses) * runtime_scalar(1 / labels.size if labels.size else math.nan)
     call.then(
         Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS
     )
@@ -46,9 +46,9 @@ def softmax_loss(logits: Array, labels: Array, *, out: Array | None = None) -> A
 def _softmax_loss_grad(call: Call, logits: Description, labels: Description, dy: Tensor | None) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
     call.features |= Feature.GRADIENT
-    weight, grown = fixed(1 / max(labels.size, 1)), exponentials(logits)
+    weight, grown = runtime_scalar(1 / max(labels.size, 1)), exponentials(logits)
     weight = weight if dy is None else weight * dy  # before rounding, or a scaled float16 gradient would still vanish
-    gradient = grown * (weight / total(grown)) - where(is_label, weight, 0.0)
+    gradient = grown * (weight / reduce_sum(grown)) - where(is_label, weight, 0.0)
     return Loop(logits.shape, ((call.result_like(logits), gradient),), (CLASSES,))
 
 

@@ -8,13 +8,24 @@ import operator
 from fractions import Fraction
 from typing import Any
 
+from dpprims.core import checks, windows
+from dpprims.core.apply import apply, through
+from dpprims.core.operands import Array
+from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
-from dpprims.primitives import checks, windows
-from dpprims.primitives.apply import apply, through
-from dpprims.primitives.operands import Array
-from dpprims.primitives.record import Call, Description, primitive
-from dpprims.selector import Feature, Loop, Tensor
-from dpprims.selector.expression import Expr, affine, fixed, lift, maximum, minimum, quotient, take, total, where
+from dpprims.selector import DType, Feature, Loop, Tensor
+from dpprims.selector.expression import (
+    Expr,
+    affine,
+    lift,
+    maximum,
+    minimum,
+    quotient,
+    reduce_sum,
+    runtime_scalar,
+    take,
+    where,
+)
 
 MODES = ("nearest", "bilinear", "linear")
 MAX_SCALE = 1 << 10
@@ -26,17 +37,30 @@ class _Axis:
     def __init__(self, size: int, scale: float, linear: bool) -> None:
         self.size, self.outputs, self.linear = size, math.floor(size * scale), linear and scale != 1
         self.up, self.down = Fraction(scale).limit_denominator(1 << 16).as_integer_ratio()
-        self._divisor = lift if self.down == 1 else fixed  # whole scales are few, and dividing by a literal is cheap
+        self._divisor = (
+            lift if self.down == 1 else runtime_scalar
+        )  # whole scales are few, and dividing by a literal is cheap
 
     def sources(self, output: Expr) -> list[tuple[Expr, Any]]:
         """The inputs of an output, with their weights."""
         if not self.linear:
-            return [(minimum(quotient(output * fixed(self.down), self._divisor(self.up)), fixed(self.size - 1)), 1)]
+            return [
+                (
+                    minimum(
+                        quotient(output * runtime_scalar(self.down), self._divisor(self.up)),
+                        runtime_scalar(self.size - 1),
+                    ),
+                    1,
+                )
+            ]
         # (output + 1/2) / scale - 1/2, in units of 1 / (2 * up)
-        place, unit = maximum(output * fixed(2 * self.down) + fixed(self.down - self.up), 0), self._divisor(2 * self.up)
+        place, unit = (
+            maximum(output * runtime_scalar(2 * self.down) + runtime_scalar(self.down - self.up), 0),
+            self._divisor(2 * self.up),
+        )
         low = quotient(place, unit)
-        weight = (place - low * unit).to("real") * fixed(0.5 / self.up)
-        return [(low, 1.0 - weight), (minimum(low + 1, fixed(self.size - 1)), weight)]
+        weight = (place - low * unit).to(DType.WEAK_FLOAT) * runtime_scalar(0.5 / self.up)
+        return [(low, 1.0 - weight), (minimum(low + 1, runtime_scalar(self.size - 1)), weight)]
 
     @property
     def span(self) -> int:
@@ -44,8 +68,8 @@ class _Axis:
         return math.ceil((1 + self.linear) * self.up / self.down)
 
     def first_output(self, index: Expr) -> Expr:
-        start = index * fixed(2 * self.up) - fixed((self.up + self.down) * self.linear)
-        return quotient(maximum(start, 0) + fixed(2 * self.down - 1), fixed(2 * self.down))  # type: ignore[no-any-return]
+        start = index * runtime_scalar(2 * self.up) - runtime_scalar((self.up + self.down) * self.linear)
+        return quotient(maximum(start, 0) + runtime_scalar(2 * self.down - 1), runtime_scalar(2 * self.down))  # type: ignore[no-any-return]
 
 
 def _axes(x: Tensor, scale: tuple[float, ...], mode: str) -> tuple[list[_Axis], tuple[int, ...]]:
@@ -97,10 +121,10 @@ def _upsample_grad(call: Call, dy: Description, x: Description, *, scale: tuple[
         index = affine(shape, {number: 1})
         output = outputs[number] = axis.first_output(index) + affine(shape, {number + len(axes): 1})
         share = sum(where(source == index, each, 0.0) for source, each in axis.sources(output))
-        weight *= where(output < fixed(axis.outputs), share, 0.0)
+        weight *= where(output < runtime_scalar(axis.outputs), share, 0.0)
     dx, dy = (tensor.along(range(x.rank), len(shape)) for tensor in (call.result_like(x), dy))
     return Loop(
-        shape, ((dx, total(where(weight > 0, weight * take(dy, outputs), 0.0))),), tuple(range(x.rank, len(shape)))
+        shape, ((dx, reduce_sum(where(weight > 0, weight * take(dy, outputs), 0.0))),), tuple(range(x.rank, len(shape)))
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from dpprims.runtime.memory import block_size
 from dpprims.runtime.stream import Stream
-from dpprims.runtime.submissions import Values as Values
+from dpprims.runtime.submissions import Bindings as Bindings
 from dpprims.runtime.submissions import submissions
 from dpprims.selector import Launch, Plan
 from dpprims.selector.plan import Reorder
@@ -13,7 +13,7 @@ from dpprims.selector.plan import Reorder
 Observer = Callable[[Launch, float], None]
 
 
-def reordered(reorder: Reorder, values: Values, stream: Stream, observer: Observer | None = None) -> Any:
+def reordered(reorder: Reorder, values: Bindings, stream: Stream, observer: Observer | None = None) -> Any:
     """New memory with the form of the packed weights that `values` hold."""
     block = stream.pool.allocate(reorder.target.nbytes)
     Executable(reorder.plan, stream).run(values | {reorder.target.slot: block}, (), observer)
@@ -27,7 +27,7 @@ class Executable:
         self._scratch = [(tensor.slot, block_size(tensor.nbytes)) for tensor in plan.scratch]
         self._reorders = plan.reorders
 
-    def run(self, values: Values, operands: Sequence[Any] = (), observer: Observer | None = None) -> None:
+    def run(self, values: Bindings, operands: Sequence[Any] = (), observer: Observer | None = None) -> None:
         """`operands` are the call's, by slot; packed weights among them keep their reorders."""
         stream = self._stream
         with stream.lock:

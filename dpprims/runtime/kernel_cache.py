@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dpprims import kernels, selector
-from dpprims.kernels.language.arguments import Signature
+from dpprims.kernels.language.arguments import KernelKey
 from dpprims.runtime import disk
 from dpprims.runtime.log import log
 
@@ -25,13 +25,13 @@ def _code_version() -> str:
     return digest.hexdigest()
 
 
-def _load_and_compile(signature: Signature) -> bytes:
+def _load_and_compile(signature: KernelKey) -> bytes:
     from dpprims.kernels.language.compiler import compile_signature
 
     return compile_signature(signature)
 
 
-def _compile(signature: Signature) -> bytes:
+def _compile(signature: KernelKey) -> bytes:
     """On a thread of its own, which Ctrl-C does not reach, as that could leave numba half imported."""
     start = time.perf_counter()
     with ThreadPoolExecutor(1) as thread:
@@ -40,7 +40,7 @@ def _compile(signature: Signature) -> bytes:
     return spirv
 
 
-def spirv_for(signature: Signature) -> bytes:
+def spirv_for(signature: KernelKey) -> bytes:
     if not signature.is_built_in:
         return _compile(signature)  # a user's kernel may depend on code that the key does not cover
     return disk.cached("kernels", f"{_code_version()} {signature}", lambda: _compile(signature))

@@ -14,7 +14,7 @@ import dpctl.program
 import dpctl.utils
 import dpnp
 
-from dpprims.kernels.language.arguments import KERNEL_NAME, Signature
+from dpprims.kernels.language.arguments import KERNEL_NAME, KernelKey
 from dpprims.runtime.devices import describe
 from dpprims.runtime.functions import Functions
 from dpprims.runtime.kernel_cache import spirv_for
@@ -42,14 +42,14 @@ class Stream:
         self.order = dpctl.utils.SequentialOrderManager[queue]
         self.lock = threading.RLock()
         self._pending: deque[tuple[dpctl.SyclEvent, Any]] = deque()
-        self._kernels: dict[Signature, Any] = {}
+        self._kernels: dict[KernelKey, Any] = {}
         self.is_cpu, self._last_was_wide = self.device.is_cpu, False
         self._building = threading.Lock()
 
-    def has_built(self, signature: Signature) -> bool:
+    def has_built(self, signature: KernelKey) -> bool:
         return signature in self._kernels
 
-    def kernel(self, signature: Signature) -> Any:
+    def kernel(self, signature: KernelKey) -> Any:
         """What dpctl launches, or the address of a function."""
         with self._building:
             if signature not in self._kernels:

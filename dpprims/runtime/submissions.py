@@ -16,15 +16,20 @@ from dpprims.kernels.chain import CLOCK, run_chain
 from dpprims.kernels.language.arguments import Arguments, Source
 from dpprims.runtime.progress import progress
 from dpprims.runtime.stream import Call, Stream
-from dpprims.selector import Dispatch, Launch, Tensor
+from dpprims.selector import Dispatch, DType, Launch, Tensor
 
 # dpctl checks no argument: a wrong type is reinterpreted, and a missing one keeps its last value.
-_C_TYPES = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float, "float64": ctypes.c_double}
+_C_TYPES = {
+    DType.INT32: ctypes.c_int32,
+    DType.INT64: ctypes.c_int64,
+    DType.FLOAT32: ctypes.c_float,
+    DType.FLOAT64: ctypes.c_double,
+}
 _LIBC = [ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value for name in ("clock_gettime", "sched_yield")]
 LINE = 8  # words in a cache line, which no two of a chain's counters share
 
-Values = dict[int, Any]  # by slot: memory or a number; and under ~slot, the offset of a view that has one
-Bound = Callable[[Values], Call]  # takes the values that were not known before
+Bindings = dict[int, Any]  # by slot: memory or a number; and under ~slot, the offset of a view that has one
+Bound = Callable[[Bindings], Call]  # takes the values that were not known before
 
 
 def _key(source: Source) -> int:
@@ -46,7 +51,7 @@ class Single:
         self._table = MemoryUSMDevice(len(table), queue=stream.queue)
         self._table.copy_from_host(bytearray(table))
 
-    def bind(self, known: Values) -> Bound:
+    def bind(self, known: Bindings) -> Bound:
         kernel, dispatch, fixed, places = self._kernel, self.launches[0].dispatch, [self._table], []
         sizes = [dispatch.groups * dispatch.group_size], [dispatch.group_size]
         for source in self._sources:
@@ -59,7 +64,7 @@ class Single:
                 places.append((len(fixed), key, convert))
                 fixed.append(None)
 
-        def bound(values: Values) -> Call:
+        def bound(values: Bindings) -> Call:
             arguments = fixed.copy()
             for place, key, convert in places:
                 arguments[place] = convert(values[key]) if convert else values[key]
@@ -79,8 +84,8 @@ class Chain:
         self.launches, self._stream = [launch for launch, _ in links], stream
         self.slots = _slots(*(each for _, each in links))
         workers = max(launch.dispatch.groups for launch in self.launches)
-        counters = Tensor(0, (1 + workers,), (LINE,), "int64")
-        rows = Tensor(0, (len(links), 4), (4, 1), "int64", start=counters.size * LINE)
+        counters = Tensor(0, (1 + workers,), (LINE,), DType.INT64)
+        rows = Tensor(0, (len(links), 4), (4, 1), DType.INT64, start=counters.size * LINE)
         stamps = rows.start + rows.size  # seconds and nanoseconds
         place = stamps + 2 * len(links)
         size = place + sum(len(each.sources) + len(each.table) for _, each in links)
@@ -98,7 +103,7 @@ class Chain:
         launch = Launch("chain", run_chain, (rows, counters, *_LIBC), Dispatch(workers))
         self._call = Single(launch, Arguments(launch), stream).bind({0: block})({})
 
-    def bind(self, known: Values) -> Bound:
+    def bind(self, known: Bindings) -> Bound:
         places = []
         for source, address in self._cells:
             key, is_memory = _key(source), source.kind == "memory"
@@ -108,7 +113,7 @@ class Chain:
             else:
                 places.append((cell, key, is_memory))
 
-        def bound(values: Values) -> Call:
+        def bound(values: Bindings) -> Call:
             self._stream.wait_for_earlier()
             for cell, key, is_memory in places:
                 cell.value = values[key]._pointer if is_memory else values[key]

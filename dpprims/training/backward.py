@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from dpprims.core.apply import apply
+from dpprims.core.primitive import Call, Forward, Primitive
 from dpprims.graph import views
 from dpprims.graph.graph import Node
 from dpprims.graph.passes import PATTERNS
 from dpprims.graph.passes.rewrite import rewrite
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
 from dpprims.kernels import elementwise
-from dpprims.primitives.apply import apply
 from dpprims.primitives.concatenate import copies
-from dpprims.primitives.record import Call, Forward, Primitive
 from dpprims.primitives.reduce import summed_to
-from dpprims.selector import Loop, Shape, Tensor
+from dpprims.selector import DType, Loop, Shape, Tensor
 
-Piece = tuple[views.Cuts, Value]  # the gradient of one slice
+Piece = tuple[views.Cuts, TracedArray]  # the gradient of one slice
 
 
 def _assemble(call: Call, *pieces: Tensor, shape: Shape, order: Shape, cuts: tuple[views.Cuts, ...]) -> Loop:
@@ -31,7 +31,7 @@ def _assemble(call: Call, *pieces: Tensor, shape: Shape, order: Shape, cuts: tup
 
 
 _ASSEMBLE = Primitive("slice_grad", _assemble, elementwise.VARIANTS)
-_OF_VIEWS: dict[views.View, Callable[..., Any]] = {
+_OF_VIEWS: dict[views.ViewOp, Callable[..., Any]] = {
     views.RESHAPE: lambda dy, x, _: dy.reshape(x.shape),
     views.TRANSPOSE: lambda dy, x, axes: dy.transpose(np.argsort(axes).tolist()),
     views.BROADCAST: lambda dy, x, _: summed_to(dy, x),
@@ -43,13 +43,13 @@ class _Sums:
     """The gradients that have reached each value. Those of its slices are put together in one array."""
 
     def __init__(self) -> None:
-        self._wholes: dict[Value, Any] = {}
-        self.pieces: defaultdict[Value, list[Piece]] = defaultdict(list)
+        self._wholes: dict[TracedArray, Any] = {}
+        self.pieces: defaultdict[TracedArray, list[Piece]] = defaultdict(list)
 
-    def add(self, value: Value, gradient: Any) -> None:
+    def add(self, value: TracedArray, gradient: Any) -> None:
         self._wholes[value] = self._wholes[value] + gradient if value in self._wholes else gradient
 
-    def of(self, value: Value | None) -> Any:
+    def of(self, value: TracedArray | None) -> Any:
         if value is None:
             return None
         pieces = self.pieces.pop(value, [])
@@ -64,14 +64,16 @@ class _Sums:
         # A scaled loss would overflow float16 before it is shared out.
         return (
             gradient
-            if gradient is None or (value.size == 1 and value.dtype == "float16")
+            if gradient is None or (value.size == 1 and value.dtype == DType.FLOAT16)
             else gradient.astype(value.dtype)
         )
 
 
-def _varying(caller: str, nodes: Sequence[Node], parameters: Sequence[Value], loss: Value) -> set[Value]:
+def _varying(
+    caller: str, nodes: Sequence[Node], parameters: Sequence[TracedArray], loss: TracedArray
+) -> set[TracedArray]:
     """What depends on the parameters. Memory that such a value is written to cannot be followed."""
-    varying, written, lost = set(parameters), set[Value](), set[Value]()
+    varying, written, lost = set(parameters), set[TracedArray](), set[TracedArray]()
     for node in nodes:
         if node.op is views.STOP:
             continue
@@ -87,18 +89,18 @@ def _varying(caller: str, nodes: Sequence[Node], parameters: Sequence[Value], lo
     return varying
 
 
-def backward(tracer: Tracer, loss: Any, parameters: Sequence[Value], seed: Any = 1.0) -> list[Any]:
+def backward(tracer: Tracer, loss: Any, parameters: Sequence[TracedArray], seed: Any = 1.0) -> list[Any]:
     """The gradient of `seed * loss` for each parameter, or None where the loss does not depend on it."""
     caller, loss = tracer.caller, tracer.value_of(loss)
-    if not isinstance(loss, Value) or loss.size != 1 or loss.dtype.kind != "f":
-        got = loss.tensor if isinstance(loss, Value) else type(loss).__name__
-        raise (ValueError if isinstance(loss, Value) else TypeError)(
+    if not isinstance(loss, TracedArray) or loss.size != 1 or loss.dtype.kind != "f":
+        got = loss.tensor if isinstance(loss, TracedArray) else type(loss).__name__
+        raise (ValueError if isinstance(loss, TracedArray) else TypeError)(
             f"{caller}: fn must return one floating number in an array, got {got}"
         )
     loss = rewrite(tracer, PATTERNS).get(loss, loss)
-    nodes, sums, overwritten = list(tracer.graph.nodes), _Sums(), set[Value]()
+    nodes, sums, overwritten = list(tracer.graph.nodes), _Sums(), set[TracedArray]()
     varying = _varying(caller, nodes, parameters, loss)
-    sums.add(loss, (loss == loss).astype("float64" if loss.dtype == "float64" else "float32") * 0 + seed)
+    sums.add(loss, (loss == loss).astype(DType.FLOAT64 if loss.dtype == DType.FLOAT64 else DType.FLOAT32) * 0 + seed)
     for node in reversed(nodes):
         dy, *others = map(sums.of, node.results or [None])
         if any(each is not None for each in others):
@@ -116,11 +118,11 @@ def backward(tracer: Tracer, loss: Any, parameters: Sequence[Value], seed: Any =
     return [None if (gradient := sums.of(each)) is None else gradient.astype(each.dtype) for each in parameters]
 
 
-def _propagate(caller: str, node: Node, dy: Value, varying: set[Value], sums: _Sums) -> None:
-    op, wanted = node.op, tuple(isinstance(each, Value) and each in varying for each in node.operands)
+def _propagate(caller: str, node: Node, dy: TracedArray, varying: set[TracedArray], sums: _Sums) -> None:
+    op, wanted = node.op, tuple(isinstance(each, TracedArray) and each in varying for each in node.operands)
     if op is views.SLICE:
         sums.pieces[node.operands[0]].append((node.options[0], dy))
-    elif isinstance(op, views.View):
+    elif isinstance(op, views.ViewOp):
         sums.add(node.operands[0], _OF_VIEWS[op](dy, node.operands[0], *node.options))
     else:
         gradients = op.gradient(dy, Forward(node.operands, node.options, node.results, wanted)) if op.gradient else ()

@@ -20,9 +20,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dpprims.primitives.operands import Array, description_of, identity_of
-from dpprims.primitives.optimizer import Optimizer, Progress
-from dpprims.primitives.transfers import downloaded, uploaded
+from dpprims.core.operands import Array, description_of, identity_of
+from dpprims.core.transfers import downloaded, uploaded
+from dpprims.optimizers.optimizer import Optimizer, Progress
 from dpprims.runtime import disk
 from dpprims.runtime.stream import stream_on
 

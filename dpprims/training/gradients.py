@@ -8,15 +8,15 @@ from typing import Any
 import dpnp
 import optree
 
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Packed, not_an_array
 from dpprims.graph import views
 from dpprims.graph.compiled import trace
 from dpprims.graph.evaluate import run_nodes
 from dpprims.graph.feeds import commits
 from dpprims.graph.passes.simplify import remove_dead_nodes
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Packed, not_an_array
 from dpprims.runtime.stream import uninterrupted
 from dpprims.training.backward import backward
 
@@ -26,18 +26,22 @@ def stop_gradient(x: Any) -> Any:
     tracer = current_mode.get().tracer
     leaves, structure = optree.tree_flatten(x)
     values = map(tracer.value_of, leaves) if tracer else leaves
-    return structure.unflatten(each.view(views.STOP, None) if isinstance(each, Value) else each for each in values)
+    return structure.unflatten(
+        each.view(views.STOP, None) if isinstance(each, TracedArray) else each for each in values
+    )
 
 
 def check_parameters(caller: str, leaves: Sequence[Any]) -> None:
     for leaf in leaves:
-        if hasattr(leaf, "shape") and not isinstance(leaf, dpnp.ndarray | Value | Packed):
+        if hasattr(leaf, "shape") and not isinstance(leaf, dpnp.ndarray | TracedArray | Packed):
             raise TypeError(f"{caller}: {not_an_array('a parameter', type(leaf))}")
 
 
 def is_learnable(leaf: Any) -> bool:
     """Once its function is traced. What that writes to, such as running statistics, is state."""
-    return isinstance(leaf, Value) and leaf.dtype.kind == "f" and not leaf.tensor.packed and not leaf.root.volatile
+    return (
+        isinstance(leaf, TracedArray) and leaf.dtype.kind == "f" and not leaf.tensor.packed and not leaf.root.volatile
+    )
 
 
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
@@ -56,7 +60,8 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         check_parameters("value_and_grad", leaves)
         # An alias tells a parameter from the same array where it is also used as data.
         own = [
-            each.view(views.ALIAS, None) if isinstance(each, Value) else each for each in map(tracer.value_of, leaves)
+            each.view(views.ALIAS, None) if isinstance(each, TracedArray) else each
+            for each in map(tracer.value_of, leaves)
         ]
         result = fn(structure.unflatten(own), *args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):

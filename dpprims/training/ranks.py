@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.primitives.operands import Array
+from dpprims.core.operands import Array
+from dpprims.core.transfers import downloaded, uploaded
 from dpprims.primitives.reorder import reorder
-from dpprims.primitives.transfers import downloaded, uploaded
 from dpprims.runtime.memory import block_size
 from dpprims.runtime.stream import stream_of
 

@@ -9,16 +9,17 @@ from typing import Any
 import dpnp
 import optree
 
+from dpprims.core import checks
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Array, identity_of
 from dpprims.graph.compiled import Compiled
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
-from dpprims.primitives import checks
+from dpprims.optimizers.optimizer import Optimizer
 from dpprims.primitives.concatenate import concatenate
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Array, identity_of
-from dpprims.primitives.optimizer import Optimizer
 from dpprims.primitives.reorder import reorder
+from dpprims.selector import DType
 from dpprims.training.backward import backward
 from dpprims.training.gradients import check_parameters, is_learnable
 from dpprims.training.ranks import Ranks
@@ -61,7 +62,9 @@ class TrainStep:
         """The one that the next step will use."""
         return self._first_scale and (self._optimizer.progress.loss_scale or self._first_scale)
 
-    def _differentiate(self, own: list[Value], args: Any, kwargs: Any, seed: Any = 1.0) -> tuple[Any, dict[Value, Any]]:
+    def _differentiate(
+        self, own: list[TracedArray], args: Any, kwargs: Any, seed: Any = 1.0
+    ) -> tuple[Any, dict[TracedArray, Any]]:
         """`own` stand for the arrays."""
         by_identity = dict(zip(map(identity_of, self._arrays), own, strict=True))
         leaves = (by_identity[identity_of(each)] if isinstance(each, dpnp.ndarray) else each for each in self._leaves)
@@ -89,7 +92,7 @@ class TrainStep:
             (loss, share),
             *((gradients[x], unscaled) if x in gradients else (x, share) for x in own if x in gradients or x.volatile),
         ]
-        dtype = "float64" if any(part.dtype == "float64" for part, _ in parts) else "float32"
+        dtype = DType.FLOAT64 if any(part.dtype == DType.FLOAT64 for part, _ in parts) else DType.FLOAT32
         return concatenate([part.flatten().astype(dtype) * weight for part, weight in parts]), roles
 
     def _trace_update(self, flat: Any, roles: str) -> Any:
@@ -99,7 +102,9 @@ class TrainStep:
         for (array, role), start in zip(changed, starts, strict=False):
             mean = flat[start : start + array.size].reshape(array.shape) * weight
             if role == GRADIENT:
-                self._optimizer.step(array, mean.astype("float64" if array.dtype == "float64" else "float32"))
+                self._optimizer.step(
+                    array, mean.astype(DType.FLOAT64 if array.dtype == DType.FLOAT64 else DType.FLOAT32)
+                )
             else:
                 reorder(mean, out=array)
         return flat[0] * weight

@@ -9,10 +9,9 @@ from dpprims.kernels.attention.formulas import Attention
 from dpprims.kernels.language import (
     Index,
     View,
+    as_dense,
     at,
-    carved,
     device_function,
-    flipped,
     inline,
     item_id,
     kernel,
@@ -21,6 +20,7 @@ from dpprims.kernels.language import (
     share,
     shifted,
     store,
+    transposed,
     unravel,
 )
 from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, with_stored, zero_sums
@@ -57,7 +57,7 @@ def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds
                     shifted(target, (row, column)),
                     rows_of(shifted(a, (0, k)), (height,), row, height, tile.rows),
                 )
-                ahead = carved(b, (length, row // tile.rows * length * LINE), 1)
+                ahead = as_dense(b, (length, row // tile.rows * length * LINE), 1)
                 sums = multiply(tile, zero_sums(tile), rows, b, length, None, ((ahead, LINE),))
                 store_sums(tile, place, with_stored(tile, place, sums) if adds or k else sums)
 
@@ -102,7 +102,7 @@ def attend(c: Constants, tensors: Any, operands: Any, block: int, scratch: Any) 
         index = unravel(number, blocks)
         head, top = index[:2], index[2] * block
         if top == 0 or number == first:
-            pack(c.by_key, flipped(at(k, head)), keys, width, full)
+            pack(c.by_key, transposed(at(k, head)), keys, width, full)
             pack(c.by_value, at(v, head), values, full, out_width)
         rows = min(block, length - top)
         seen = min(top + rows, full) if c.causal else full
@@ -123,8 +123,8 @@ def attend_backward(c: Constants, tensors: Any, operands: Any, block: int, scrat
     first, last = share(q.shape[0] * q.shape[1])
     for number in range(first, last):
         head = unravel(number, q.shape[:2])
-        pack(c.by_key, flipped(at(k, head)), keys, width, full)
-        pack(c.by_key, flipped(at(v, head)), values, out_width, full)
+        pack(c.by_key, transposed(at(k, head)), keys, width, full)
+        pack(c.by_key, transposed(at(v, head)), values, out_width, full)
         pack(c.by_width, at(k, head), key_rows, full, width)
         for top in range(0, length, block):
             rows, my_q, my_dy = min(block, length - top), shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
@@ -139,9 +139,9 @@ def attend_backward(c: Constants, tensors: Any, operands: Any, block: int, scrat
             _product(c.by_width, slopes, key_rows, sums, (rows, width, seen), False)
             _copy(c.by_key, sums, shifted(at(dq, head), (top,)), rows, width, None)
             pack(c.by_width, my_q, query_rows, rows, width)
-            _product(c.by_width, flipped(slopes), query_rows, key_sums, (seen, width, rows), top > 0)
+            _product(c.by_width, transposed(slopes), query_rows, key_sums, (seen, width, rows), top > 0)
             pack(c.by_value, my_dy, dy_rows, rows, out_width)
-            _product(c.by_value, flipped(scores), dy_rows, value_sums, (seen, out_width, rows), top > 0)
+            _product(c.by_value, transposed(scores), dy_rows, value_sums, (seen, out_width, rows), top > 0)
         _copy(c.by_key, key_sums, at(dk, head), full, width, None)
         _copy(c.by_key, value_sums, at(dv, head), full, out_width, None)
 

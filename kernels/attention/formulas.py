@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from dpprims.selector import Loop, Shape, Tensor
-from dpprims.selector.expression import Expr, affine, exp_of_negative, largest_number, lift, total, where
+from dpprims.selector import DType, Loop, Shape, Tensor
+from dpprims.selector.expression import Expr, affine, exp_of_negative, lift, reduce_fmax, reduce_sum, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +37,11 @@ class Attention:
         """Of each logit less its row's largest, and one over their sum. Both are 0 in a row that is all masked."""
         logits = self.scale * scores
         if self.mask:
-            logits = where(self.mask, logits, -math.inf) if self.mask.dtype == "bool" else logits + self.mask
+            logits = where(self.mask, logits, -math.inf) if self.mask.dtype == DType.BOOL else logits + self.mask
         if self.causal:
             logits = where(affine(self.shape, {2: 1, 3: -1}) >= 0, logits, -math.inf)
-        grown = exp_of_negative(logits - where(largest_number(logits) == -math.inf, 0.0, largest_number(logits)))
-        return grown, where(total(grown) == 0, 0.0, 1.0 / total(grown))
+        grown = exp_of_negative(logits - where(reduce_fmax(logits) == -math.inf, 0.0, reduce_fmax(logits)))
+        return grown, where(reduce_sum(grown) == 0, 0.0, 1.0 / reduce_sum(grown))
 
     def weights(self, scores: Tensor, factors: Tensor) -> Loop:
         """Turns q @ k.T into the softmax in place, but for one factor a row."""
@@ -59,4 +59,4 @@ class Attention:
 
 
 def _softmax_gradient(grown: Expr, factor: Expr, slopes: Tensor) -> Expr:
-    return grown * factor * (slopes - total(grown * slopes) * factor)  # type: ignore[no-any-return]
+    return grown * factor * (slopes - reduce_sum(grown * slopes) * factor)  # type: ignore[no-any-return]

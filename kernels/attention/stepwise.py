@@ -6,7 +6,7 @@ from dpprims.kernels import reduction
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.kernels.matmul import gpu_tile
 from dpprims.kernels.reduction import gpu_group, ref
-from dpprims.selector import EVERYTHING, FALLBACK, Params, Planner, Product, Tensor, Variant
+from dpprims.selector import EVERYTHING, FALLBACK, DType, Params, Planner, Product, Tensor, Variant
 from dpprims.selector.expression import SUM
 
 QUERY, KEY, WIDTH = 2, 3, 4
@@ -14,7 +14,7 @@ QUERY, KEY, WIDTH = 2, 3, 4
 
 def plan(products: list[Variant], rows: list[Variant], params: Params[Attention], planner: Planner) -> None:
     work = params.work
-    dtype = "float64" if work.q.dtype == "float64" else "float32"
+    dtype = DType.FLOAT64 if work.q.dtype == DType.FLOAT64 else DType.FLOAT32
 
     def multiply(*factors: tuple[Tensor, int, int], into: tuple[Tensor, int, int]) -> None:
         """Each tensor comes with the places of its last two axes. The one that `into` lacks is summed."""

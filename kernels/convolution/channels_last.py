@@ -6,9 +6,9 @@ from dataclasses import replace
 from dpprims.kernels import elementwise
 from dpprims.kernels.convolution.padding import pad
 from dpprims.kernels.elementwise import copy
-from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
+from dpprims.selector import Device, DType, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
-from dpprims.selector.window import Convolution, Slide, WeightsGradient, sliding
+from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis, sliding
 
 ORDER = (0, 3, 4, 1, 2)  # of (batch, group, feature, y, x) in memory
 FEW_PLANES = 4
@@ -21,7 +21,7 @@ def runs_along_features(tensor: Tensor) -> bool:
 
 def ready(x: Tensor, planner: Planner) -> Tensor:
     """With adjacent features. A CPU's tile also wants float32, where a GPU converts as it fills local memory."""
-    dtype = "float32" if planner.device.is_cpu else x.dtype
+    dtype = DType.FLOAT32 if planner.device.is_cpu else x.dtype
     if runs_along_features(x) and x.dtype == dtype:
         return x
     planner.note(f"reorders a {x.dtype} input to byxf")
@@ -30,13 +30,13 @@ def ready(x: Tensor, planner: Planner) -> Tensor:
     return reordered
 
 
-def _padded(x: Tensor, slides: Sequence[Slide], reach: list[int], planar: bool, planner: Planner) -> Tensor:
+def _padded(x: Tensor, window_axes: Sequence[WindowAxis], reach: list[int], planar: bool, planner: Planner) -> Tensor:
     planner.note("copies the input with its padding")
     padded, firsts = planner.scratch((*x.shape[:3], *reach), order=None if planar else ORDER), []
-    for axis, slide in enumerate(slides, 3):
-        firsts.append(min(max(slide.before, 0), padded.shape[axis]))
-        count = max(min(x.shape[axis] + slide.before, padded.shape[axis]) - firsts[-1], 0)
-        x = x.narrow(axis, firsts[-1] - slide.before, count)
+    for axis, window_axis in enumerate(window_axes, 3):
+        firsts.append(min(max(window_axis.before, 0), padded.shape[axis]))
+        count = max(min(x.shape[axis] + window_axis.before, padded.shape[axis]) - firsts[-1], 0)
+        x = x.narrow(axis, firsts[-1] - window_axis.before, count)
     rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])
     source, target = x.merged(rows), padded.merged(rows)
     if source is None or source.strides[-1] > 1:
@@ -48,19 +48,22 @@ def _padded(x: Tensor, slides: Sequence[Slide], reach: list[int], planar: bool, 
     return padded
 
 
-def windows(x: Tensor, slides: Sequence[Slide], outputs: Shape, planner: Planner) -> Tensor:
+def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, planner: Planner) -> Tensor:
     """(batch, group, feature, y, x, tap y, tap x), as a view of `x` or of a copy with its padding written out.
 
     A few planes, such as a photograph's, stay planes: the tile reads single elements, so only their runs get shorter.
     """
-    reach = [slide.reach(count) for slide, count in zip(slides, outputs, strict=True)]
-    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == "float32"
-    if all(slide.before <= 0 and r - slide.before <= n for slide, r, n in zip(slides, reach, x.shape[3:], strict=True)):
+    reach = [window_axis.reach(count) for window_axis, count in zip(window_axes, outputs, strict=True)]
+    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == DType.FLOAT32
+    if all(
+        window_axis.before <= 0 and r - window_axis.before <= n
+        for window_axis, r, n in zip(window_axes, reach, x.shape[3:], strict=True)
+    ):
         padded = x if planar else ready(x, planner)
-        padded = padded.narrow(3, -slides[0].before, reach[0]).narrow(4, -slides[1].before, reach[1])
+        padded = padded.narrow(3, -window_axes[0].before, reach[0]).narrow(4, -window_axes[1].before, reach[1])
     else:
-        padded = _padded(x, slides, reach, planar, planner)
-    return sliding(padded, slides, outputs)
+        padded = _padded(x, window_axes, reach, planar, planner)
+    return sliding(padded, window_axes, outputs)
 
 
 def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], None]) -> None:

@@ -14,8 +14,8 @@ from dpprims.kernels.elementwise import copy
 from dpprims.kernels.language import (
     Index,
     View,
+    as_dense,
     at,
-    carved,
     constant,
     device_function,
     inline,
@@ -31,8 +31,8 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.tile import LINE, Sums
 from dpprims.kernels.language.vectors import within_groups
-from dpprims.selector import BEST, ON_CPU, Constants, Device, Loop, Params, Planner, Tensor, Variant, core_each
-from dpprims.selector.expression import SUM, fma, maximum, minimum, total, where
+from dpprims.selector import BEST, ON_CPU, Constants, Device, DType, Loop, Params, Planner, Tensor, Variant, core_each
+from dpprims.selector.expression import SUM, fma, maximum, minimum, reduce_sum, where
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
@@ -42,7 +42,7 @@ BAND = 4  # rows
 
 @inline
 def _zeros(lanes: int, count: int) -> Sums:
-    return (constant(0, "float32", lanes),) * count
+    return (constant(0, DType.FLOAT32, lanes),) * count
 
 
 @inline
@@ -50,11 +50,11 @@ def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: Any, feat
     """One row of taps. With no `count`, every tap is inside the row and every vector whole."""
     uses: dict[int, list[tuple[int, int]]] = {}
     for pixel in range(c.pixels):
-        for tap in range(c.slide.size):
-            uses.setdefault(pixel * c.slide.stride + tap * c.slide.dilation, []).append((pixel, tap))
+        for tap in range(c.window_axis.size):
+            uses.setdefault(pixel * c.window_axis.stride + tap * c.window_axis.dilation, []).append((pixel, tap))
     results = list(sums)
     for member in range(c.group):
-        taps = [load(weights, (tap, member, feature), c.lanes, count) for tap in range(c.slide.size)]
+        taps = [load(weights, (tap, member, feature), c.lanes, count) for tap in range(c.window_axis.size)]
         for offset, pairs in sorted(uses.items()):
             column, lanes = left + offset, count
             if count is not None:
@@ -80,7 +80,7 @@ def _add_rows(c: Constants, image: View, weights: View, top: Any, left: Any, fea
 def _fetch(image: View, row: Any, done: Any, size: int) -> None:
     """The next `size` elements from `row` on. Memory delivers them far faster in its own order than in ours."""
     for offset in range(0, size, LINE):
-        prefetch(carved(carved(image, (row,), 1), (done * size,), 1), (offset,))
+        prefetch(as_dense(as_dense(image, (row,), 1), (done * size,), 1), (offset,))
 
 
 @inline
@@ -120,7 +120,7 @@ def convolve_depthwise(c: Constants, x: View, weights: View, operands: Any, shap
         index, first_y, last_y = _band(number, last, batch, height)
         image, results, done = at(x, (index,)), at(operands, (index,)), 0
         for column in range(0, width, c.pixels):
-            left = column * c.slide.stride - before[1]
+            left = column * c.window_axis.stride - before[1]
             is_inside = 0 <= left <= x.shape[2] - c.reach and column + c.pixels <= width
             for feature in range(0, features, c.lanes):
                 count = features - feature
@@ -147,8 +147,8 @@ def _add_taps(
     """`rows` are the image's under each row of taps, each with the lanes to read there."""
     gradient, results = load(dy, (column, 0), c.lanes, count), list[Any]()
     for row, lanes in rows:
-        for tap in range(c.slide.size):
-            place = left + tap * c.slide.dilation
+        for tap in range(c.window_axis.size):
+            place = left + tap * c.window_axis.dilation
             here = lanes if is_inside else where((place >= 0) & (place < row.shape[0]), lanes, 0)
             place = place if is_inside else minimum(maximum(place, 0), row.shape[0] - 1)
             results.append(fma(load(row, (place, 0), c.lanes, here), gradient, sums[len(results)]))
@@ -186,8 +186,8 @@ def sum_depthwise(c: Constants, x: View, dy: View, partials: View, before: Index
                 for column in range(width):
                     _fetch_inputs(c, image, bottom, before, done)
                     _fetch(gradients, bottom, done, c.lanes)
-                    left, done = column * c.slide.stride - before[1], done + 1
-                    if 0 <= left <= x.shape[2] - c.slide.span:
+                    left, done = column * c.window_axis.stride - before[1], done + 1
+                    if 0 <= left <= x.shape[2] - c.window_axis.span:
                         sums = _add_taps(c, sums, rows, line, column, left, count, 1)
                     else:
                         sums = _add_taps(c, sums, rows, line, column, left, count, 0)
@@ -207,7 +207,7 @@ def validate(params: Params[Convolution | WeightsGradient], device: Device) -> s
     work = params.work
     if not _has_narrow_groups(work, device) and (reason := not_depthwise(work)):
         return reason
-    terms = work.x.shape[2] * math.prod(slide.size for slide in work.slides)
+    terms = work.x.shape[2] * math.prod(window_axis.size for window_axis in work.window_axes)
     return f"sums up to {MAX_TERMS} terms an output" if terms > MAX_TERMS else not_empty(params, device)
 
 
@@ -219,29 +219,31 @@ def _by_pixel(tensor: Tensor) -> Tensor:
 
 
 def _constants(work: Convolution | WeightsGradient, planner: Planner, pixels: int = 1, **more: Any) -> Constants:
-    down, across = (replace(slide, before=0) for slide in work.slides)
+    down, across = (replace(window_axis, before=0) for window_axis in work.window_axes)
     lanes, shared = planner.device.lanes, max(down.span - down.stride, 0)  # rows that two bands both read
     under = pixels * lanes * min(down.stride * across.stride, 4)  # new inputs to fetch at each step
-    return Constants(lanes=lanes, down=down, slide=across, pixels=pixels, shared=shared, under=under, **more)
+    return Constants(lanes=lanes, down=down, window_axis=across, pixels=pixels, shared=shared, under=under, **more)
 
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def launch(work: Convolution) -> None:
         taps = work.weights.transpose((3, 4, 2, 0, 1))
         layout = f"depthwise from {taps.start} of {taps.shape} by {taps.strides}"
-        dense = planner.reordered(taps, layout, taps.shape, "float32", lambda once, target: copy(taps, target, once))
+        dense = planner.reordered(
+            taps, layout, taps.shape, DType.FLOAT32, lambda once, target: copy(taps, target, once)
+        )
         weights = dense.merged([[0], [1], [2], [3, 4]])
         assert weights is not None
         x, result = _by_pixel(ready(work.x, planner)), work.result.viewed(_by_pixel)
         epilogue, operands = result.as_program(given=[SUM])
         pixels = 4 if result.shape[2] > 16 or planner.device.registers < 32 else 7 if result.shape[2] % 7 == 0 else 8
-        reach = work.slides[1].reach(pixels)
+        reach = work.window_axes[1].reach(pixels)
         constants = _constants(work, planner, epilogue=epilogue, pixels=pixels, reach=reach, group=taps.shape[2])
         dispatch = core_each(
             planner.device, result.shape[0] * result.shape[1], taps.shape[2] * x.nbytes + result.nbytes
         )
         operands = tuple(each.pin(2) if isinstance(each, Tensor) else each for each in operands)
-        before = tuple(slide.before for slide in work.slides)
+        before = tuple(window_axis.before for window_axis in work.window_axes)
         planner.launch(
             convolve_depthwise, dispatch, constants, x.pin(2), weights.pin(4), operands, result.shape, before
         )
@@ -253,7 +255,10 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     work, (features, _, _, down, across) = params.work, params.work.result.shape
     x, dy = (_by_pixel(ready(each, planner)) for each in (work.x, work.dy))
     dispatch = core_each(planner.device, dy.shape[0] * dy.shape[1], x.nbytes + dy.nbytes)
-    partials, before = planner.scratch((dispatch.groups, down * across, features)), tuple(s.before for s in work.slides)
+    partials, before = (
+        planner.scratch((dispatch.groups, down * across, features)),
+        tuple(s.before for s in work.window_axes),
+    )
     planner.launch(
         sum_depthwise,
         dispatch,
@@ -263,7 +268,7 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
         partials.pin(2),
         before,
     )
-    sums = total(partials.split(1, (down, across)).along([0, 4, 5, 1], 6))
+    sums = reduce_sum(partials.split(1, (down, across)).along([0, 4, 5, 1], 6))
     stores = restride(work.result.stores, lambda tensor: tensor.along(range(1, 6), 6))
     planner.include(
         Loop((dispatch.groups, *work.result.shape), stores, (0,)).replaced({SUM: sums}), reduction.FUSED_VARIANTS

@@ -51,7 +51,7 @@ def _multiply(taps: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Plann
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def run(work: Convolution) -> None:
-        taps = windows(work.x, work.slides, work.result.shape[3:], planner)
+        taps = windows(work.x, work.window_axes, work.result.shape[3:], planner)
         _multiply(taps, work.weights.along(OF_WEIGHTS, 8), work.result, OF_OUTPUT, planner)
 
     in_phases(params.work, planner, run)
@@ -59,7 +59,7 @@ def plan(params: Params[Convolution], planner: Planner) -> None:
 
 def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     work = params.work
-    taps = windows(work.x, work.slides, work.dy.shape[3:], planner)
+    taps = windows(work.x, work.window_axes, work.dy.shape[3:], planner)
     _multiply(taps, ready(work.dy, planner).along(OF_OUTPUT, 8), work.result, OF_WEIGHTS, planner)
 
 

@@ -11,7 +11,7 @@ from dpprims.selector.window import Convolution
 def validate(params: Params[Convolution], device: Device) -> str | None:
     work = params.work
     if (
-        any((slide.size, slide.stride, slide.before) != (1, 1, 0) for slide in work.slides)
+        any((window_axis.size, window_axis.stride, window_axis.before) != (1, 1, 0) for window_axis in work.window_axes)
         or work.x.shape[3:] != work.result.shape[3:]
     ):
         return "needs a 1x1 window with no stride or padding"

@@ -29,16 +29,16 @@ from dpprims.kernels.elementwise.rows import STREAM_BYTES
 from dpprims.kernels.language import (
     Index,
     View,
+    as_dense,
     at,
-    carved,
     device_function,
     inline,
     item_id,
     kernel,
     load,
-    picked,
     private,
     run,
+    select,
     share,
     shifted,
     size_of,
@@ -53,6 +53,7 @@ from dpprims.selector import (
     ON_CPU,
     Constants,
     Device,
+    DType,
     Loop,
     Params,
     Planner,
@@ -87,8 +88,8 @@ def _row_of_tile(c: Constants, x: View, y: View, tiles: Index, tile: int, row: i
         return ()
     (image, down, across), side = unravel(tile, tiles), c.scheme.side
     corner = image, down * side + row, across * side
-    outputs = carved(carved(y, corner, 1), (panel * side * c.tile.columns,), 1)
-    return (carved(x, corner, 1), side), (outputs, c.output_pace)
+    outputs = as_dense(as_dense(y, corner, 1), (panel * side * c.tile.columns,), 1)
+    return (as_dense(x, corner, 1), side), (outputs, c.output_pace)
 
 
 @device_function
@@ -139,12 +140,12 @@ def convolve_tiles(
         if panel == 0 or number == first:
             for t in range(count):
                 image, row, column = unravel(begin + t, tiles)
-                target = in_vectors(picked(inputs, 1, t), tile.lanes)
+                target = in_vectors(select(inputs, 1, t), tile.lanes)
                 transform_patch(
                     c.transform, at(x, (group, image)), row * side - before[0], column * side - before[1], target
                 )
         for point in range(c.scheme.points):
-            b, following = at(weights, (group, panel, point)), carved(weights, (group, panel, point + 1), 1)
+            b, following = at(weights, (group, panel, point)), as_dense(weights, (group, panel, point + 1), 1)
             for t in range(0, count, tile.rows):
                 rows = rows_of(at(inputs, (point,)), (count,), t, count, tile.rows)
                 ahead = two_lines(following, t // tile.rows * depth * pace, pace)
@@ -153,14 +154,14 @@ def convolve_tiles(
                     c, at(x, (group,)), at(operands[0], (group,)), tiles, later, point // tile.rows, panel
                 )
                 sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead + soon)
-                store_sums(tile, carved(products, (point, t), tile.rows, tile.columns), sums)
+                store_sums(tile, as_dense(products, (point, t), tile.rows, tile.columns), sums)
         left = panel * tile.columns
         for t in range(count):
             image, row, column = unravel(begin + t, tiles)
             corner = shifted(at(operands, (group, image)), (row * side, column * side, left))
             _finish(
                 c,
-                picked(products, 1, t),
+                select(products, 1, t),
                 corner,
                 height - row * side,
                 width - column * side,
@@ -193,7 +194,7 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
         planner.include(Loop((groups, panels, inputs, tile.columns), stores), elementwise.VARIANTS)
 
     layout = f"winograd {shape} from {weights.start} of {weights.shape} by {weights.strides}"
-    return planner.reordered(weights, layout, shape, "float32", fill)
+    return planner.reordered(weights, layout, shape, DType.FLOAT32, fill)
 
 
 def _fitting(work: Convolution) -> Scheme:
@@ -238,7 +239,7 @@ def plan(given: Scheme | None, params: Params[Convolution], planner: Planner, bl
             output_pace=output_pace,
         )
         before, pace = (
-            tuple(slide.before for slide in work.slides),
+            tuple(window_axis.before for window_axis in work.window_axes),
             min(ceil_div(tile.columns * tile.rows, rows), 2 * LINE),
         )
         dispatch = core_each(device, min(cores, groups * blocks * panels), result.size * inputs)
@@ -291,8 +292,11 @@ def priority(scheme: Scheme, params: Params[Convolution], device: Device) -> int
 def validate_others(params: Params[Convolution], device: Device) -> str | None:
     if not validate(params, device):
         return "leaves a plain 3x3 window to the variants that are made for it"
-    slides = [slide for phase in params.work.phases() for slide in phase.slides]
-    if any(slide.size > max(FOR_TAPS) or slide.stride > 1 or slide.dilation > MAX_DILATION for slide in slides):
+    window_axes = [window_axis for phase in params.work.phases() for window_axis in phase.window_axes]
+    if any(
+        window_axis.size > max(FOR_TAPS) or window_axis.stride > 1 or window_axis.dilation > MAX_DILATION
+        for window_axis in window_axes
+    ):
         return f"needs up to {max(FOR_TAPS)} taps a side, no stride, and a dilation of up to {MAX_DILATION}"
     return has_features(params, device)
 

@@ -15,28 +15,28 @@ from dpprims.kernels.convolution.winograd import (
     by_pixel,
     in_vectors,
     transform_patch,
-    transposed,
+    transpose_matrix,
     validate,
 )
 from dpprims.kernels.language import (
     Index,
     Value,
     View,
+    as_dense,
     at,
-    carved,
     inline,
     item_id,
     kernel,
     load,
-    picked,
     private,
+    select,
     share,
     size_of,
     store,
     unravel,
 )
 from dpprims.kernels.language.tile import Tile, multiply, store_sums, zero_sums
-from dpprims.selector import BEST, FAIR, ON_CPU, Constants, Device, Dispatch, Params, Planner, Variant, ceil_div
+from dpprims.selector import BEST, FAIR, ON_CPU, Constants, Device, Dispatch, DType, Params, Planner, Variant, ceil_div
 from dpprims.selector.expression import SUM, lift, minimum, where
 from dpprims.selector.window import WeightsGradient
 
@@ -45,7 +45,7 @@ BLOCK = 48  # tiles; one panel of their transformed dy is half a core's cache
 
 @inline
 def _features(image: View, first: int, count: int) -> View:
-    return View.of(image.address((0, 0, first)), (*image.shape[:2], count), image.steps, "float32")
+    return View.of(image.address((0, 0, first)), (*image.shape[:2], count), image.steps, DType.FLOAT32)
 
 
 @inline
@@ -55,7 +55,7 @@ def _columns(tile: Tile, inputs: View, point: int, first: Any, end: Any) -> tupl
     origins = [
         inputs.address((Value.apply("quotient", f, tile.lanes), point, 0, f & (tile.lanes - 1))) for f in features
     ]
-    return tuple(View.of(origin, (0,), (tile.lanes,), "float32") for origin in origins)
+    return tuple(View.of(origin, (0,), (tile.lanes,), DType.FLOAT32) for origin in origins)
 
 
 @inline
@@ -63,7 +63,7 @@ def _add_taps(tile: Tile, products: View, row: int, column: int, taps: View, is_
     def product(i: int, j: int) -> Any:
         return load(products, (6 * i + j, row, column), tile.lanes, ordered=True)
 
-    for y, x, value in both_sides(transposed(F4.weights), product):
+    for y, x, value in both_sides(transpose_matrix(F4.weights), product):
         store(taps, (y, x, column), where(is_first, value, value + load(taps, (y, x, column), tile.lanes)), tile.lanes)
 
 
@@ -84,7 +84,7 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, before: Index, scratc
             for t in range(count):
                 image, row, column = unravel(begin + t, tiles)
                 transform_patch(
-                    c.of_x, at(x, (group, image)), 4 * row - before[0], 4 * column - before[1], picked(inputs, 2, t)
+                    c.of_x, at(x, (group, image)), 4 * row - before[0], 4 * column - before[1], select(inputs, 2, t)
                 )
             for panel in range(max(first - number * panels, 0), min(last - number * panels, panels)):
                 columns = min(tile.columns, dy.shape[4] - panel * tile.columns)
@@ -92,14 +92,20 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, before: Index, scratc
                     image, row, column = unravel(begin + t, tiles)
                     source = _features(at(dy, (group, image)), panel * tile.columns, columns)
                     transform_patch(
-                        c.of_dy, source, 4 * row, 4 * column, in_vectors(picked(gradients, 1, t), tile.lanes)
+                        c.of_dy, source, 4 * row, 4 * column, in_vectors(select(gradients, 1, t), tile.lanes)
                     )
                 for feature in range(0, features, tile.rows):
-                    ahead = carved(sums, (part, group, panel, feature), 1)
+                    ahead = as_dense(sums, (part, group, panel, feature), 1)
                     for point in range(36):
                         rows, b = _columns(tile, inputs, point, feature, features), at(gradients, (point,))
                         product = multiply(
-                            tile, zero_sums(tile), rows, b, count, None, ((carved(ahead, (point * 2 * count,), 1), 2),)
+                            tile,
+                            zero_sums(tile),
+                            rows,
+                            b,
+                            count,
+                            None,
+                            ((as_dense(ahead, (point * 2 * count,), 1), 2),),
                         )
                         store_sums(tile, at(products, (point,)), product)
                     for row in range(min(tile.rows, features - feature)):
@@ -132,7 +138,7 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
         planner.scratch((workers, 36, BLOCK + 1, tile.columns)),
     )
     constants = Constants(
-        tile=tile, of_x=Transform(F4.inputs, tile.lanes), of_dy=Transform(transposed(F4.outputs), tile.lanes)
+        tile=tile, of_x=Transform(F4.inputs, tile.lanes), of_dy=Transform(transpose_matrix(F4.outputs), tile.lanes)
     )
     planner.launch(
         sum_tiles,
@@ -141,7 +147,7 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
         x.pin(2),
         dy.pin(2),
         sums.pin(4),
-        tuple(slide.before for slide in work.slides),
+        tuple(window_axis.before for window_axis in work.window_axes),
         tuple(each.pin(3) for each in scratch),
     )
 

@@ -2,7 +2,7 @@
 
 from dpprims.kernels.reduction import gpu_group, ref
 from dpprims.selector import FAIR, FALLBACK, Device, Loop, Params, Shape, Tensor, Variant
-from dpprims.selector.expression import SUM, Expr, lift, take, total, where, within
+from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, take, where, within
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient, sliding
 
@@ -14,15 +14,17 @@ OF_WINDOWS = (BATCH, GROUP, INPUT, Y, X, TAP_Y, TAP_X)
 def _under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr, Expr]:
     """The input under each tap of each output, and whether it is there or padding."""
     x, inside, indices = work.x.along([BATCH, GROUP, INPUT, Y, X], 8), lift(True), {}
-    reaches = (slide.reach(count) for slide, count in zip(work.slides, shape[Y : X + 1], strict=True))
-    fits = all(not s.before and r <= size for s, r, size in zip(work.slides, reaches, work.x.shape[3:], strict=True))
+    reaches = (window_axis.reach(count) for window_axis, count in zip(work.window_axes, shape[Y : X + 1], strict=True))
+    fits = all(
+        not s.before and r <= size for s, r, size in zip(work.window_axes, reaches, work.x.shape[3:], strict=True)
+    )
     if fits and not getattr(work, "transposed", False):
-        return lift(sliding(work.x, work.slides, shape[Y : X + 1]).along(OF_WINDOWS, 8)), inside
-    for slide, axis, tap in zip(work.slides, (Y, X), (TAP_Y, TAP_X), strict=True):
+        return lift(sliding(work.x, work.window_axes, shape[Y : X + 1]).along(OF_WINDOWS, 8)), inside
+    for window_axis, axis, tap in zip(work.window_axes, (Y, X), (TAP_Y, TAP_X), strict=True):
         if isinstance(work, Convolution) and work.transposed:
-            indices[axis], present = slide.output_index(shape, axis, tap, x.shape[axis])
+            indices[axis], present = window_axis.output_index(shape, axis, tap, x.shape[axis])
         else:
-            indices[axis] = slide.input_index(shape, axis, tap)
+            indices[axis] = window_axis.input_index(shape, axis, tap)
             present = within(indices[axis], x.shape[axis])
         inside &= present
     return take(x, indices), inside
@@ -46,7 +48,7 @@ def terms(work: Convolution | WeightsGradient) -> tuple[Loop, Expr, Expr, Tensor
 
 def as_loop(work: Convolution | WeightsGradient) -> Loop:
     result, value, inside, factor = terms(work)
-    return result.replaced({SUM: total(where(inside, value * factor, 0.0))})
+    return result.replaced({SUM: reduce_sum(where(inside, value * factor, 0.0))})
 
 
 def not_depthwise(work: Convolution | WeightsGradient) -> str | None:

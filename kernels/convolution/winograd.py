@@ -11,7 +11,7 @@ from typing import Any
 
 from dpprims.kernels.convolution.channels_last import not_empty
 from dpprims.kernels.language import View, at, device_function, inline, load, private, shifted, store
-from dpprims.selector import Device, Params, Shape, Tensor, ceil_div
+from dpprims.selector import Device, DType, Params, Shape, Tensor, ceil_div
 from dpprims.selector.expression import fma
 from dpprims.selector.window import Convolution, WeightsGradient
 
@@ -41,7 +41,7 @@ class Scheme:
         return batch * ceil_div(height, self.side) * ceil_div(width, self.side)
 
 
-def transposed(matrix: Matrix) -> Matrix:
+def transpose_matrix(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
@@ -56,7 +56,7 @@ def _scheme(inputs: Matrix, points: Sequence[int], taps: int) -> Scheme:
     weights = tuple(
         tuple(each / value for each in row) for row, value in zip(_powers(points, taps), values, strict=True)
     )
-    return Scheme(inputs, weights, transposed(_powers(points, len(inputs) + 1 - taps)))
+    return Scheme(inputs, weights, transpose_matrix(_powers(points, len(inputs) + 1 - taps)))
 
 
 _FOUR_POINTS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)
@@ -157,7 +157,7 @@ def transform_patch(transform: Transform, image: View, top: int, left: int, targ
 @inline
 def in_vectors(view: View, lanes: int) -> View:
     """(..., feature) as (vector, ..., lane)."""
-    return View.of(view.origin, (0, *view.shape), (lanes, *view.steps), "float32")
+    return View.of(view.origin, (0, *view.shape), (lanes, *view.steps), DType.FLOAT32)
 
 
 def by_pixel(tensor: Tensor) -> Tensor:
@@ -167,7 +167,9 @@ def by_pixel(tensor: Tensor) -> Tensor:
 
 def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
     work = params.work
-    if any((slide.size, slide.stride, slide.dilation) != (3, 1, 1) for slide in work.slides):
+    if any(
+        (window_axis.size, window_axis.stride, window_axis.dilation) != (3, 1, 1) for window_axis in work.window_axes
+    ):
         return "needs a 3x3 window with no stride or dilation"
     return has_features(params, device)
 

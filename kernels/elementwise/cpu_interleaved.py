@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 
 from dpprims.kernels.elementwise import cpu_transpose, cpu_vector
-from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
-from dpprims.selector.expression import Expr, fixed, lift, steps_of_take, tensors_in, walk
+from dpprims.selector import BEST, ON_CPU, Device, DType, Loop, Params, Planner, Tensor, Variant
+from dpprims.selector.expression import Expr, lift, runtime_scalar, steps_of_take, tensors_in, walk
 
 COPIES = (cpu_transpose.VARIANT, cpu_vector.VARIANT)
 TOGETHER = (64, 32, 48, *range(128, 5, -1))  # planes, from the best count to the worst
@@ -44,7 +44,7 @@ def validate(params: Params[Loop], device: Device) -> str | None:
     if loop.shape[0] < TOGETHER[-1] or loop.size < SMALL:
         return f"needs {TOGETHER[-1]} planes and {SMALL} elements"
     per_plane = _per_plane(loop)
-    if any(each.dtype not in ("float16", "float32") for each in (*per_plane, *(take.leaf for take in takes))):
+    if any(each.dtype not in (DType.FLOAT16, DType.FLOAT32) for each in (*per_plane, *(take.leaf for take in takes))):
         return "takes planes of float16 and float32"
     if max(map(_span, takes)) * loop.shape[0] > len(takes) * loop.size:
         return "would copy more of each plane than is read"
@@ -69,7 +69,7 @@ def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> No
     def taken(take: Expr) -> Expr:
         planes = take.leaf.view((*loop.shape[:2], _span(take)), (*take.leaf.strides[:2], 1))
         origin = interleaved(planes, True).narrow(2, 0, 1).along(range(3), len(loop.shape))
-        return Expr("take", (take.args[0] * fixed(together),), origin)
+        return Expr("take", (take.args[0] * runtime_scalar(together),), origin)
 
     per_plane = _per_plane(loop)
     read = {lift(each): lift(interleaved(each, True)) for each in loop.sources if each in per_plane}

@@ -7,7 +7,6 @@ from dpprims.kernels.language import (
     Index,
     at,
     device_function,
-    flipped,
     inline,
     kernel,
     private,
@@ -15,6 +14,7 @@ from dpprims.kernels.language import (
     share,
     shifted,
     size_of,
+    transposed,
     unravel,
 )
 from dpprims.kernels.language.vectors import transpose_square
@@ -31,7 +31,7 @@ def _turned(operands: Any, lanes: int, rows: int, columns: int | None) -> Any:
         if not crossing.runs_down(operand):
             return operand
         copy = private(lanes, lanes)
-        transpose_square(flipped(operand), copy, lanes, *((lanes, None) if columns is None else (columns, rows)))
+        transpose_square(transposed(operand), copy, lanes, *((lanes, None) if columns is None else (columns, rows)))
         return copy
 
     return tuple(map(turned, operands))

@@ -7,7 +7,6 @@ from dpprims.kernels.elementwise.rows import AHEAD, map_row, worth_streaming
 from dpprims.kernels.language import Index, at, kernel, next_index, share, size_of, unravel
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Shape, Variant, ceil_div, core_each
 from dpprims.selector.expression import PREDICATES, REDUCTIONS, Expr, frontier, lift, tensors_in, walk
-from dpprims.selector.tensor import FLOATS
 
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
 SHORT_ROW = 48
@@ -31,7 +30,7 @@ def map_rows(c: Constants, operands: Any, rows: Index, width: int, ahead: int) -
 
 def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     loop = params.work.collapsed
-    if loop.size >= WORTH_A_LAUNCH and len(loop.shape) > 1 and all(each.dtype in FLOATS for each in loop.tensors):
+    if loop.size >= WORTH_A_LAUNCH and len(loop.shape) > 1 and all(each.dtype.is_float for each in loop.tensors):
         loop = _with_long_rows(loop, planner) or _with_divisions_prepared(loop, planner)
     _launch(loop, planner, stream)
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from dpprims.kernels.language import View
-from dpprims.selector import Device, Loop, Params, Tensor
+from dpprims.selector import Device, DType, Loop, Params, Tensor
 
-TURNED_TYPES = ("float16", "float32")
+TURNED_TYPES = (DType.FLOAT16, DType.FLOAT32)
 
 
 def _crossing_axis(loop: Loop) -> int | None:

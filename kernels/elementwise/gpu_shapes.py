@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from dpprims.kernels.language.narrow import LIMIT
-from dpprims.selector import Capability, ParamsKey, Tensor
+from dpprims.selector import Capability, DType, ParamsKey, Tensor
 from dpprims.selector.expression import Expr, steps_of_take, tensors_in, walk
-from dpprims.selector.tensor import POSITION
 
 WITH_LOCAL_MEMORY = ParamsKey(requires=Capability.LOCAL_MEMORY)
 VECTOR = 4  # elements
@@ -23,7 +22,7 @@ def too_large(tensors: Iterable[Tensor], values: Iterable[Expr] = ()) -> str | N
 
 def vector_lanes(width: int, values: Sequence[Expr], targets: Sequence[Tensor] = (), most: int = VECTOR) -> int:
     """The widest vector along the last axis that is always aligned, and so never straddles a cache line."""
-    tensors = [each for each in (*targets, *tensors_in(values)) if each.dtype != POSITION]
+    tensors = [each for each in (*targets, *tensors_in(values)) if each.dtype != DType.POSITION]
     largest = max((each.distinct for each in tensors), default=0)
     if any(each.strides[-1] not in (0, 1) and each.distinct == largest for each in tensors):
         return 1

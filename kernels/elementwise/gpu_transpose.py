@@ -7,10 +7,9 @@ from dpprims.kernels.elementwise import crossing, gpu_vector
 from dpprims.kernels.elementwise.gpu_shapes import WITH_LOCAL_MEMORY, vector_lanes
 from dpprims.kernels.language import (
     View,
+    as_dense,
     at,
     barrier,
-    carved,
-    flipped,
     group_id,
     inline,
     kernel,
@@ -19,6 +18,7 @@ from dpprims.kernels.language import (
     run,
     shifted,
     store,
+    transposed,
 )
 from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed, split_index
 from dpprims.selector import (
@@ -52,11 +52,11 @@ def _turned(c: Constants, operands: Any, board: View, rows: Any, columns: Any) -
     """The operands of one square, with a copy in local memory in place of each that runs down the rows."""
     results, lanes = list(operands), c.read_lanes
     for number, slot in enumerate(n for n, each in enumerate(operands) if crossing.runs_down(each)):
-        copy = results[slot] = flipped(carved(board, (number * c.side * (c.side + 1),), c.side, c.side + 1))
+        copy = results[slot] = transposed(as_dense(board, (number * c.side * (c.side + 1),), c.side, c.side + 1))
         places = [_place(c, local_id() + first, lanes) for first in range(0, c.side**2 // lanes, ITEMS)]
         inside = [(minimum(x, narrow(columns) - 1), minimum(y, narrow(rows) - lanes)) for x, y in places]
         for (x, y), vector in zip(
-            places, [load(flipped(operands[slot]), index, lanes) for index in inside], strict=True
+            places, [load(transposed(operands[slot]), index, lanes) for index in inside], strict=True
         ):
             for lane in range(lanes):
                 store(copy, (y + lane, x), vector.lane(lane))

@@ -5,7 +5,7 @@ from typing import Any
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, too_large, vector_lanes
 from dpprims.kernels.language import item_id, kernel, run
 from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
-from dpprims.selector import Constants, Device, Loop, Params, ParamsKey, Planner, Variant, item_each
+from dpprims.selector import Constants, Device, DType, Loop, Params, ParamsKey, Planner, Variant, item_each
 
 WORTH_A_TAIL = 1 << 12  # elements, from which a second launch for the last few pays for the vectors
 
@@ -28,7 +28,7 @@ def _launch(loop: Loop, planner: Planner, most: int) -> None:
 
 def plan(params: Params[Loop], planner: Planner, lanes: int = 0) -> None:
     loop = params.work.collapsed
-    lanes = lanes or (2 * VECTOR if loop.lead.dtype == "float16" and not loop.gathers else VECTOR)
+    lanes = lanes or (2 * VECTOR if loop.lead.dtype == DType.FLOAT16 and not loop.gathers else VECTOR)
     if len(loop.shape) == 1 and loop.size >= WORTH_A_TAIL and (tail := loop.size % lanes):
         whole = loop.size - tail
         _launch(loop.viewed(lambda tensor: tensor.narrow(0, whole, tail)), planner, 1)

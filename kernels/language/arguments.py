@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from dpprims.kernels.language import memory
 from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value
-from dpprims.kernels.language.views import View
-from dpprims.selector import Constants, Launch, LocalMemory, Number, Tensor
+from dpprims.kernels.language.views import View, tuple_like
+from dpprims.selector import Constants, DType, Launch, LocalMemory, Number, Tensor
 from dpprims.selector.tensor import NO_SLOT
 
 KERNEL_NAME = "dpprims_kernel"
@@ -25,16 +25,16 @@ class Source(NamedTuple):
 
     kind: str
     slot: int
-    dtype: str
+    dtype: DType
 
 
 @dataclass(frozen=True)
-class Signature:
+class KernelKey:
     """All that decides a kernel's code. Its text is the cache key."""
 
     kernel: Any
     structure: tuple[Any, ...]
-    parameters: tuple[tuple[str, str], ...]  # the kind and type of each real argument after the table
+    parameters: tuple[tuple[str, DType], ...]  # the kind and type of each real argument after the table
     alone: bool  # whether each work-group is one item
     is_function: bool = False  # for another kernel to call
 
@@ -52,7 +52,7 @@ class Arguments:
         self._geometries: list[tuple[Any, ...]] = []
         structure = tuple(map(self._describe, launch.arguments))
         parameters = tuple((each.kind, each.dtype) for each in self.sources)
-        self.signature = Signature(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
+        self.signature = KernelKey(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
 
     def _describe(self, argument: Any) -> tuple[Any, ...]:
         match argument:
@@ -62,17 +62,17 @@ class Arguments:
                 self.table.append(argument)
                 return ("integer",)
             case tuple():
-                return "tuple", *map(self._describe, argument)
+                return "tuple", type(argument), *map(self._describe, argument)
             case LocalMemory(count):
-                self.sources.append(Source("local", count, "float32"))
+                self.sources.append(Source("local", count, DType.FLOAT32))
                 return "local", len(self.sources)
             case Number(slot, dtype, value) if slot == NO_SLOT:
                 self.table += struct.unpack(
-                    "q", struct.pack({"float32": "f4x", "float64": "d", "int64": "q"}[dtype], value)
+                    "q", struct.pack({DType.FLOAT32: "f4x", DType.FLOAT64: "d", DType.INT64: "q"}[dtype], value)
                 )
                 return "fixed", dtype
             case Number(slot, dtype):
-                return "number", self._source("number", slot, "int32" if dtype == "bool" else dtype), dtype
+                return "number", self._source("number", slot, DType.INT32 if dtype == DType.BOOL else dtype), dtype
             case Tensor(slot, shape, strides, dtype, offset, start):
                 free = len(strides) - argument.pinned
                 known = tuple(s if s in (0, 1) or axis >= free else None for axis, s in enumerate(strides))
@@ -82,11 +82,11 @@ class Arguments:
                     self._geometries.append(geometry)
                     self.table += [*shape, *(s for s, value in zip(strides, known, strict=True) if value is None)]
                 pointer = None if slot == NO_SLOT else self._source("memory", slot, dtype)
-                shift = self._source("offset", slot, "int64") if offset else None
+                shift = self._source("offset", slot, DType.INT64) if offset else None
                 return "tensor", pointer, shift, dtype, known, self._geometries.index(geometry)
         raise TypeError(f"a kernel cannot take {argument!r}: pass a Number for a float, Constants for the rest")
 
-    def _source(self, kind: str, slot: int, dtype: str) -> int:
+    def _source(self, kind: str, slot: int, dtype: DType) -> int:
         source = Source(kind, slot, dtype)
         if source not in self.sources:
             self.sources.append(source)
@@ -94,14 +94,14 @@ class Arguments:
 
 
 @inline
-def enter(signature: Signature, real: tuple[Any, ...]) -> None:
+def enter(signature: KernelKey, real: tuple[Any, ...]) -> None:
     """Rebuild the launch's arguments from the real ones, in the order that `Arguments` took them apart, and call."""
     read, geometries = 0, list[Any]()
 
     def integer() -> Value:
         nonlocal read
         read += 1
-        return memory.read(real[0] + as_value(read - 1), "int64")
+        return memory.read(real[0] + as_value(read - 1), DType.INT64)
 
     def rebuild(description: tuple[Any, ...]) -> Any:
         match description:
@@ -109,12 +109,12 @@ def enter(signature: Signature, real: tuple[Any, ...]) -> None:
                 return constants
             case ("integer",):
                 return integer()
-            case "tuple", *items:
-                return tuple(map(rebuild, items))
+            case "tuple", kind, *items:
+                return tuple_like(kind, map(rebuild, items))
             case "local", number:
-                return View.of(real[number], (0,), (1,), "float32")
+                return View.of(real[number], (0,), (1,), DType.FLOAT32)
             case "fixed", dtype:
-                return integer().to("int32" if dtype == "float32" else "int64").bits_as(dtype)
+                return integer().to(DType.INT32 if dtype == DType.FLOAT32 else DType.INT64).bits_as(dtype)
             case "number", number, dtype:
                 return real[number].to(dtype)
             case "tensor", pointer, offset, dtype, known, geometry:

@@ -17,14 +17,15 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import typeof_impl
 
 from dpprims.kernels.language import adapter, memory
-from dpprims.kernels.language.arguments import Signature, enter
+from dpprims.kernels.language.arguments import KernelKey, enter
 from dpprims.kernels.language.calls import as_function
 from dpprims.kernels.language.functions import DeviceFunction, InlineFunction, emitter
 from dpprims.kernels.language.memory import Pointer
 from dpprims.kernels.language.values import TYPES, Value, as_value
-from dpprims.kernels.language.views import View
+from dpprims.kernels.language.views import tuple_like
+from dpprims.selector import DType
 
-_SCALARS = {name: getattr(types, name.replace("bool", "boolean")) for name in TYPES}
+_SCALARS = {name: getattr(types, name.replace(DType.BOOL, "boolean")) for name in TYPES}
 
 
 class Static(types.Type):  # type: ignore[misc]
@@ -51,7 +52,7 @@ class Native(types.Type):  # type: ignore[misc]
 
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: Static | Native) -> None:
-        super().__init__(manager, numba_type, getattr(numba_type, "llvm_type", TYPES["int32"]))
+        super().__init__(manager, numba_type, getattr(numba_type, "llvm_type", TYPES[DType.INT32]))
 
 
 for _manager, _type in itertools.product((adapter.data_models, default_manager), (Static, Native)):
@@ -108,7 +109,7 @@ class _Emitter:
                 return Pointer(value)
             case types.BaseTuple():
                 items = map(self.to_python, numba_type, cgutils.unpack_tuple(self.builder, value, len(numba_type)))
-                return View(*items) if isinstance(numba_type, types.BaseNamedTuple) else tuple(items)
+                return tuple_like(getattr(numba_type, "instance_class", tuple), items)
         return Value(value)
 
     def to_llvm(self, thing: Any) -> ir.Value:
@@ -174,23 +175,23 @@ for _kind in (DeviceFunction, InlineFunction):
     typeof_impl.register(_kind)(lambda function, _: _function_type(function))
 
 
-def _parameter_type(kind: str, dtype: str) -> Any:
+def _parameter_type(kind: str, dtype: DType) -> Any:
     if kind in ("number", "offset"):
         return _SCALARS[dtype]
     return Native(memory.STORED[dtype].as_pointer(memory.LOCAL if kind == "local" else memory.GLOBAL))
 
 
 @functools.lru_cache(maxsize=256)  # a kernel may be wanted as a function too
-def llvm_ir(signature: Signature) -> str:
+def llvm_ir(signature: KernelKey) -> str:
     call_kernel = InlineFunction(lambda real: enter(signature, real))
 
     def entry(real: tuple[Any, ...]) -> None:  # numba passes each item of a tuple as an argument of its own
         call_kernel(real)
 
-    parameters = types.Tuple([_parameter_type(*each) for each in (("memory", "int64"), *signature.parameters)])
+    parameters = types.Tuple([_parameter_type(*each) for each in (("memory", DType.INT64), *signature.parameters)])
     return adapter.compile_kernel(entry, parameters, signature.alone)
 
 
-def compile_signature(signature: Signature) -> bytes:
+def compile_signature(signature: KernelKey) -> bytes:
     text = llvm_ir(dataclasses.replace(signature, is_function=False))
     return adapter.to_spirv(as_function(text) if signature.is_function else text)

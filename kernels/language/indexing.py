@@ -9,6 +9,7 @@ from llvmlite import ir
 from dpprims.kernels.language.functions import device_function, inline
 from dpprims.kernels.language.values import I32, I64, Value, as_value, call
 from dpprims.kernels.language.views import Index
+from dpprims.selector import DType
 from dpprims.selector.expression import where
 
 
@@ -47,7 +48,7 @@ def next_index(index: Index, shape: Index) -> Index:
 def _query(name: str) -> Callable[[], int]:
     def ask() -> Any:
         if "sub_group" in name:
-            return Value(call(f"_Z{len(name)}{name}v", I32)).to("int64")
+            return Value(call(f"_Z{len(name)}{name}v", I32)).to(DType.INT64)
         return Value(call(f"_Z{len(name)}{name}j", I64, I32(0)))
 
     return inline(ask)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpprims.kernels.language.values import Value, builtin, implements, unify
+from dpprims.selector import DType
 from dpprims.selector.expression import exp_of_negative, fma, maximum, minimum, where
 
 BUILTINS = (
@@ -43,8 +44,8 @@ def _for_float32(
     def register(narrow: Callable[[Value], Any]) -> None:
         @implements(op)
         def either(op: str, argument: Value) -> Any:
-            (x,) = unify(argument, at_least="float32")
-            return narrow(x) if x.dtype == "float32" else otherwise(x) if otherwise else builtin(op, x)
+            (x,) = unify(argument, at_least=DType.FLOAT32)
+            return narrow(x) if x.dtype == DType.FLOAT32 else otherwise(x) if otherwise else builtin(op, x)
 
     return register
 
@@ -54,11 +55,11 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
-    return rounded.bits_as("int32"), fma(r * r, _polynomial(r, _EXP), r)
+    return rounded.bits_as(DType.INT32), fma(r * r, _polynomial(r, _EXP), r)
 
 
 def _power_of_two(biased: Value) -> Value:
-    return (biased << 23).bits_as("float32")
+    return (biased << 23).bits_as(DType.FLOAT32)
 
 
 @_for_float32("exp")
@@ -113,13 +114,13 @@ def _normal_cdf(x: Value) -> Any:
 
 def _log_of_normal(x: Value, correction: Value | None = None, bias: Value | float = 0.0) -> Any:
     """ln(x) + correction + bias * ln(2), with the special cases of ln(x)."""
-    bits = x.bits_as("int32")
+    bits = x.bits_as(DType.INT32)
     exponent = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
-    m = (bits - (exponent << 23)).bits_as("float32") - 1.0
+    m = (bits - (exponent << 23)).bits_as(DType.FLOAT32) - 1.0
     rest = (
         fma(m * m, _polynomial(m, _LOG), m) if correction is None else fma(m * m, _polynomial(m, _LOG), correction) + m
     )
-    result = fma(exponent.to("float32") + bias, math.log(2), rest)
+    result = fma(exponent.to(DType.FLOAT32) + bias, math.log(2), rest)
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 
 
@@ -140,11 +141,11 @@ def _log1p(x: Value) -> Any:
 
 @implements("pow")
 def _power(op: str, *args: Value | float) -> Any:
-    base, power = unify(*args, at_least="int32")
+    base, power = unify(*args, at_least=DType.INT32)
     if base.is_float:
         return builtin("pow", base, power)
     result, square = where((power < 0) & (abs(base) != 1), 0, 1), base  # a negative power truncates, as in PyTorch
-    for bit in range(31 if base.dtype == "int32" else 63):
+    for bit in range(31 if base.dtype == DType.INT32 else 63):
         result, square = where((power >> bit) & 1, result * square, result), square * square
     return result
 
@@ -152,7 +153,7 @@ def _power(op: str, *args: Value | float) -> Any:
 @implements("remainder")
 def _remainder(op: str, *args: Value | float) -> Any:
     """Python's `%`, which takes the divisor's sign."""
-    x, y = unify(*args, at_least="int32")
+    x, y = unify(*args, at_least=DType.INT32)
     rest = Value.apply("fmod", x, y)
     result = where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
     return builtin("copysign", result, y) if y.is_float else result
@@ -160,5 +161,5 @@ def _remainder(op: str, *args: Value | float) -> Any:
 
 @implements("floordiv")
 def _floor_divide(op: str, *args: Value | float) -> Value:
-    x, y = unify(*args, at_least="float32")
+    x, y = unify(*args, at_least=DType.FLOAT32)
     return builtin("rint", (x - x % y) / y)

@@ -6,13 +6,13 @@ from typing import Any
 from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
-from dpprims.kernels.language.values import I32, TYPES, Value, as_value, call, lane_numbers, widened
-from dpprims.selector.expression import minimum, where
-from dpprims.selector.tensor import ITEM_SIZES
+from dpprims.kernels.language.values import I32, TYPES, Value, as_value, call, from_half, lane_numbers, to_half, widened
+from dpprims.selector import DType
+from dpprims.selector.expression import minimum
 
 PRIVATE, GLOBAL, LOCAL = 0, 1, 3
 # numba has no pointer to float16, and SPIR-V none to bool.
-STORED = {**TYPES, "float16": ir.IntType(16), "bool": ir.IntType(8)}
+STORED = {**TYPES, DType.FLOAT16: ir.IntType(16), DType.BOOL: ir.IntType(8)}
 CACHE_LINE = 64
 
 
@@ -33,13 +33,13 @@ class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
         buf[-1] = buf[-1].replace("load", "load volatile", 1)
 
 
-def _alignment(dtype: str, lanes: int, aligned: bool) -> int:
-    return min(ITEM_SIZES[dtype] * (lanes if aligned else 1), 16)
+def _alignment(dtype: DType, lanes: int, aligned: bool) -> int:
+    return min(dtype.nbytes() * (lanes if aligned else 1), 16)
 
 
 def read(
     pointer: Pointer,
-    dtype: str,
+    dtype: DType,
     lanes: int = 1,
     count: Value | None = None,
     ordered: bool = False,
@@ -57,18 +57,17 @@ def read(
             stored.__class__ = _VolatileLoad
     else:
         name = _masked("load", address)
-        stored = call(name, vector, address, I32(ITEM_SIZES[dtype]), first_lanes(count, lanes).ir, vector(None))
-    if dtype == "float16":
-        half = builder().bitcast(stored, widened(ir.HalfType(), lanes))
-        stored = builder().fpext(half, widened(TYPES["float32"], lanes))
-    elif dtype == "bool":
+        stored = call(name, vector, address, I32(dtype.nbytes()), first_lanes(count, lanes).ir, vector(None))
+    if dtype == DType.FLOAT16:
+        return from_half(builder().bitcast(stored, widened(ir.HalfType(), lanes)))
+    if dtype == DType.BOOL:
         stored = builder().icmp_unsigned("!=", stored, vector(None))
     return Value(stored)
 
 
 def write(
     pointer: Pointer,
-    dtype: str,
+    dtype: DType,
     value: Value,
     count: Value | None = None,
     streaming: bool = False,
@@ -77,17 +76,17 @@ def write(
     """A streaming store bypasses the caches, and must be aligned to its own size."""
     address = pointer.to_vector(value.lanes)
     vector, emit = address.type.pointee, builder()
-    if dtype == "float16":
-        stored = emit.bitcast(emit.fptrunc(_rounded_to_odd(value).ir, widened(ir.HalfType(), value.lanes)), vector)
-    elif dtype == "bool":
-        stored = emit.trunc(value.to("bool").to("int32").ir, vector)
+    if dtype == DType.FLOAT16:
+        stored = emit.bitcast(to_half(value), vector)
+    elif dtype == DType.BOOL:
+        stored = emit.trunc(value.to(DType.BOOL).to(DType.INT32).ir, vector)
     else:
         stored = value.to(dtype).ir
     if count is not None:
         mask = first_lanes(count, value.lanes).ir
-        call(_masked("store", address), ir.VoidType(), stored, address, I32(ITEM_SIZES[dtype]), mask)
+        call(_masked("store", address), ir.VoidType(), stored, address, I32(dtype.nbytes()), mask)
     elif streaming:
-        store = emit.store(stored, address, align=ITEM_SIZES[dtype] * value.lanes)
+        store = emit.store(stored, address, align=dtype.nbytes() * value.lanes)
         store.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
     else:
         emit.store(stored, address, align=_alignment(dtype, value.lanes, aligned))
@@ -101,19 +100,10 @@ def fetch(pointer: Pointer, level: int) -> None:
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
-    return lane_numbers(lanes, "int32") < minimum(count, lanes).to("int32")  # type: ignore[no-any-return]
+    return lane_numbers(lanes, DType.INT32) < minimum(count, lanes).to(DType.INT32)  # type: ignore[no-any-return]
 
 
 def _masked(action: str, address: Any) -> str:
     vector = address.type.pointee
     suffix = f"v{vector.count}{vector.element.intrinsic_name}"
     return f"llvm.masked.{action}.{suffix}.p{address.type.addrspace}{suffix}"
-
-
-def _rounded_to_odd(value: Value) -> Value:
-    """As float32, in such a way that going on to float16 does not round twice."""
-    narrow = value.to("float32")
-    if value.dtype != "float64":
-        return narrow
-    odd = (narrow.bits_as("int32") - (abs(narrow) > abs(value))) | 1
-    return where(abs(narrow - value) > 0, odd.bits_as("float32"), narrow)  # type: ignore[no-any-return]

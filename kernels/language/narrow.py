@@ -5,8 +5,7 @@ from typing import Any
 from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value
 from dpprims.kernels.language.views import Index, View
-from dpprims.selector import Shape
-from dpprims.selector.tensor import POSITION
+from dpprims.selector import DType, Shape
 
 LIMIT = 1 << 31  # on every count and offset
 Divisors = tuple[tuple[Any, Any, Any], ...]
@@ -20,16 +19,16 @@ def divisors(shape: Shape) -> Divisors:
 
 @inline
 def narrow(number: Any) -> Any:
-    return number if isinstance(number, int) else number.to("int32")
+    return number if isinstance(number, int) else number.to(DType.INT32)
 
 
 @inline
 def split_index(number: Any, by: Divisors) -> Index:
     """`unravel`, for a shape given by its `divisors`."""
-    index, rest = [], as_value(number).to("int32")
+    index, rest = [], as_value(number).to(DType.INT32)
     for size, multiplier, shift in by[::-1]:
-        product = ((rest << 1).to("int64") & 0xFFFFFFFF) * (multiplier & 0xFFFFFFFF)
-        above = Value.apply("lshr", Value.apply("lshr", product, 32).to("int32"), narrow(shift))
+        product = ((rest << 1).to(DType.INT64) & 0xFFFFFFFF) * (multiplier & 0xFFFFFFFF)
+        above = Value.apply("lshr", Value.apply("lshr", product, 32).to(DType.INT32), narrow(shift))
         index.append(rest - above * narrow(size))
         rest = above
     return rest, *index[::-1]
@@ -44,10 +43,10 @@ def narrowed(operands: Any, positions: bool = False) -> Any:
 
     def of(each: Any) -> Any:
         if not isinstance(each, View):
-            return narrow(each) if positions and each.dtype == "int64" else each
-        if each.kind.dtype == POSITION and not positions:
+            return narrow(each) if positions and each.dtype == DType.INT64 else each
+        if each.kind.dtype == DType.POSITION and not positions:
             return each
-        origin = narrow(each.origin) if each.kind.dtype == POSITION else each.origin
+        origin = narrow(each.origin) if each.kind.dtype == DType.POSITION else each.origin
         return View.of(origin, each.shape, tuple(map(narrow, each.steps)), each.kind.dtype, aligned=True)
 
     return tuple(map(of, operands))

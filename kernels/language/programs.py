@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 from dpprims.kernels.language.functions import builder, inline
 from dpprims.kernels.language.values import Value, as_value, constant
-from dpprims.kernels.language.views import Index, View, carved, gather, load, prefetch, store
-from dpprims.selector import Program
-from dpprims.selector.tensor import POSITION
+from dpprims.kernels.language.views import Index, View, as_dense, gather, load, prefetch, store
+from dpprims.selector import DType, Program
 
 T = TypeVar("T")
 
@@ -34,19 +33,21 @@ def run(
 
     def step(op: str, *args: Any) -> Any:
         if op == "constant":
-            return _literal(args[0], program.real)
+            return _literal(args[0], program.compute_type)
         if op == "given":
             return as_value(given[args[0]])
         if op not in ("operand", "take"):
-            return Value.apply(op.replace("to_real", f"to_{program.real}"), *(values[earlier] for earlier in args))
+            return Value.apply(
+                op.replace("to_weak_float", f"to_{program.compute_type}"), *(values[earlier] for earlier in args)
+            )
         value = operands[args[0]]
         if op == "take":
             value = gather(value, index, values[args[1]], lanes, count, ahead)
         elif isinstance(value, View):
             value = load(value, index, lanes, count)
-        return value.to(program.real) if value.is_float else value
+        return value.to(program.compute_type) if value.is_float else value
 
-    for each in program.steps:
+    for each in program.instructions:
         values.append(step(*each))
     for target, source in program.stores:
         store(operands[target], index, values[source], lanes, count, target == streamed)
@@ -89,16 +90,18 @@ def fetch_operands(program: Program, operands: Any, index: Index, distance: Any,
 
     Targets count too, as a store first reads its line, unless it is the `streamed` one.
     """
-    numbers = {step[1] for step in program.steps if step[0] == "operand"} | {target for target, _ in program.stores}
+    numbers = {step[1] for step in program.instructions if step[0] == "operand"} | {
+        target for target, _ in program.stores
+    }
     for number in sorted(numbers - {streamed}) if distance is not None else ():
         operand = operands[number]
-        if isinstance(operand, View) and operand.kind.strides[-1] == 1 and operand.kind.dtype != POSITION:
-            prefetch(carved(operand, index, 1), (distance,))
+        if isinstance(operand, View) and operand.kind.strides[-1] == 1 and operand.kind.dtype != DType.POSITION:
+            prefetch(as_dense(operand, index, 1), (distance,))
 
 
-def _literal(text: str, real: str) -> Value:
+def _literal(text: str, compute_type: DType) -> Value:
     if text in ("True", "False"):
-        return constant(text == "True", "bool")
+        return constant(text == "True", DType.BOOL)
     if text.lstrip("-").isdigit():
-        return constant(int(text), "int32" if abs(int(text)) < 1 << 31 else "int64")
-    return constant(float(text), real)
+        return constant(int(text), DType.INT32 if abs(int(text)) < 1 << 31 else DType.INT64)
+    return constant(float(text), compute_type)

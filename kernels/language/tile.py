@@ -7,8 +7,8 @@ from dpprims.kernels.language.functions import device_function, inline
 from dpprims.kernels.language.indexing import next_index, unravel
 from dpprims.kernels.language.programs import interleaved, run
 from dpprims.kernels.language.values import as_value, constant
-from dpprims.kernels.language.views import Index, View, at, carved, load, prefetch, store
-from dpprims.selector import Device, Program, ceil_div, round_up
+from dpprims.kernels.language.views import Index, View, as_dense, at, load, prefetch, store
+from dpprims.selector import Device, DType, Program, ceil_div, round_up
 from dpprims.selector.expression import fma, maximum, minimum, where
 
 LINE = 16  # floats in a cache line
@@ -51,7 +51,7 @@ class Tile:
 
 @inline
 def zero_sums(tile: Tile) -> Sums:
-    return (constant(0, "float32", tile.lanes),) * (tile.rows * tile.vectors)
+    return (constant(0, DType.FLOAT32, tile.lanes),) * (tile.rows * tile.vectors)
 
 
 @inline
@@ -122,12 +122,12 @@ def multiply(
 def list_offset(offsets: View, k: int, a: View, index: Index) -> None:
     """Note where `index`, along the last axes of `a`, lies in a row. The list is float32 only in name."""
     offset = sum(at * step for at, step in zip(index, a.steps[-len(index) :], strict=True))
-    store(offsets, (k,), as_value(offset).to("int32").bits_as("float32"))
+    store(offsets, (k,), as_value(offset).to(DType.INT32).bits_as(DType.FLOAT32))
 
 
 @inline
 def _at_listed(rows: tuple[View, ...], offsets: View, k: int) -> tuple[View, ...]:
-    offset = load(offsets, (k,), ordered=True).bits_as("int32").to("int64")
+    offset = load(offsets, (k,), ordered=True).bits_as(DType.INT32).to(DType.INT64)
     return tuple(View.of(row.origin + offset, (1,), (0,), row.kind.dtype) for row in rows)
 
 
@@ -143,7 +143,7 @@ def multiply_listed(tile: Tile, rows: tuple[View, ...], b: View, depth: int, off
 @inline
 def two_lines(view: View, start: Any, pace: Any) -> tuple[tuple[View, Any], ...]:
     """For `multiply` to fetch from `start` on, at a pace of up to two lines."""
-    return (carved(view, (start,), 1), pace), (carved(view, (start + LINE,), 1), pace)
+    return (as_dense(view, (start,), 1), pace), (as_dense(view, (start + LINE,), 1), pace)
 
 
 @inline

@@ -12,11 +12,18 @@ from typing import Any, Self
 from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
+from dpprims.selector.dtype import DType, promote
 from dpprims.selector.expression import Symbol, where
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 # In order of promotion. float16 exists only in memory.
-TYPES = {"bool": ir.IntType(1), "int32": I32, "int64": I64, "float32": ir.FloatType(), "float64": ir.DoubleType()}
+TYPES = {
+    DType.BOOL: ir.IntType(1),
+    DType.INT32: I32,
+    DType.INT64: I64,
+    DType.FLOAT32: ir.FloatType(),
+    DType.FLOAT64: ir.DoubleType(),
+}
 _NAMES = {str(llvm_type): name for name, llvm_type in TYPES.items()}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
@@ -44,7 +51,7 @@ class Value(Symbol):
         is_vector = isinstance(value.type, ir.VectorType)
         self.ir = value
         self.lanes: int = value.type.count if is_vector else 1
-        self.dtype: str = _NAMES[str(value.type.element if is_vector else value.type)]
+        self.dtype: DType = _NAMES[str(value.type.element if is_vector else value.type)]
 
     @classmethod
     def apply(cls, op: str, *args: Any) -> Self:
@@ -52,7 +59,7 @@ class Value(Symbol):
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.startswith("float")
+        return self.dtype.is_float
 
     def spread(self, lanes: int) -> Value:
         if self.lanes == lanes:
@@ -63,7 +70,7 @@ class Value(Symbol):
     def lane(self, number: int) -> Value:
         return Value(builder().extract_element(self.ir, I32(number))) if self.lanes > 1 else self
 
-    def bits_as(self, dtype: str) -> Value:
+    def bits_as(self, dtype: DType) -> Value:
         return Value(builder().bitcast(self.ir, widened(TYPES[dtype], self.lanes)))
 
     def __lshift__(self, bits: int) -> Value:
@@ -76,16 +83,16 @@ class Value(Symbol):
         raise TypeError("an inline function cannot branch on a run-time value: use `where`")
 
 
-def constant(value: float, dtype: str, lanes: int = 1) -> Value:
-    number = float(value) if dtype.startswith("float") else int(value)
+def constant(value: float, dtype: DType, lanes: int = 1) -> Value:
+    number = float(value) if DType(dtype).is_float else int(value)
     return Value(widened(TYPES[dtype], lanes)(number if lanes == 1 else [number] * lanes))
 
 
 def as_value(value: Value | float) -> Value:
-    return value if isinstance(value, Value) else constant(value, _literal_type(value, "int64"))
+    return value if isinstance(value, Value) else constant(value, _literal_type(value, DType.INT64))
 
 
-def lane_numbers(lanes: int, dtype: str) -> Value:
+def lane_numbers(lanes: int, dtype: DType) -> Value:
     return Value(ir.VectorType(TYPES[dtype], lanes)(list(range(lanes))))
 
 
@@ -114,53 +121,76 @@ def call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
 
 def builtin(name: str, *args: Value | float) -> Value:
     """An OpenCL maths function whose arguments and result have one floating type."""
-    values = unify(*args, at_least="float32")
+    values = unify(*args, at_least=DType.FLOAT32)
     first = values[0]
-    letter = "f" if first.dtype == "float32" else "d"
+    letter = "f" if first.dtype == DType.FLOAT32 else "d"
     signature = letter * len(values) if first.lanes == 1 else f"Dv{first.lanes}_{letter}" + "S_" * (len(values) - 1)
     return Value(call(f"_Z{len(name)}{name}{signature}", first.ir.type, *(value.ir for value in values)))
 
 
-def _literal_type(value: float, integer: str) -> str:
+def _literal_type(value: float, integer: DType) -> DType:
     if isinstance(value, float):
-        return "float32"
-    return "bool" if isinstance(value, bool) else integer if abs(value) < 1 << 31 else "int64"
+        return DType.FLOAT32
+    return DType.BOOL if isinstance(value, bool) else integer if abs(value) < 1 << 31 else DType.INT64
 
 
-def unify(*args: Value | float, at_least: str = "bool", lanes: int = 1) -> list[Value]:
-    dtypes = [arg.dtype if isinstance(arg, Value) else _literal_type(arg, "int32") for arg in args]
-    dtype = max(at_least, *dtypes, key=list(TYPES).index)
+def unify(*args: Value | float, at_least: DType = DType.BOOL, lanes: int = 1) -> list[Value]:
+    dtypes = [arg.dtype if isinstance(arg, Value) else _literal_type(arg, DType.INT32) for arg in args]
+    dtype = promote([at_least, *dtypes])
     lanes = max(lanes, *(getattr(arg, "lanes", 1) for arg in args))
     return [arg.to(dtype).spread(lanes) if isinstance(arg, Value) else constant(arg, dtype, lanes) for arg in args]
 
 
 @implements(*(f"to_{dtype}" for dtype in TYPES))
 def _convert(op: str, source: Value | float) -> Value:
-    dtype, x = op.removeprefix("to_"), as_value(source)
+    dtype, x = DType(op.removeprefix("to_")), as_value(source)
     target, emit = widened(TYPES[dtype], x.lanes), builder()
     if dtype == x.dtype:
         return x
-    if dtype == "bool":
+    if dtype == DType.BOOL:
         return x != 0
-    if x.dtype == "bool":
+    if x.dtype == DType.BOOL:
         return Value(emit.select(x.ir, constant(1, dtype, x.lanes).ir, constant(0, dtype, x.lanes).ir))
-    wider = dtype.endswith("64")
-    if dtype.startswith("float"):
+    wider = dtype.bits > x.dtype.bits
+    if dtype.is_float:
         convert = (emit.fpext if wider else emit.fptrunc) if x.is_float else emit.sitofp
     else:
         convert = emit.fptosi if x.is_float else emit.sext if wider else emit.trunc
     return Value(convert(x.ir, target))
 
 
+@implements("to_float16")
+def _round_to_half(op: str, source: Value | float) -> Value:
+    """The float32 that would be read back after a store as float16."""
+    return from_half(to_half(as_value(source)))
+
+
+def to_half(value: Value) -> ir.Value:
+    return builder().fptrunc(_rounded_to_odd(value).ir, widened(ir.HalfType(), value.lanes))
+
+
+def from_half(half: ir.Value) -> Value:
+    return Value(builder().fpext(half, widened(TYPES[DType.FLOAT32], getattr(half.type, "count", 1))))
+
+
+def _rounded_to_odd(value: Value) -> Value:
+    """As float32, in such a way that going on to float16 does not round twice."""
+    narrow = value.to(DType.FLOAT32)
+    if value.dtype != DType.FLOAT64:
+        return narrow
+    odd = (narrow.bits_as(DType.INT32) - (abs(narrow) > abs(value))) | 1
+    return where(abs(narrow - value) > 0, odd.bits_as(DType.FLOAT32), narrow)  # type: ignore[no-any-return]
+
+
 @implements("add", "sub", "mul", "shl", "ashr", "lshr")
 def _arithmetic(op: str, *args: Value | float) -> Value:
-    x, y = unify(*args, at_least="int32")
+    x, y = unify(*args, at_least=DType.INT32)
     return Value(getattr(builder(), f"f{op}" if x.is_float else op)(x.ir, y.ir))
 
 
 @implements("div")
 def _divide(op: str, *args: Value | float) -> Value:
-    x, y = unify(*args, at_least="float32")
+    x, y = unify(*args, at_least=DType.FLOAT32)
     return Value(builder().fdiv(x.ir, y.ir))
 
 
@@ -173,7 +203,7 @@ def _quotient(op: str, *args: Value | int) -> Value:
 
 @implements("fmod")
 def _fmod(op: str, *args: Value | float) -> Value:
-    x, y = unify(*args, at_least="int32")
+    x, y = unify(*args, at_least=DType.INT32)
     if x.is_float:
         return builtin("fmod", x, y)
     # x86 traps on a divisor of 0, and of -1 under the lowest integer. Both give 0, as a divisor of 1 does.
@@ -183,7 +213,7 @@ def _fmod(op: str, *args: Value | float) -> Value:
 @implements("trunc_div")
 def _truncating_divide(op: str, *args: Value | float) -> Any:
     """As in `fmod`, integers never trap: a divisor of 0 gives 0."""
-    x, y = unify(*args, at_least="int32")
+    x, y = unify(*args, at_least=DType.INT32)
     if x.is_float:
         return builtin("trunc", x / y)
     special = (y == 0) | (y == -1)
@@ -198,12 +228,12 @@ def _bitwise(op: str, *args: Value | int) -> Value:
 
 @implements("not")
 def _not(op: str, x: Value) -> Value:
-    return Value(builder().xor(x.to("bool").ir, constant(1, "bool", x.lanes).ir))
+    return Value(builder().xor(x.to(DType.BOOL).ir, constant(1, DType.BOOL, x.lanes).ir))
 
 
 @implements(*_COMPARISONS)
 def _compare(op: str, *args: Value | float) -> Value:
-    x, y = unify(*args, at_least="int32")
+    x, y = unify(*args, at_least=DType.INT32)
     emit = builder()
     compare = emit.icmp_signed if not x.is_float else emit.fcmp_unordered if op == "ne" else emit.fcmp_ordered
     return Value(compare(_COMPARISONS[op], x.ir, y.ir))
@@ -211,7 +241,7 @@ def _compare(op: str, *args: Value | float) -> Value:
 
 @implements("where")
 def _where(op: str, condition: Value | bool, *args: Value | float) -> Value:
-    mask = as_value(condition).to("bool")
+    mask = as_value(condition).to(DType.BOOL)
     x, y = unify(*args, lanes=mask.lanes)
     return Value(builder().select(mask.spread(x.lanes).ir, x.ir, y.ir))
 

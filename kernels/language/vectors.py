@@ -8,6 +8,7 @@ from typing import Any
 from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value, call, shuffle
 from dpprims.kernels.language.views import View, load, store
+from dpprims.selector import DType
 from dpprims.selector.expression import minimum, where
 
 
@@ -30,7 +31,9 @@ def fold_sub_group(op: str, value: Value) -> Any:
     folded = Value(call(f"_Z{len(name)}{name}f", value.ir.type, value.ir))
     if op in ("add", "fmax"):
         return folded
-    return where(fold_sub_group("add", (value != value).to("float32")) > 0, math.nan, folded)  # the built-in drops NaN
+    return where(
+        fold_sub_group("add", (value != value).to(DType.FLOAT32)) > 0, math.nan, folded
+    )  # the built-in drops NaN
 
 
 def within_groups(vector: Value, size: int, member: int) -> Value:
@@ -40,7 +43,7 @@ def within_groups(vector: Value, size: int, member: int) -> Value:
     return shuffle(vector, vector, [lane // size * size + member for lane in range(vector.lanes)])
 
 
-def transposed(vectors: Sequence[Value]) -> list[Value]:
+def transpose_vectors(vectors: Sequence[Value]) -> list[Value]:
     """A square of vectors, by exchanging ever smaller blocks."""
     rows, lanes = list(vectors), len(vectors)
     block = lanes // 2
@@ -59,5 +62,5 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
 def transpose_square(source: View, target: View, lanes: int, rows: Any, columns: Any) -> None:
     """Write a whole square to `target` from the first `rows` by `columns` of `source`. The rest holds stale values."""
     vectors = [load(source, (minimum(as_value(rows) - 1, row),), lanes, columns).spread(lanes) for row in range(lanes)]
-    for row, vector in enumerate(transposed(vectors)):
+    for row, vector in enumerate(transpose_vectors(vectors)):
         store(target, (row,), vector, lanes)

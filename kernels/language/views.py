@@ -5,7 +5,7 @@ A vector runs along the last axis. Whether a stride is 0, 1 or something else is
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,17 +15,18 @@ from dpprims.kernels.language import memory
 from dpprims.kernels.language.functions import builder, inline
 from dpprims.kernels.language.memory import Pointer
 from dpprims.kernels.language.values import I32, I64, Value, as_value, lane_numbers, vector_of
+from dpprims.selector import DType
 from dpprims.selector.expression import minimum
-from dpprims.selector.tensor import ITEM_SIZES, POSITION, dense_strides
+from dpprims.selector.tensor import dense_strides
 
 Index = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Kind:
+class ViewType:
     """What is compiled in of a view."""
 
-    dtype: str
+    dtype: DType
     strides: tuple[int | None, ...]  # None where the stride is known only at run time
     aligned: bool = False  # whether each vector starts at a multiple of its own size
 
@@ -34,12 +35,12 @@ class View(NamedTuple):
     origin: Any  # a Pointer; in a tensor of positions, the first position
     shape: Index
     strides: Index
-    kind: Kind
+    kind: ViewType
 
     @classmethod
-    def of(cls, origin: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: str, aligned: bool = False) -> View:
+    def of(cls, origin: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: DType, aligned: bool = False) -> View:
         known = tuple(stride if isinstance(stride, int) else None for stride in strides)
-        return cls(origin, tuple(shape), tuple(strides), Kind(dtype, known, aligned))
+        return cls(origin, tuple(shape), tuple(strides), ViewType(DType(dtype), known, aligned))
 
     @property
     def steps(self) -> Index:
@@ -52,10 +53,15 @@ class View(NamedTuple):
         return self.origin + sum(at * step for at, step in pairs if not (isinstance(step, int) and step == 0))
 
 
+def tuple_like(kind: Any, items: Iterable[Any]) -> Any:
+    """A tuple, or a record if `kind` is a `NamedTuple`."""
+    return kind._make(items) if hasattr(kind, "_make") else tuple(items)
+
+
 def _each(operands: Any, change: Any) -> Any:
     if isinstance(operands, View):
         return change(operands)
-    return tuple(change(each) if isinstance(each, View) else each for each in operands)
+    return tuple_like(type(operands), (change(each) if isinstance(each, View) else each for each in operands))
 
 
 @inline
@@ -68,7 +74,7 @@ def at(operands: Any, index: Index) -> Any:
 
 
 @inline
-def picked(view: View, axis: int, index: Any) -> View:
+def select(view: View, axis: int, index: Any) -> View:
     """`view` at one index of one axis, which is then gone."""
     shape, steps = ((*each[:axis], *each[axis + 1 :]) for each in (view.shape, view.steps))
     return View.of(view.address((*(0,) * axis, index)), shape, steps, view.kind.dtype)
@@ -81,7 +87,7 @@ def shifted(operands: Any, index: Index) -> Any:
 
 
 @inline
-def flipped(view: View) -> View:
+def transposed(view: View) -> View:
     """With the last two axes exchanged."""
     shape, steps = ((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.steps))
     return View.of(view.origin, shape, steps, view.kind.dtype, view.kind.aligned)
@@ -92,8 +98,8 @@ def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, order
     """One element, or a vector of them. Given `count` (1 or more), only that many lanes are read and meaningful."""
     first, dtype = view.address(index), view.kind.dtype
     step = view.kind.strides[-1] if lanes > 1 else 0
-    if dtype == POSITION:
-        return first if step == 0 else first + lane_numbers(lanes, "int64") * view.steps[-1]
+    if dtype == DType.POSITION:
+        return first if step == 0 else first + lane_numbers(lanes, DType.INT64) * view.steps[-1]
     if step == 0:
         return memory.read(first, dtype, ordered=ordered)
     if step == 1:
@@ -106,7 +112,7 @@ def gather(view: View, index: Index, offset: Value, lanes: int, count: Any, ahea
     if offset.lanes == 1:
         moved = view._replace(origin=view.origin + offset)
         if ahead is not None:
-            prefetch(carved(moved, index, 1), (ahead,))
+            prefetch(as_dense(moved, index, 1), (ahead,))
         return load(moved, index, lanes, count)
     addresses = _lane_addresses(view, view.address(index), lanes, count)
     return vector_of([memory.read(first + offset.lane(lane), view.kind.dtype) for lane, first in enumerate(addresses)])
@@ -137,11 +143,11 @@ def prefetch(view: View, index: Index, level: int = 2) -> None:
 def misalignment(view: View, index: Index, lanes: int) -> Any:
     """How many elements the one at `index` lies past a whole vector."""
     address = Value(builder().ptrtoint(view.address(index).ir, I64))
-    return Value.apply("quotient", address, ITEM_SIZES[view.kind.dtype]) & (lanes - 1)
+    return Value.apply("quotient", address, view.kind.dtype.nbytes()) & (lanes - 1)
 
 
 @inline
-def carved(view: View, index: Index, *shape: int) -> View:
+def as_dense(view: View, index: Index, *shape: int) -> View:
     """The memory from `index` on, as a dense array of constant shape."""
     return View.of(view.address(index), shape, dense_strides(shape), view.kind.dtype)
 
@@ -153,4 +159,4 @@ def private(*shape: int) -> View:
     with builder().goto_entry_block():
         array = builder().alloca(ir.ArrayType(ir.FloatType(), shape[0] * strides[0]))
         array.align = memory.CACHE_LINE
-    return View.of(Pointer(builder().gep(array, [I32(0), I32(0)])), shape, strides, "float32")
+    return View.of(Pointer(builder().gep(array, [I32(0), I32(0)])), shape, strides, DType.FLOAT32)

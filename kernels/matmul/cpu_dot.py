@@ -7,7 +7,6 @@ from dpprims.kernels.language import (
     View,
     at,
     device_function,
-    flipped,
     inline,
     kernel,
     load,
@@ -15,6 +14,7 @@ from dpprims.kernels.language import (
     run,
     share,
     size_of,
+    transposed,
     unravel,
 )
 from dpprims.kernels.language.tile import Sums, Tile, rows_of, zero_sums
@@ -26,6 +26,7 @@ from dpprims.selector import (
     ON_CPU,
     Constants,
     Device,
+    DType,
     Params,
     Planner,
     Product,
@@ -73,7 +74,7 @@ def multiply_rows(c: Constants, a: View, b: View, operands: Any, blocks: Index) 
     first, last = share(size_of(blocks))
     for number in range(first, last):
         index = unravel(number, blocks)
-        weights, column = flipped(at(b, index[:-1])), index[-1] * COLUMNS
+        weights, column = transposed(at(b, index[:-1])), index[-1] * COLUMNS
         columns = rows_of(weights, (width,), column, width, tile.vectors)
         following = rows_of(weights, (width,), column + COLUMNS, width, tile.vectors)
         for row in range(0, height, tile.rows):
@@ -102,7 +103,7 @@ def plan(params: Params[Product], planner: Planner) -> None:
     height, width, _ = sizes(product)
     axes = Axes.of(product)
     a, b = (
-        matrix(product.a, axes.of_a, planner, lambda view: view.dtype == "float32" and view.strides[-1] == 1),
+        matrix(product.a, axes.of_a, planner, lambda view: view.dtype == DType.FLOAT32 and view.strides[-1] == 1),
         product.b.merged(axes.of_b),
     )
     epilogue = Epilogue(product, axes, planner)

@@ -6,8 +6,8 @@ from dpprims.kernels.language import (
     Index,
     Value,
     View,
+    as_dense,
     at,
-    carved,
     device_function,
     first_index,
     inline,
@@ -45,7 +45,19 @@ from dpprims.kernels.matmul.matrices import (
     matrix,
     sizes,
 )
-from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Tensor, Variant, ceil_div, core_each, round_up
+from dpprims.selector import (
+    ON_CPU,
+    Constants,
+    DType,
+    Params,
+    Planner,
+    Product,
+    Tensor,
+    Variant,
+    ceil_div,
+    core_each,
+    round_up,
+)
 from dpprims.selector.expression import where
 
 # Where a tile finds B.
@@ -78,8 +90,8 @@ def _width(c: Constants, columns: int) -> int | None:
 def _following(c: Constants, block: View, depth: int, columns: int) -> View:
     """The memory after a block of packed panels, which is the next block."""
     if c.source != PACKED:
-        return carved(block, (), 1)
-    return carved(block, (Value.apply("quotient", columns - 1, c.tile.columns), depth), 1)
+        return as_dense(block, (), 1)
+    return as_dense(block, (Value.apply("quotient", columns - 1, c.tile.columns), depth), 1)
 
 
 @inline
@@ -88,7 +100,7 @@ def _ahead(c: Constants, following: View, start: int, pace: int, row: View, rows
     if c.shallow:
         return ()
     distance, row_pace = rows
-    next_rows = carved(carved(row, (), 1), (distance,), 1), where(column == 0, row_pace, 0)
+    next_rows = as_dense(as_dense(row, (), 1), (distance,), 1), where(column == 0, row_pace, 0)
     return (*two_lines(following, start, pace), next_rows) if c.source == PACKED else (next_rows,)
 
 
@@ -164,7 +176,7 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
             rows = rows_of(a, row_shape, row, bottom, tile.rows)
             index, count = unravel(row, row_shape), min(tile.rows, bottom - row)
             for column in range(0, columns, tile.columns):
-                kept = carved(unfinished, (done * spacing,), tile.rows, tile.columns)
+                kept = as_dense(unfinished, (done * spacing,), tile.rows, tile.columns)
                 results = shifted(operands, (*first_index(row_shape), panel * tile.columns + column))
                 if is_last and (c.ragged or not c.shallow):
                     fetch_results(tile, results, row_shape, index, count)
@@ -182,7 +194,7 @@ def _multiply_block(c: Constants, matrices: Any, shapes: Any, blocking: Index, p
 
 def _suits(a: Tensor) -> bool:
     """Each step down a transposed matrix is another cache line, so only a shallow one is read as it lies."""
-    return a.dtype == "float32" and (has_unit_stride(a, -1) or (has_unit_stride(a, -2) and a.shape[-1] <= 128))
+    return a.dtype == DType.FLOAT32 and (has_unit_stride(a, -1) or (has_unit_stride(a, -2) and a.shape[-1] <= 128))
 
 
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
@@ -263,7 +275,7 @@ def launch(product: Product, axes: Axes, a: Tensor, planner: Planner, depth_step
         listed=is_short and source != IN_PLACE,
         shallow=shallow,
         ragged=shallow and width % tile.lanes > 0,
-        direct=shallow and len(epilogue.program.steps) <= SHORT_EPILOGUE,
+        direct=shallow and len(epilogue.program.instructions) <= SHORT_EPILOGUE,
     )
     shapes, blocking = (batch, rows, deep, width), (strips, step, pace, next_rows, int(by_rows))
     planner.launch(multiply_blocks, dispatch, constants, a, b, epilogue.operands, shapes, blocking, scratch)

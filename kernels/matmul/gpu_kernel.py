@@ -11,9 +11,9 @@ from dpprims.kernels.elementwise.gpu_shapes import VECTOR
 from dpprims.kernels.language import (
     Index,
     View,
+    as_dense,
     at,
     barrier,
-    carved,
     constant,
     device_function,
     group_id,
@@ -26,7 +26,7 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.narrow import Divisors, narrow, narrowed, split_index
 from dpprims.kernels.language.tile import Sums
-from dpprims.selector import Constants, Program
+from dpprims.selector import Constants, DType, Program
 from dpprims.selector.expression import fma, minimum, where
 
 
@@ -90,8 +90,8 @@ def _fetch(shape: Shape, factor: Factor, side: int, source: Any, k: Any, end: An
 
 def _lines(shape: Shape, board: View, half: Any) -> tuple[View, View]:
     start, pitches = narrow(half) * shape.slice_floats, (shape.rows + VECTOR, shape.columns + VECTOR)
-    first = carved(board, (start,), shape.depth, pitches[0])
-    return first, carved(board, (start + shape.depth * pitches[0],), shape.depth, pitches[1])
+    first = as_dense(board, (start,), shape.depth, pitches[0])
+    return first, as_dense(board, (start + shape.depth * pitches[0],), shape.depth, pitches[1])
 
 
 @inline
@@ -123,7 +123,7 @@ def _own(shape: Shape) -> tuple[list[Any], list[Any]]:
 
 @inline
 def _zeros(shape: Shape) -> Sums:
-    return (constant(0, "float32", VECTOR),) * (VECTOR * shape.tall * shape.wide)
+    return (constant(0, DType.FLOAT32, VECTOR),) * (VECTOR * shape.tall * shape.wide)
 
 
 @inline

@@ -28,7 +28,7 @@ from dpprims.selector import (
     ceil_div,
     round_up,
 )
-from dpprims.selector.expression import SUM, Expr, lift, substitute, tensors_in, total
+from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, substitute, tensors_in
 from dpprims.selector.loop import dot
 
 Element = tuple[Expr, Expr]  # a factor's value, and whether it is there or padding
@@ -61,7 +61,7 @@ def _fits(tile: TileShape, factors: Sequence[Factor], device: Device) -> bool:
     """Whether its sums, the elements in flight and their addresses leave room in the registers for an epilogue."""
     registers = VECTOR * VECTOR * tile.tall * tile.wide + VECTOR * (tile.tall + tile.wide) + SPARE_REGISTERS
     for factor, side in zip(factors, (tile.rows, tile.columns), strict=True):
-        gathers = any(step[0] == "take" for step in factor.program.steps)
+        gathers = any(step[0] == "take" for step in factor.program.instructions)
         registers += side * tile.depth // (tile.items * factor.lanes) * (factor.lanes + 2 + 3 * gathers)
     return tile.items <= device.max_work_group_size and registers <= device.item_registers
 
@@ -142,7 +142,7 @@ def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, t
         LocalMemory(2 * shape.slice_floats),
     )
     if parts > 1:
-        planner.include(final.replaced({SUM: total(sums)}), reduction.GPU_VARIANTS)
+        planner.include(final.replaced({SUM: reduce_sum(sums)}), reduction.GPU_VARIANTS)
 
 
 def validate(params: Params[Product], device: Device) -> str | None:

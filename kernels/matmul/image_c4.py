@@ -10,6 +10,7 @@ from dpprims.kernels.matmul.matrices import Axes, Epilogue, has_unit_stride, mat
 from dpprims.selector import (
     ON_REQUEST,
     Constants,
+    DType,
     Params,
     ParamsKey,
     Planner,
@@ -31,7 +32,7 @@ def _add_texel(sums: Any, x: View, row: int, image: View, output: int, k: int, l
 
 @inline
 def _zeros() -> Any:
-    return constant(0, "float32", CHANNELS)
+    return constant(0, DType.FLOAT32, CHANNELS)
 
 
 @inline

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dpprims.kernels import elementwise
-from dpprims.selector import Loop, Number, Planner, Product, Program, Shape, Tensor
+from dpprims.selector import DType, Loop, Number, Planner, Product, Program, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.loop import dot
 
@@ -117,7 +117,7 @@ def facing_result(product: Product) -> Product:
     Also if `b` would have to be transposed, and is so much larger that turning `a` and the result costs less.
     """
     (height, width, depth), result = sizes(product), product.targets[0]
-    turns_b = any(product.b.strides[axis] == 1 for axis in product.reduced) and product.b.dtype == "float32"
+    turns_b = any(product.b.strides[axis] == 1 for axis in product.reduced) and product.b.dtype == DType.FLOAT32
     cheaper = turns_b and height >= 32 and 2 * height * (width + depth) < width * depth
     if product.b.packed or not (cheaper or any(result.strides[axis] == 1 for axis in product.rows)) or width == 1:
         return product

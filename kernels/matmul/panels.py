@@ -7,7 +7,6 @@ from dpprims.kernels.language import (
     View,
     at,
     device_function,
-    flipped,
     inline,
     kernel,
     load,
@@ -16,6 +15,7 @@ from dpprims.kernels.language import (
     shifted,
     size_of,
     store,
+    transposed,
     unravel,
 )
 from dpprims.kernels.language.tile import Tile
@@ -44,7 +44,7 @@ def _transpose(tile: Tile, b: View, panels: View, depth: int, columns: int) -> N
         source = min(column, columns - 1)
         for k in range(0, depth, tile.lanes):
             target = shifted(at(panels, (column // tile.columns,)), (k, column % tile.columns))
-            transpose_square(flipped(shifted(b, (k, source))), target, tile.lanes, columns - source, depth - k)
+            transpose_square(transposed(shifted(b, (k, source))), target, tile.lanes, columns - source, depth - k)
 
 
 @inline

@@ -8,6 +8,7 @@ from dpprims.kernels.language import Index, Value, constant, inline, size_of
 from dpprims.kernels.language.memory import first_lanes
 from dpprims.kernels.language.vectors import fold_lanes
 from dpprims.kernels.reduction.stages import Stage
+from dpprims.selector import DType
 from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
 T = TypeVar("T")
@@ -18,8 +19,11 @@ IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": 
 
 @inline
 def identities(stage: Stage) -> Sums:
-    real, limit = stage.program.real, math.inf if stage.program.real != "int64" else (1 << 63) - 1
-    return tuple(constant(max(min(IDENTITY[op], limit), -limit - 1), real, stage.lanes) for op in stage.ops)
+    compute_type, limit = (
+        stage.program.compute_type,
+        math.inf if stage.program.compute_type != DType.INT64 else (1 << 63) - 1,
+    )
+    return tuple(constant(max(min(IDENTITY[op], limit), -limit - 1), compute_type, stage.lanes) for op in stage.ops)
 
 
 @inline

@@ -11,14 +11,27 @@ from dpprims.kernels import elementwise
 from dpprims.kernels.elementwise.cpu_vector import precomputed, repeated_along
 from dpprims.kernels.reduction import cpu_columns, cpu_planes
 from dpprims.kernels.reduction.stages import levels, split_stores
-from dpprims.selector import BEST, FAIR, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant, ceil_div, round_up
-from dpprims.selector.expression import REDUCTIONS, Expr, fixed, lift, variable, where
+from dpprims.selector import (
+    BEST,
+    FAIR,
+    ON_CPU,
+    Device,
+    DType,
+    Loop,
+    Params,
+    Planner,
+    Tensor,
+    Variant,
+    ceil_div,
+    round_up,
+)
+from dpprims.selector.expression import REDUCTIONS, Expr, lift, runtime_scalar, variable, where
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
 
 FUSED = (cpu_planes.VARIANT, cpu_columns.VARIANT)
 SAMPLING = (cpu_planes.VARIANT, replace(cpu_columns.VARIANT, validate=None))  # an estimate may be a long plain sum
-HALF_AND_SINGLE = frozenset({"float16", "float32"})
+HALF_AND_SINGLE = frozenset({DType.FLOAT16, DType.FLOAT32})
 SMALL = 1 << 16  # elements, for which one launch beats several
 WIDE = 256  # elements of a row that keep the vectors full and the prefetcher fed
 CHUNK = 2048  # rows behind one partial result
@@ -65,7 +78,7 @@ def plan(params: Params[Loop], planner: Planner) -> None:
         totals = {node: planner.scratch(loop.group_shape) for node in passes[0]}
         stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
         each, once = split_stores(loop)
-        if passes[0][0].op == "estimate":
+        if passes[0][0].op == "sample_mean":
             planner.include(stage, SAMPLING)
         elif len(passes) > 1:
             _reduce_in_chunks(stage, [], planner)
@@ -120,7 +133,9 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     for (target, node), partial in zip(stage.stores, partials, strict=True):
         of_chunks = Expr.apply(node.op, partial)
         with_leftovers = Expr.apply(REDUCTIONS[node.op], of_chunks, beside_partials(target))
-        combined[sums[node]] = where(fixed(rows - covered) > 0, with_leftovers, of_chunks)  # one kernel for both cases
+        combined[sums[node]] = where(
+            runtime_scalar(rows - covered) > 0, with_leftovers, of_chunks
+        )  # one kernel for both cases
     planner.include(finish.replaced(combined), FUSED)
 
 

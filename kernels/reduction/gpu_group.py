@@ -57,7 +57,7 @@ def reduce_together(
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
-    if any(node.op == "product" for node in walk(params.work.values)):
+    if any(node.op == "reduce_prod" for node in walk(params.work.values)):
         return "has no sub-group product"
     loop = in_parts(params.work.collapsed)
     fits = shape_of(loop, device)[0].groups == size_of(loop.sizes(loop.kept))

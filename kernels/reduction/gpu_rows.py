@@ -21,7 +21,7 @@ from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed
 from dpprims.kernels.reduction.accumulators import Sums, combined, finished, identities, through_stages
 from dpprims.kernels.reduction.gpu_meeting import board_for, meet, shape_of
 from dpprims.kernels.reduction.stages import Stage, levels, schedule
-from dpprims.selector import Constants, Device, Loop, Planner, Tensor, ceil_div
+from dpprims.selector import Constants, Device, DType, Loop, Planner, Tensor, ceil_div
 from dpprims.selector.expression import minimum, where
 
 MAX_HELD = 32  # floats an item
@@ -73,7 +73,11 @@ def reduce_rows(c: Constants, operands: Any, kept: Divisors, width: int, board: 
 
 def _inputs(loop: Loop) -> list[Tensor]:
     """Those worth holding: they differ from row to row, and along each."""
-    return [t for t in loop.sources if t.distinct == loop.size and t.dtype in ("float16", "float32") and t.strides[-1]]
+    return [
+        t
+        for t in loop.sources
+        if t.distinct == loop.size and t.dtype in (DType.FLOAT16, DType.FLOAT32) and t.strides[-1]
+    ]
 
 
 def is_worthwhile(loop: Loop, device: Device) -> bool:

@@ -55,7 +55,7 @@ def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int,
     shape, names = (*loop.group_shape, parts), {node: variable(str(number)) for number, node in enumerate(reductions)}
     named = Loop(loop.shape, tuple(stores)).replaced(names).stores
     finish = Loop(shape, restride(named, lambda tensor: tensor.view(shape, (*tensor.strides, 0))), (rank,))
-    ops = ["total" if node.op == "estimate" else node.op for node in reductions]
+    ops = ["reduce_sum" if node.op == "sample_mean" else node.op for node in reductions]
     combined = {names[node]: Expr.apply(op, each) for node, op, each in zip(reductions, ops, partials, strict=True)}
     planner.include(finish.replaced(combined), [gpu_group.VARIANT, gpu_columns.VARIANT])
 
@@ -69,7 +69,7 @@ def plan(params: Params[Loop], planner: Planner, parts: int = 0) -> None:
     while passes := levels(loop):
         (each, once), is_last = split_stores(loop), len(passes) == 1
         kept = {node: planner.scratch(loop.group_shape) for node in (_of_totals(loop, each) if is_last else passes[0])}
-        count = parts or _parts(loop, planner.device, SAMPLE_FRACTION // 4 if passes[0][0].op == "estimate" else 1)
+        count = parts or _parts(loop, planner.device, SAMPLE_FRACTION // 4 if passes[0][0].op == "sample_mean" else 1)
         _reduce(loop, passes[0], [*((tensor, node) for node, tensor in kept.items()), *once * is_last], count, planner)
         loop = Loop(loop.shape, tuple(each) if is_last else loop.stores, loop.reduced)
         loop = loop.replaced({node: lift(tensor) for node, tensor in kept.items()})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dpprims.selector import Device, Loop, Number, Operands, Params, Program, Tensor
+from dpprims.selector import Device, DType, Loop, Number, Operands, Params, Program, Tensor
 from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
@@ -42,13 +42,13 @@ def levels(loop: Loop) -> list[list[Expr]]:
     passes: dict[tuple[int, bool], list[Expr]] = {}
     for node in nodes:
         if node.op in REDUCTIONS:
-            passes.setdefault((-followers.get(node, 0), node.op == "estimate"), []).append(node)
+            passes.setdefault((-followers.get(node, 0), node.op == "sample_mean"), []).append(node)
     return [passes[key] for key in sorted(passes)]
 
 
 def floating(params: Params[Loop], device: Device) -> str | None:
     """For variants whose totals are float32."""
-    return "does not reduce integers" if params.work.real == "int64" else None
+    return "does not reduce integers" if params.work.compute_type == DType.INT64 else None
 
 
 def split_stores(loop: Loop) -> tuple[list[Store], list[Store]]:
@@ -70,7 +70,7 @@ def _exponentials_kept(
     same memory, is read again.
     """
     terms = [node.args[0] for level in passes[-1:] for node in level if node.args[0].op == "exp_of_negative"]
-    if len(each) != 1 or not terms or each[0][0].dtype != "float32":
+    if len(each) != 1 or not terms or each[0][0].dtype != DType.FLOAT32:
         return [], each
     ((target, value),) = each
     needed, inputs = (
@@ -102,7 +102,7 @@ def schedule(
     If it `parks`, exponentials wait in the result. A GPU works them out again faster than it stores them.
     """
     steady = steady_nodes(loop)
-    operands, stages, totals = Operands(loop.real), [], list[Expr]()
+    operands, stages, totals = Operands(loop.compute_type), [], list[Expr]()
 
     def add_stage(reductions: list[Expr], stores: list[Store]) -> None:
         terms = [node.args[0] for node in reductions]
@@ -114,7 +114,7 @@ def schedule(
                 program,
                 tuple(REDUCTIONS[node.op] for node in reductions),
                 len(totals),
-                any(node.op == "estimate" for node in reductions),
+                any(node.op == "sample_mean" for node in reductions),
                 lanes,
                 program.stores[0][0] if stores and streamed else -1,
             )

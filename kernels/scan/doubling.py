@@ -27,9 +27,7 @@ class Scan:
 def plan(variants: list[Variant], params: Params[Scan], planner: Planner) -> None:
     work, source = params.work, params.work.x
     passes = max((source.shape[work.axis] - 1).bit_length(), 1)
-    halves = [
-        planner.scratch(source.shape, work.y.dtype.replace("16", "32"), source.order) for _ in range(min(passes - 1, 2))
-    ]
+    halves = [planner.scratch(source.shape, work.y.dtype.compute_type, source.order) for _ in range(min(passes - 1, 2))]
     for number in range(passes):
         target = work.y if number == passes - 1 else halves[number % 2]
         other = affine(source.shape, {work.axis: 1}, (1 if work.reverse else -1) << number)

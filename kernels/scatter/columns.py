@@ -26,6 +26,7 @@ from dpprims.selector import (
     FALLBACK,
     ON_CPU,
     Constants,
+    DType,
     Operands,
     Params,
     ParamsKey,
@@ -102,8 +103,8 @@ def add_rows(c: Constants, rows: View, operands: Any, table: View, owners: Index
 
 def plan(kind: str, params: Params[Scatter], planner: Planner) -> None:
     work, device = params.work, planner.device
-    in_place = work.table.dtype != "float16" and (not work.by_element or work.table.reshaped((work.table.size,)))
-    sums = work.table if in_place else planner.scratch(work.table.shape, work.table.dtype.replace("16", "32"))
+    in_place = work.table.dtype != DType.FLOAT16 and (not work.by_element or work.table.reshaped((work.table.size,)))
+    sums = work.table if in_place else planner.scratch(work.table.shape, work.table.dtype.compute_type)
     if work.start:
         copy(work.start, sums, planner)
     else:

@@ -8,7 +8,7 @@ import pytest
 
 import dpprims as dp
 from dpprims.graph import passes
-from dpprims.graph.constants import Constants
+from dpprims.graph.constants import ConstantPool
 from dpprims.graph.passes import patterns, simplify, weights
 from dpprims.graph.passes.rewrite import rewrite
 from dpprims.graph.tracer import Tracer
@@ -36,10 +36,10 @@ def names(tracer):
 
 def after_rules(rules, function, *arrays):
     tracer = traced(function, *arrays)
-    simplify.fold_constants(tracer.graph, Constants())
+    simplify.fold_constants(tracer.graph, ConstantPool())
     rewrite(tracer, rules)
     simplify.remove_dead_nodes(tracer.graph)
-    simplify.fold_constants(tracer.graph, Constants())
+    simplify.fold_constants(tracer.graph, ConstantPool())
     return names(tracer)
 
 
@@ -79,7 +79,7 @@ def test_constants_fold_once_for_all_traces():
     def function(x):
         return x + dp.softmax(X)
 
-    constants, tracer = Constants(), traced(function, X)
+    constants, tracer = ConstantPool(), traced(function, X)
     simplify.fold_constants(tracer.graph, constants)
     assert names(tracer) == ["add"]
     assert launches(function, X) == (2, 1)
@@ -95,7 +95,7 @@ def test_constants_fold_once_for_all_traces():
 )
 def test_norms_and_scales_fold_into_weights(function):
     tracer = traced(function, IMAGE)
-    passes.optimise(tracer, Constants())
+    passes.optimise(tracer, ConstantPool())
     assert [name.removeprefix("de") for name in names(tracer)] == ["convolution"]
     assert launches(function, IMAGE)[1] == 1
 

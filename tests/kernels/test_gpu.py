@@ -22,9 +22,9 @@ from benchmarks import training, translation
 from benchmarks.architectures import IMAGE_MODELS
 from benchmarks.nvidia.cases import CASES
 from benchmarks.nvidia.export import Bundle
+from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.planning import plan_steps
 from dpprims.kernels.language.arguments import Arguments
-from dpprims.primitives.record import PRIMITIVES
 from dpprims.runtime import stream
 from dpprims.selector import LocalMemory
 from tests.recorded_devices import ARC, IRIS_XE, MAX

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpprims.core.primitive import PRIMITIVES
 from dpprims.kernels.activations import FORMULAS
-from dpprims.primitives.record import PRIMITIVES
 from dpprims.selector import Capability, Feature, NoKernelError, ParamsKey, Tensor, Variant, group_each, item_each
 from dpprims.selector.tensor import LAYOUTS, dense_strides
 from dpprims.selector.tuning import Choice
-from dpprims.selector.variant import rank, select
+from dpprims.selector.variant import rank, select_variant
 from tests.recorded_devices import ARC, IRIS_XE
 from tests.support import python
 
@@ -83,7 +83,7 @@ def test_ranking_is_by_priority_then_by_place_in_the_list():
 def test_float64_is_refused_where_the_device_lacks_it():
     params = gradient(tensor(0, dtype="float64"), tensor(1, dtype="float64"))
     with pytest.raises(NoKernelError, match="ref needs a device with float64"):
-        select(PRIMITIVES["activation_grad"].variants, params, IRIS_XE)
+        select_variant(PRIMITIVES["activation_grad"].variants, params, IRIS_XE)
 
 
 @given(st.integers(1, 1 << 40), st.sampled_from([32, 64, 1024]))

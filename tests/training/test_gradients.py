@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import dpprims as dp
-from dpprims.primitives.record import PRIMITIVES
+from dpprims.core.primitive import PRIMITIVES
 from tests.support import assert_close, device, exact, random
 
 X, Y, ROW, OTHER = random(6, 5), random(6, 5, seed=1), random(5), random(5, seed=1)

@@ -1,6 +1,6 @@
 """Rewrites of a graph. Each keeps its meaning, and is a function of the graph's tracer."""
 
-from dpprims.graph.constants import Constants
+from dpprims.graph.constants import ConstantPool
 from dpprims.graph.passes.patterns import (
     recognise_attention,
     recognise_gelu,
@@ -23,7 +23,7 @@ from dpprims.graph.tracer import Tracer
 PATTERNS = (expand_power, recognise_layer_norm, recognise_gelu, recognise_log_softmax, recognise_attention)
 
 
-def optimise(tracer: Tracer, constants: Constants) -> None:
+def optimise(tracer: Tracer, constants: ConstantPool) -> None:
     graph = tracer.graph
     remove_dead_nodes(graph)
     merge_duplicates(graph)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from dpprims.graph.passes.rewrite import Uses, activated, binary, either_way, is_number, made_by
-from dpprims.graph.value import Value
+from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.activation import activation
 from dpprims.primitives.attention import attention
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.layer_norm import layer_norm
 from dpprims.primitives.softmax import log_softmax
+from dpprims.selector import DType
 
 MAX_FACTORS = 4
 BLINDING = -1e30  # a mask value so low that the score which it is added to no longer counts
@@ -33,16 +34,16 @@ def _product(value: Any, depth: int = MAX_FACTORS) -> tuple[float, list[Any]]:
 def _scaled(value: Any) -> tuple[float, Any]:
     """As a number times one array."""
     number, arrays = _product(value)
-    fits = len(arrays) == 1 and isinstance(arrays[0], Value) and arrays[0].dtype == value.dtype
+    fits = len(arrays) == 1 and isinstance(arrays[0], TracedArray) and arrays[0].dtype == value.dtype
     return (number, arrays[0]) if fits else (1.0, value)
 
 
-def _is_near(number: float, exact: float, like: Value) -> bool:
+def _is_near(number: float, exact: float, like: TracedArray) -> bool:
     """As near as a constant of that type, or one written with five digits, can be."""
-    return math.isclose(number, exact, rel_tol={"float16": 1e-3, "float32": 1e-6}.get(like.dtype.name, 1e-15))
+    return math.isclose(number, exact, rel_tol={DType.FLOAT16: 1e-3, DType.FLOAT32: 1e-6}.get(like.tensor.dtype, 1e-15))
 
 
-def _is_multiple(value: Any, number: float, x: Value, power: int = 1) -> bool:
+def _is_multiple(value: Any, number: float, x: TracedArray, power: int = 1) -> bool:
     (factor, arrays), (own, bases) = _product(value), _product(x)
     return sorted(map(id, arrays)) == sorted(map(id, bases * power)) and _is_near(factor, number * own**power, x)
 
@@ -54,13 +55,13 @@ def _gelu_of(gate: Any) -> tuple[Any, str] | None:
             continue
         if (inner := activated(curve, "erf")) is not None:
             pair = next((pair for pair in [binary(inner, "div"), *either_way(inner, "mul")] if pair), (None,))
-            candidates = [each for each in pair if isinstance(each, Value)]
+            candidates = [each for each in pair if isinstance(each, TracedArray)]
             return next(((x, "gelu") for x in candidates if _is_multiple(inner, 0.5**0.5, x)), None)
         if (inner := activated(curve, "tanh")) is not None:
             number, cubic = _scaled(inner)
             for x, cube in either_way(cubic, "add"):
                 if (
-                    isinstance(x, Value)
+                    isinstance(x, TracedArray)
                     and _is_multiple(cube, 0.044715, x, 3)
                     and _is_near(number, (2 / math.pi) ** 0.5, x)
                 ):
@@ -68,7 +69,7 @@ def _gelu_of(gate: Any) -> tuple[Any, str] | None:
     return None
 
 
-def recognise_gelu(value: Value, uses: Uses) -> Any:
+def recognise_gelu(value: TracedArray, uses: Uses) -> Any:
     number, arrays = _product(value)
     for gate in arrays if number == 0.5 and len(arrays) == 2 else ():
         if (found := _gelu_of(gate)) and any(found[0] is each for each in arrays):
@@ -86,7 +87,7 @@ def _mean_of(value: Any) -> tuple[Any, int]:
     return (node.operands[0], axes[0]) if axes and axes == list(range(axes[0], value.ndim)) else (None, 0)
 
 
-def recognise_layer_norm(value: Value, uses: Uses) -> Any:
+def recognise_layer_norm(value: TracedArray, uses: Uses) -> Any:
     """Up to gamma and beta, which fuse into it like any other arithmetic."""
     centred, deviation = binary(value, "div") or (None, None)
     x, mean = binary(centred, "sub") or (None, None)
@@ -99,7 +100,7 @@ def recognise_layer_norm(value: Value, uses: Uses) -> Any:
     return None
 
 
-def recognise_log_softmax(value: Value, uses: Uses) -> Any:
+def recognise_log_softmax(value: TracedArray, uses: Uses) -> Any:
     x, logarithm = binary(value, "sub") or (None, None)
     summing = made_by(activated(logarithm, "log"), "reduce", "sum")
     if summing and summing.options[2] and activated(summing.operands[0], "exp") is x:
@@ -117,11 +118,11 @@ def _without_guard(weights: Any) -> Any:
     return weights
 
 
-def _maskings(logits: Value) -> list[tuple[Any, Any]]:
+def _maskings(logits: TracedArray) -> list[tuple[Any, Any]]:
     """Each way to see them as scores and a mask, with the mask not yet traced."""
     ways: list[tuple[Any, Any]] = [(logits, lambda: None)]
     for scores, mask in either_way(logits, "add"):
-        if isinstance(mask, Value) and mask.dtype.kind == "f":
+        if isinstance(mask, TracedArray) and mask.dtype.kind == "f":
             ways.append((scores, lambda mask=mask: mask))
     if node := made_by(logits, "where"):
         condition, first, second = node.operands
@@ -132,13 +133,13 @@ def _maskings(logits: Value) -> list[tuple[Any, Any]]:
     return ways
 
 
-def recognise_attention(value: Value, uses: Uses) -> Any:
+def recognise_attention(value: TracedArray, uses: Uses) -> Any:
     outer = made_by(value, "gemm")
     softmax = outer and made_by(_without_guard(outer.operands[0]), "softmax")
     if not outer or not softmax or value.ndim not in (3, 4) or softmax.options[0] not in (-1, value.ndim - 1):
         return None
     v, logits = outer.operands[1], softmax.operands[0]
-    for scores, mask in _maskings(logits) if uses[outer.operands[0]] == 1 and value.dtype != "float64" else ():
+    for scores, mask in _maskings(logits) if uses[outer.operands[0]] == 1 and value.dtype != DType.FLOAT64 else ():
         scale, product = _scaled(scores)
         if not (inner := made_by(product, "gemm")) or product.shape != logits.shape:
             continue

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpprims.graph.graph import Node
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
 from dpprims.kernels.activations import FORMULAS
 
-Uses = Counter[Value]
-Rule = Callable[[Value, Uses], Any]
+Uses = Counter[TracedArray]
+Rule = Callable[[TracedArray, Uses], Any]
 
 
-def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> dict[Value, Value]:
+def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> dict[TracedArray, TracedArray]:
     """What a rule replaces stays in the graph, for `remove_dead_nodes` to take if nothing else needs it."""
-    graph, replacements = tracer.graph, dict[Value, Value]()
+    graph, replacements = tracer.graph, dict[TracedArray, TracedArray]()
     uses = graph.uses()
     label = tracer.label
     with tracer.active():
@@ -34,7 +34,7 @@ def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> dict[Value, Value]:
 
 def made_by(value: Any, name: str, *options: Any) -> Node | None:
     """The node that `value` is the first result of, if it is `name` and its options begin so."""
-    node = value.node if isinstance(value, Value) else None
+    node = value.node if isinstance(value, TracedArray) else None
     fits = node and node.op.name == name and node.options[: len(options)] == options and node.results[0] is value
     return node if node and fits and node.pure else None
 
@@ -49,7 +49,7 @@ def either_way(value: Any, mode: str) -> list[tuple[Any, ...]]:
     return [pair, pair[::-1]] if (pair := binary(value, mode)) else []
 
 
-def activated(value: Any, function: str) -> Value | None:
+def activated(value: Any, function: str) -> TracedArray | None:
     """The input of a built-in activation."""
     node = made_by(value, "activation", FORMULAS[function])
     return node.operands[0] if node else None

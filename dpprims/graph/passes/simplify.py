@@ -4,10 +4,10 @@ import functools
 import operator
 from typing import Any
 
-from dpprims.graph.constants import Constants
+from dpprims.graph.constants import ConstantPool
 from dpprims.graph.graph import Graph, Node
 from dpprims.graph.passes.rewrite import Uses, activated, binary, either_way, is_number, made_by
-from dpprims.graph.value import Value
+from dpprims.graph.traced_array import TracedArray
 
 
 def remove_dead_nodes(graph: Graph) -> None:
@@ -21,7 +21,7 @@ def remove_dead_nodes(graph: Graph) -> None:
 
 def merge_duplicates(graph: Graph) -> None:
     seen: dict[Any, Node] = {}
-    replacements: dict[Value, Value] = {}
+    replacements: dict[TracedArray, TracedArray] = {}
     for node in graph.walk(replacements):
         first = seen.setdefault(node.key, node) if node.pure else node
         if first is node:
@@ -30,9 +30,9 @@ def merge_duplicates(graph: Graph) -> None:
             replacements.update(zip(node.outputs, first.outputs, strict=True))
 
 
-def fold_constants(graph: Graph, constants: Constants) -> None:
+def fold_constants(graph: Graph, constants: ConstantPool) -> None:
     """Their nodes leave the graph. Each is worked out when a program first needs its contents."""
-    replacements: dict[Value, Value] = {}
+    replacements: dict[TracedArray, TracedArray] = {}
     for node in graph.walk(replacements):
         for result in node.outputs:
             result.constant = node.constant
@@ -42,17 +42,17 @@ def fold_constants(graph: Graph, constants: Constants) -> None:
             graph.nodes.append(node)
 
 
-def expand_power(value: Value, uses: Uses) -> Any:
+def expand_power(value: TracedArray, uses: Uses) -> Any:
     """Those that take only a multiplication or two, or a division."""
     base, power = binary(value, "pow") or (None, None)
-    if not is_number(power) or not isinstance(base, Value) or base.dtype != value.dtype:
+    if not is_number(power) or not isinstance(base, TracedArray) or base.dtype != value.dtype:
         return None
     if power == -1 and value.dtype.kind == "f":
         return 1 / base
     return functools.reduce(operator.mul, [base] * int(power)) if power in (1, 2, 3) else None
 
 
-def skip_identity(value: Value, uses: Uses) -> Any:
+def skip_identity(value: TracedArray, uses: Uses) -> Any:
     for name, options in (("alias", ()), ("stop_gradient", ()), ("reorder", (None, None))):
         if (node := made_by(value, name, *options)) and not value.constant:
             return node.operands[0]
@@ -70,7 +70,7 @@ def skip_identity(value: Value, uses: Uses) -> Any:
 
 def nest_concatenations(graph: Graph) -> None:
     """Where one begins with all the inputs of an earlier one, as in DenseNet, it extends that one in place."""
-    seen: dict[Any, Value] = {}
+    seen: dict[Any, TracedArray] = {}
     for node in graph.nodes:
         if node.op.name == "concatenate" and node.pure:
             inputs = node.operands

@@ -2,36 +2,37 @@
 
 from typing import Any
 
+from dpprims.core.apply import apply
+from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.graph import Node
 from dpprims.graph.passes.rewrite import Uses, binary, either_way, is_number, made_by
-from dpprims.graph.value import Value
-from dpprims.primitives.apply import apply
+from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.batch_norm import batch_norm
 from dpprims.primitives.eltwise import eltwise
-from dpprims.primitives.record import PRIMITIVES
+from dpprims.selector import DType
 
 # For each layer, the axis of its weights that runs along its outputs.
 LAYERS = {"convolution": 0, "fully_connected": 0, "deconvolution": 1}
 
 
-def _along_features(parameter: Any, like: Value, axis: int = 1) -> Any:
-    is_flat = isinstance(parameter, Value) and parameter.ndim == 1
+def _along_features(parameter: Any, like: TracedArray, axis: int = 1) -> Any:
+    is_flat = isinstance(parameter, TracedArray) and parameter.ndim == 1
     return parameter.reshape(-1, *(1,) * (like.ndim - 1 - axis % like.ndim)) if is_flat else parameter
 
 
 def _is_constant(operand: Any) -> bool:
-    return operand is None or is_number(operand) or (isinstance(operand, Value) and operand.constant)
+    return operand is None or is_number(operand) or (isinstance(operand, TracedArray) and operand.constant)
 
 
 def _wide(value: Any) -> Any:
-    return value.astype("float32") if value.dtype == "float16" else value
+    return value.astype(DType.FLOAT32) if value.dtype == DType.FLOAT16 else value
 
 
 def _flat(parameter: Any) -> Any:
     return None if parameter is None else _wide(parameter).reshape(-1)
 
 
-def split_batch_norm(value: Value, uses: Uses) -> Any:
+def split_batch_norm(value: TracedArray, uses: Uses) -> Any:
     """A constant batch norm or scale as plain arithmetic, for the next rule. The square root is taken once."""
     if (node := made_by(value, "batch_norm")) and all(map(_is_constant, node.operands[1:])):
         x, mean, var, gamma, beta, eps, *_ = node.operands
@@ -56,7 +57,7 @@ def _foldable_layer(value: Any, uses: Uses) -> Node | None:
     return None if grouped or any(each is not None for each in rest) or (bias is not None and bias.ndim > 1) else node
 
 
-def _one_a_feature(operand: Any, y: Value) -> Any:
+def _one_a_feature(operand: Any, y: TracedArray) -> Any:
     """As a number or a flat array, if it is a constant that varies along nothing but the features of `y`."""
     if is_number(operand) or not _is_constant(operand):
         return operand if is_number(operand) else None
@@ -65,7 +66,7 @@ def _one_a_feature(operand: Any, y: Value) -> Any:
     return _flat(operand) if fits else None
 
 
-def fold_into_weights(value: Value, uses: Uses) -> Any:
+def fold_into_weights(value: TracedArray, uses: Uses) -> Any:
     mode = value.node.options[0] if value.node and value.node.op.name == "eltwise" else ""
     pairs = (
         either_way(value, mode) if mode in ("add", "mul") else [binary(value, mode)] if mode in ("sub", "div") else []

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dpprims.graph.constants import Constants
+from dpprims.core.modes import untraced
+from dpprims.graph.constants import ConstantPool
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import ancestors
+from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.value import Value
-from dpprims.primitives.modes import untraced
 from dpprims.runtime.stream import Stream
 
 Host: TypeAlias = np.ndarray[Any, Any]
@@ -20,7 +20,7 @@ Host: TypeAlias = np.ndarray[Any, Any]
 
 class Context(NamedTuple):
     tracer: Tracer
-    constants: Constants
+    constants: ConstantPool
     stream: Stream
     half: str  # what a cast to float16 gives: float32 where the model's own float16 inputs are widened too
 
@@ -41,15 +41,15 @@ def tracing(new: Context) -> Iterator[None]:
 class ContentsNeeded(Exception):
     """A shape depends on what these inputs hold."""
 
-    def __init__(self, label: str, leaves: list[Value]) -> None:
+    def __init__(self, label: str, leaves: list[TracedArray]) -> None:
         super().__init__(f"at {label!r} a shape depends on the contents of a traced value")
         self.label, self.leaves = label, leaves
 
 
-def on_device(x: Any) -> Value:
+def on_device(x: Any) -> TracedArray:
     if x is None:
         raise ValueError("an input that it needs is left out")
-    return x if isinstance(x, Value) else context().constants.of_host(np.asarray(x), context().stream)
+    return x if isinstance(x, TracedArray) else context().constants.of_host(np.asarray(x), context().stream)
 
 
 def widened(x: Any, stream: Stream) -> Any:
@@ -58,7 +58,7 @@ def widened(x: Any, stream: Stream) -> Any:
 
 
 def on_host(x: Any) -> Host:
-    if not isinstance(x, Value):
+    if not isinstance(x, TracedArray):
         return np.asarray(x)
     if not x.constant:
         reached = [x, *(each for node in ancestors([x]) for each in node.inputs)]
@@ -69,6 +69,6 @@ def on_host(x: Any) -> Host:
 
 def operands(*inputs: Any) -> list[Any]:
     """For a broadcasting operation. A single constant becomes a number, unless it has more axes than the arrays."""
-    arrays = [x for x in inputs if isinstance(x, Value) or x.size != 1] or [max(inputs, key=np.ndim)]
+    arrays = [x for x in inputs if isinstance(x, TracedArray) or x.size != 1] or [max(inputs, key=np.ndim)]
     rank = max(x.ndim for x in arrays)
     return [on_device(x) if x.ndim > rank or any(x is array for array in arrays) else x.item() for x in inputs]

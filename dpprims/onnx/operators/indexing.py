@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.graph.value import Value
+from dpprims.core import checks
+from dpprims.graph.traced_array import TracedArray
 from dpprims.onnx.operators.context import Host, on_device
 from dpprims.onnx.operators.registry import operator
 from dpprims.onnx.operators.shapes import along, positions
 from dpprims.onnx.reading import DTYPES
-from dpprims.primitives import checks
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.gather import gather, scatter
 
 MODES = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
 
-def _spread(x: Value, first: int, count: int) -> Value:
+def _spread(x: TracedArray, first: int, count: int) -> TracedArray:
     """With `count` axes of size 1 put in at `first`."""
     return x.reshape(*x.shape[:first], *(1,) * count, *x.shape[first:])
 
 
 @operator("Gather")
-def _gather(x: Value, indices: Any, *, axis: int = 0) -> Any:
+def _gather(x: TracedArray, indices: Any, *, axis: int = 0) -> Any:
     axis = checks.axis_of(axis, x.ndim)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if isinstance(indices, np.ndarray) and indices.size == 1:
@@ -32,16 +32,18 @@ def _gather(x: Value, indices: Any, *, axis: int = 0) -> Any:
     return gather(x, places, axis).reshape(shape)
 
 
-def _covered(x: Value, indices: Value, axis: int) -> Value:
+def _covered(x: TracedArray, indices: TracedArray, axis: int) -> TracedArray:
     return x[tuple(slice(None if each == axis % x.ndim else size) for each, size in enumerate(indices.shape))]
 
 
 @operator("GatherElements")
-def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Any:
+def _gather_elements(x: TracedArray, indices: TracedArray, *, axis: int = 0) -> Any:
     return gather(_covered(x, indices, axis), indices, axis)
 
 
-def _by_tuples(x: Value, indices: Value, batch: int) -> tuple[Value, list[Value], Sequence[int]]:
+def _by_tuples(
+    x: TracedArray, indices: TracedArray, batch: int
+) -> tuple[TracedArray, list[TracedArray], Sequence[int]]:
     """The arguments of `gather` for indices whose last axis holds one index for each of several axes."""
     *outer, count = indices.shape
     shape = (*outer[:batch], int(np.prod(outer[batch:])), *(1,) * (x.ndim - batch - 1))
@@ -49,7 +51,7 @@ def _by_tuples(x: Value, indices: Value, batch: int) -> tuple[Value, list[Value]
 
 
 @operator("GatherND")
-def _gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
+def _gather_by_tuples(x: TracedArray, indices: TracedArray, *, batch_dims: int = 0) -> Any:
     shape = (*indices.shape[:-1], *x.shape[batch_dims + indices.shape[-1] :])
     return (
         gather(*_by_tuples(x, indices, batch_dims)).reshape(shape)
@@ -58,7 +60,7 @@ def _gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
     )
 
 
-def _whole(x: Value, shape: tuple[int, ...], batch: int) -> Value:
+def _whole(x: TracedArray, shape: tuple[int, ...], batch: int) -> TracedArray:
     return _spread(x, batch, len(shape) - x.ndim).broadcast_to(shape)
 
 
@@ -67,7 +69,7 @@ def _other_reduction(attributes: Mapping[str, Any], outputs: int) -> str | None:
 
 
 @operator("ScatterND", refuses=_other_reduction)
-def _scatter_by_tuples(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Any:
+def _scatter_by_tuples(x: TracedArray, indices: TracedArray, updates: TracedArray, *, reduction: str = "none") -> Any:
     _, places, axes = _by_tuples(x, indices, 0)
     return scatter(
         x, places, updates.reshape(*places[0].shape[: len(axes)], *x.shape[len(axes) :]), axes, mode=MODES[reduction]
@@ -75,7 +77,9 @@ def _scatter_by_tuples(x: Value, indices: Value, updates: Value, *, reduction: s
 
 
 @operator("ScatterElements", "Scatter", refuses=_other_reduction)
-def _scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Any:
+def _scatter_elements(
+    x: TracedArray, indices: TracedArray, updates: TracedArray, *, axis: int = 0, reduction: str = "none"
+) -> Any:
     places = [on_device(positions(size, each, x.ndim)) for each, size in enumerate(indices.shape)]
     places[axis] = indices
     return scatter(x, places, updates, list(range(x.ndim)), mode=MODES[reduction])
@@ -87,7 +91,7 @@ def _diagonals(x: Any) -> Any:
 
 
 @operator("Trilu")
-def _triangle(x: Value, k: Any = 0, *, upper: int = 1) -> Any:
+def _triangle(x: TracedArray, k: Any = 0, *, upper: int = 1) -> Any:
     above = _diagonals(x) - on_device(k)
     return where(above >= 0 if upper else above <= 0, x, False)
 
@@ -98,7 +102,7 @@ def _eye(x: Any, *, dtype: int = 0, k: int = 0) -> Any:
 
 
 @operator("OneHot")
-def _one_hot(indices: Value, depth: Host, values: Value, *, axis: int = -1) -> Any:
+def _one_hot(indices: TracedArray, depth: Host, values: TracedArray, *, axis: int = -1) -> Any:
     axis, count = checks.axis_of(axis, indices.ndim + 1), int(depth.item())
     chosen, classes = _spread(indices.astype("int64"), axis, 1), on_device(positions(count, axis, indices.ndim + 1))
     return where((chosen == classes) | (chosen + count == classes), values[1], values[0])

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dpprims.graph.value import Value
+from dpprims.core import checks
+from dpprims.graph.traced_array import TracedArray
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.operators.registry import operator
-from dpprims.primitives import checks
 from dpprims.primitives.activation import activation
 from dpprims.primitives.batch_norm import batch_norm
 from dpprims.primitives.fully_connected import fully_connected
@@ -16,13 +16,20 @@ from dpprims.primitives.lrn import lrn
 
 
 @operator("MatMul")
-def _matmul(a: Value, b: Value) -> Any:
+def _matmul(a: TracedArray, b: TracedArray) -> Any:
     return a @ b
 
 
 @operator("Gemm")
 def _gemm(
-    a: Value, b: Value, c: Value | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+    a: TracedArray,
+    b: TracedArray,
+    c: TracedArray | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Any:
     a, weights = a.mT if transA else a, b if transB else b.mT
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
@@ -30,7 +37,7 @@ def _gemm(
     return y if c is None or beta == 0 else y + c * beta
 
 
-def _labelled(x: Value, labels: list[str], kept: set[str]) -> tuple[Value, list[str]]:
+def _labelled(x: TracedArray, labels: list[str], kept: set[str]) -> tuple[TracedArray, list[str]]:
     """Summed over the labels that nothing else needs."""
     if len(set(labels)) != len(labels):
         raise UnsupportedModelError("an operand has a label twice")
@@ -38,7 +45,7 @@ def _labelled(x: Value, labels: list[str], kept: set[str]) -> tuple[Value, list[
     return x.sum(gone) if gone else x, [label for label in labels if label in kept]
 
 
-def _grouped(x: Value, labels: list[str], batch: list[str], *groups: list[str]) -> Value:
+def _grouped(x: TracedArray, labels: list[str], batch: list[str], *groups: list[str]) -> TracedArray:
     """With the batch axes, and then one axis for each group."""
     size = dict(zip(labels, x.shape, strict=True))
     turned = x.transpose([labels.index(label) for group in (batch, *groups) for label in group])
@@ -46,7 +53,7 @@ def _grouped(x: Value, labels: list[str], batch: list[str], *groups: list[str]) 
 
 
 @operator("Einsum")
-def _einsum(*inputs: Value, equation: str) -> Any:
+def _einsum(*inputs: TracedArray, equation: str) -> Any:
     left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
 
     def spelled(term: str, dots: int) -> list[str]:
@@ -80,11 +87,11 @@ def _in_training(attributes: Mapping[str, Any], outputs: int) -> str | None:
 
 @operator("BatchNormalization", refuses=_in_training)
 def _batch_norm(
-    x: Value,
-    gamma: Value,
-    beta: Value,
-    mean: Value,
-    var: Value,
+    x: TracedArray,
+    gamma: TracedArray,
+    beta: TracedArray,
+    mean: TracedArray,
+    var: TracedArray,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
@@ -95,13 +102,19 @@ def _batch_norm(
 
 
 @operator("InstanceNormalization")
-def _instance_norm(x: Value, gamma: Value, beta: Value, *, epsilon: float = 1e-5) -> Any:
+def _instance_norm(x: TracedArray, gamma: TracedArray, beta: TracedArray, *, epsilon: float = 1e-5) -> Any:
     return group_norm(x, x.shape[1], gamma, beta, eps=epsilon)
 
 
 @operator("GroupNormalization")
 def _group_norm(
-    x: Value, gamma: Value, beta: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    x: TracedArray,
+    gamma: TracedArray,
+    beta: TracedArray,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Any:
     """Before opset 21 the parameters hold one value a group."""
     spread = (each[:, None].broadcast_to((each.size, x.shape[1] // each.size)).flatten() for each in (gamma, beta))
@@ -110,9 +123,9 @@ def _group_norm(
 
 @operator("LayerNormalization")
 def _layer_norm(
-    x: Value,
-    gamma: Value,
-    beta: Value | None = None,
+    x: TracedArray,
+    gamma: TracedArray,
+    beta: TracedArray | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
@@ -131,7 +144,7 @@ def _layer_norm(
 
 
 @operator("LRN")
-def _lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
+def _lrn(x: TracedArray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
     """Of an even number of neighbours, ONNX has one more after where PyTorch has one more before."""
     features = slice(None, None, 1 if size % 2 else -1)
     return lrn(x[:, features], size, alpha=alpha, beta=beta, k=bias)[:, features]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.graph.value import Value
+from dpprims.graph.traced_array import TracedArray
 from dpprims.onnx.operators.context import Host, on_device
 from dpprims.onnx.operators.registry import Ints, operator
 from dpprims.onnx.operators.shapes import along, flatten, positions
@@ -64,7 +64,7 @@ REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _reduction(formula: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def apply(x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    def apply(x: TracedArray, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         listed = tuple(axes or (() if noop_with_empty_axes else range(x.ndim)))
         y = formula(x, listed).astype(x.dtype)
         return y if keepdims else y.squeeze(listed)
@@ -73,7 +73,7 @@ def _reduction(formula: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _place_of(smallest: bool) -> Callable[..., Any]:
-    def find(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+    def find(x: TracedArray, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
         return argmax(x, axis, keepdims=bool(keepdims), smallest=smallest, last=bool(select_last_index))
 
     return find
@@ -86,7 +86,7 @@ def _hardmax(x: Any, axis: int) -> Any:
 
 
 def _along_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
-    def apply(x: Value, *, axis: int | None = None, opset: int) -> Any:
+    def apply(x: TracedArray, *, axis: int | None = None, opset: int) -> Any:
         """Before opset 13 these run over all the axes from `axis` on."""
         if opset >= 13 or axis in (-1, x.ndim - 1):
             return function(x, -1 if axis is None else axis)
@@ -104,7 +104,7 @@ operator("ArgMin")(_place_of(smallest=True))
 
 
 @operator("CumSum")
-def _cumsum(x: Value, axis: Host, *, exclusive: int = 0, reverse: int = 0) -> Any:
+def _cumsum(x: TracedArray, axis: Host, *, exclusive: int = 0, reverse: int = 0) -> Any:
     along_axis = axis.item()
     if exclusive and x.size:
         widths = [(0, 0)] * x.ndim
@@ -114,6 +114,6 @@ def _cumsum(x: Value, axis: Host, *, exclusive: int = 0, reverse: int = 0) -> An
 
 
 @operator("LpNormalization")
-def _unit_length(x: Value, *, axis: int = -1, p: int = 2) -> Any:
+def _unit_length(x: TracedArray, *, axis: int = -1, p: int = 2) -> Any:
     length = norm(x, axis, p)
     return where(length == 0, 0, x / length).astype(x.dtype)

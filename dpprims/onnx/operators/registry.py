@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, get_args
 
-from dpprims.graph.value import Value
+from dpprims.graph.traced_array import TracedArray
 from dpprims.onnx.operators.context import Host, on_device, on_host
 
 Ints: TypeAlias = list[int]
@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # An input's annotation says where it is wanted. Any other comes as it is, from the host or the graph.
 _CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
-    Value: on_device,
+    TracedArray: on_device,
     Host: on_host,
     Ints: lambda x: on_host(x).astype("int64").ravel().tolist(),
 }

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.graph.value import Value
+from dpprims.core import checks
+from dpprims.graph.traced_array import TracedArray
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.operators.context import Host, on_device, on_host
 from dpprims.onnx.operators.registry import Ints, operator
 from dpprims.onnx.operators.shapes import positions
-from dpprims.primitives import checks
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.gather import gather
 from dpprims.primitives.upsample import MAX_SCALE, upsample
@@ -70,7 +70,7 @@ def _filtered(sources: Host, cubic: float | None, stretch: float) -> tuple[Host,
     return taps, np.select([d <= 1, d < 2], [(d - 1) * ((cubic + 2) * d * d - d - 1), cubic * (d - 1) * (d - 2) ** 2])
 
 
-def _axes(x: Value, listed: list[int], roi: Any, scales: Any, sizes: Any, policy: str) -> dict[int, _Axis]:
+def _axes(x: TracedArray, listed: list[int], roi: Any, scales: Any, sizes: Any, policy: str) -> dict[int, _Axis]:
     old = [x.shape[axis] for axis in listed]
     if not sizes and (scales is None or not scales.size or not (scales > 0).all()):
         raise ValueError("it needs sizes, or scales above 0")
@@ -86,7 +86,7 @@ def _axes(x: Value, listed: list[int], roi: Any, scales: Any, sizes: Any, policy
 
 @operator("Resize", "Upsample")
 def _resize(
-    x: Value,
+    x: TracedArray,
     roi: Any = None,
     scales: Host | None = None,
     sizes: Ints | None = None,

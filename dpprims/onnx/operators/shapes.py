@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.graph.value import Value
+from dpprims.core import checks
+from dpprims.graph.traced_array import TracedArray
 from dpprims.onnx.operators.context import Host, on_device
 from dpprims.onnx.operators.on_host import SMALL
 from dpprims.onnx.operators.registry import Ints, operator
-from dpprims.primitives import checks
 from dpprims.primitives.concatenate import concatenate, pad
 from dpprims.primitives.gather import gather
 from dpprims.selector import ceil_div
@@ -114,7 +114,7 @@ def _expand(x: Any, shape: Ints) -> Any:
 
 
 @operator("Tile")
-def _tile(x: Value, repeats: Ints) -> Any:
+def _tile(x: TracedArray, repeats: Ints) -> Any:
     for axis, count in zip(range(x.ndim), repeats, strict=True):
         before, (size, *after) = x.shape[:axis], x.shape[axis:]
         if count != 1:
@@ -142,12 +142,12 @@ def _split(x: Any, split: Ints | None = None, *, axis: int = 0, num_outputs: int
 
 
 @operator("Concat")
-def _concatenate(*inputs: Value, axis: int) -> Any:
+def _concatenate(*inputs: TracedArray, axis: int) -> Any:
     return concatenate(inputs, axis) if len(inputs) != 1 else inputs[0]
 
 
 @operator("DepthToSpace")
-def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+def _depth_to_space(x: TracedArray, *, blocksize: int, mode: str = "DCR") -> Any:
     (batch, features, height, width), side = x.shape, blocksize
     depth = features // side**2
     blocks, order = (
@@ -157,7 +157,7 @@ def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+def _space_to_depth(x: TracedArray, *, blocksize: int, mode: str = "DCR") -> Any:
     (batch, features, height, width), side = x.shape, blocksize
     blocks = x.reshape(batch, features, height // side, side, width // side, side)
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
@@ -165,7 +165,9 @@ def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
 
 
 @operator("Pad")
-def _pad(x: Value, pads: Ints, value: Host | None = None, axes: Ints | None = None, *, mode: str = "constant") -> Any:
+def _pad(
+    x: TracedArray, pads: Ints, value: Host | None = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Any:
     widths, half = [(0, 0)] * x.ndim, len(pads) // 2
     for axis, before, after in zip(axes or range(x.ndim), pads[:half], pads[half:], strict=True):
         size = x.shape[axis]

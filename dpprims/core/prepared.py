@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from dpprims.primitives.operands import Allocation, Array, describe, overlap
-from dpprims.primitives.record import Call, Description, Primitive
-from dpprims.primitives.selection import Selection
-from dpprims.runtime.executable import Executable, Observer, Values
+from dpprims.core.operands import Allocation, Array, describe, overlap
+from dpprims.core.primitive import Call, Description, Primitive
+from dpprims.core.selection import Selection
+from dpprims.runtime.executable import Bindings, Executable, Observer
 from dpprims.runtime.log import log
 from dpprims.runtime.stream import stream_of
 from dpprims.selector import Product, Tensor
@@ -17,14 +17,14 @@ from dpprims.selector.loop import Loop
 from dpprims.selector.tuning import Choice
 
 
-class Prepared:
-    def __init__(self, primitive: Primitive, options: tuple[Any, ...], forced: str | None, *looks: Any) -> None:
-        """The last of `looks` is that of `out`."""
+class PreparedCall:
+    def __init__(self, primitive: Primitive, options: tuple[Any, ...], forced: str | None, *signatures: Any) -> None:
+        """The last of `signatures` is that of `out`."""
         self.name = primitive.name
-        self.names = [primitive.operand_name(slot, len(looks) - 1) for slot in range(len(looks))]
-        operands, out = describe_all(primitive, looks)
+        self.names = [primitive.operand_name(slot, len(signatures) - 1) for slot in range(len(signatures))]
+        operands, out = describe_all(primitive, signatures)
         self.call = primitive.check(operands, options, out)
-        self.stream = stream_of(self._common_queue(looks))
+        self.stream = stream_of(self._common_queue(signatures))
         self.selection = Selection(primitive.variants, self.call.params, self.stream.device, forced)
 
         arrays = {each.slot: each for each in (*operands, out) if isinstance(each, Tensor)}
@@ -40,8 +40,8 @@ class Prepared:
         self._allocations = [Allocation(tensor, self.stream) for tensor in self.call.slots.tensors]
         self._returned = [None if result is None else result.slot for result in self.call.results]
 
-    def _common_queue(self, looks: tuple[Any, ...]) -> Any:
-        queues = {each[3]: name for name, each in zip(self.names, looks, strict=True) if isinstance(each, tuple)}
+    def _common_queue(self, signatures: tuple[Any, ...]) -> Any:
+        queues = {each[3]: name for name, each in zip(self.names, signatures, strict=True) if isinstance(each, tuple)}
         if len(queues) > 1:
             first, second, *_ = queues.values()
             raise ValueError(f"{self.name}: {first} and {second} are on different queues: move one with .to_device")
@@ -56,7 +56,7 @@ class Prepared:
         log.info("selected %s for %s", choice.variant.name, self.call.params)
         return self.build(choice)
 
-    def out_overlaps(self, operands: tuple[Any, ...], values: Values) -> bool:
+    def out_overlaps(self, operands: tuple[Any, ...], values: Bindings) -> bool:
         """Whether `out` shares memory with an input in a way that a kernel would trip over. Other writes may not."""
         for slot in self.written:
             if not operands[slot].get_array().flags.writable:
@@ -75,7 +75,7 @@ class Prepared:
         return found
 
     def run(
-        self, executable: Executable, operands: tuple[Any, ...], values: Values, observer: Observer | None = None
+        self, executable: Executable, operands: tuple[Any, ...], values: Bindings, observer: Observer | None = None
     ) -> Any:
         """One result, a tuple of several, or None."""
         arrays: dict[int | None, Array | None] = {None: None, len(operands) - 1: operands[-1]}
@@ -86,11 +86,11 @@ class Prepared:
         return arrays[returned[0]] if len(returned) == 1 else tuple(map(arrays.get, returned)) or None
 
 
-def describe_all(primitive: Primitive, looks: Sequence[Any]) -> tuple[list[Description], Tensor | None]:
+def describe_all(primitive: Primitive, signatures: Sequence[Any]) -> tuple[list[Description], Tensor | None]:
     """The operands, and `out`."""
     *operands, out = (
-        describe(f"{primitive.name}: {primitive.operand_name(slot, len(looks) - 1)}", slot, each)
-        for slot, each in enumerate(looks)
+        describe(f"{primitive.name}: {primitive.operand_name(slot, len(signatures) - 1)}", slot, each)
+        for slot, each in enumerate(signatures)
     )
     if out is not None and not isinstance(out, Tensor):
         raise TypeError(f"{primitive.name}: out must be a dpnp array, got a number")
@@ -120,7 +120,7 @@ def _in_step(call: Call, written: int, other: int) -> bool:
     return len(views) == 1
 
 
-prepare = functools.lru_cache(maxsize=4096)(Prepared)
+prepare = functools.lru_cache(maxsize=4096)(PreparedCall)
 
 
 def forget_choices() -> None:

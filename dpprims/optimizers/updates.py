@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from dpprims.primitives.record import Call, Description
+from dpprims.core.primitive import Call, Description
 from dpprims.selector import Feature, Tensor
 from dpprims.selector.expression import Expr, substitute, variable
 from dpprims.selector.loop import restride

@@ -5,21 +5,21 @@ from typing import Any
 
 import dpnp
 
+from dpprims.core.modes import PLAIN, current_mode
+from dpprims.core.operands import Array, signature_of
+from dpprims.core.prepared import PreparedCall, forget_choices, prepare
+from dpprims.core.primitive import Call, Forward, Gradient, Primitive, Range, hashable_options
+from dpprims.core.tuner import fastest
 from dpprims.kernels import elementwise, reduction
-from dpprims.primitives.modes import PLAIN, current_mode
-from dpprims.primitives.operands import Array, look
-from dpprims.primitives.prepared import Prepared, forget_choices, prepare
-from dpprims.primitives.record import Call, Forward, Gradient, Primitive, Range, hashable_options
-from dpprims.primitives.tuner import fastest
 from dpprims.runtime.stream import Stream, refuse_if_forked
-from dpprims.selector import Loop, Shape, Tensor
-from dpprims.selector.expression import fixed, lift, total
+from dpprims.selector import DType, Loop, Shape, Tensor
+from dpprims.selector.expression import lift, reduce_sum, runtime_scalar
 
 
 class Explained(Exception):
     """Ends a call that `explain` made, before anything is run."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: PreparedCall) -> None:
         self.prepared = prepared
 
 
@@ -36,9 +36,9 @@ def apply(
             return (lambda: traced) if dry else traced
         forced = dict(mode.forced).get(primitive.name)
     operands += (out,)
-    looks = look(operands, values)
+    signatures = signature_of(operands, values)
     try:
-        prepared = prepare(primitive, options, forced, *looks)
+        prepared = prepare(primitive, options, forced, *signatures)
     except TypeError:
         with hashable_options(primitive.name):
             raise
@@ -53,7 +53,7 @@ def apply(
         if mode.tuning and not (forced or prepared.selection.tuned):
             prepared.selection.remember(fastest(prepared, operands))
             forget_choices()
-            prepared = prepare(primitive, options, forced, *looks)
+            prepared = prepare(primitive, options, forced, *signatures)
         if mode.observers:
             observer = functools.partial(_report, mode.observers, primitive.name)
     executable = prepared.executable
@@ -82,8 +82,12 @@ def _copy(call: Call, x: Tensor, *, order: Shape | None) -> Loop:
 
 
 def _count_outside(call: Call, indices: Tensor, *, low: int, high: int) -> Loop:
-    outside = (lift(indices) < fixed(low)) | (lift(indices) > fixed(high))
-    return Loop(indices.shape, ((call.result((), "float32"), total(outside.to("real"))),), tuple(range(indices.rank)))
+    outside = (lift(indices) < runtime_scalar(low)) | (lift(indices) > runtime_scalar(high))
+    return Loop(
+        indices.shape,
+        ((call.result((), DType.FLOAT32), reduce_sum(outside.to(DType.WEAK_FLOAT))),),
+        tuple(range(indices.rank)),
+    )
 
 
 COPY = Primitive("copy", _copy, elementwise.VARIANTS, gradient=lambda dy, forward: (dy,))

@@ -13,8 +13,9 @@ from dpnp.tensor import usm_ndarray
 
 from dpprims.runtime.memory import Lease, block_size
 from dpprims.runtime.stream import Stream
-from dpprims.selector import Number, Tensor
-from dpprims.selector.tensor import ITEM_SIZES, dense_strides
+from dpprims.selector import DType, Number, Tensor
+from dpprims.selector.dtype import ARRAY_TYPES
+from dpprims.selector.tensor import dense_strides
 
 Array: TypeAlias = dpnp.ndarray
 _wrap = dpnp.ndarray._create_from_usm_ndarray  # shares the memory, at a tenth of the cost of the constructor
@@ -47,13 +48,13 @@ class Unusable(NamedTuple):
     kind: type
 
 
-def look(operands: tuple[Any, ...], values: dict[int, Any]) -> list[Any]:
+def signature_of(operands: tuple[Any, ...], values: dict[int, Any]) -> list[Any]:
     """All that a plan depends on, as a cheap key. Fills `values` with what is bound at each run."""
-    looks: list[Any] = []
+    signatures: list[Any] = []
     for slot, operand in enumerate(operands):
         kind = type(operand)
         if operand is None:
-            looks.append(None)
+            signatures.append(None)
         elif kind is Array or kind is Packed or isinstance(operand, dpnp.ndarray):
             array = operand.get_array()  # whose strides count elements, where dpnp's count bytes
             memory, offset = array.usm_data, array._element_offset  # usm_data is the allocation, whatever the view
@@ -61,25 +62,25 @@ def look(operands: tuple[Any, ...], values: dict[int, Any]) -> list[Any]:
             values[slot] = memory.block if type(memory) is Lease else memory
             if shifted := bool(offset or memory._pointer & 15):  # memory from another library may start anywhere
                 values[~slot] = offset
-            looks.append((array.shape, array.strides, array.dtype, array.sycl_queue, shifted, kind is Packed))
+            signatures.append((array.shape, array.strides, array.dtype, array.sycl_queue, shifted, kind is Packed))
         elif kind is float:
             values[slot] = operand
-            looks.append("real")
+            signatures.append(DType.WEAK_FLOAT)
         else:
             values[slot], dtype = _as_number(operand)
-            looks.append(dtype)
-    return looks
+            signatures.append(dtype)
+    return signatures
 
 
-def _as_number(operand: Any) -> tuple[Any, str | Unusable]:
+def _as_number(operand: Any) -> tuple[Any, DType | Unusable]:
     if isinstance(operand, bool | np.bool_):
-        return int(operand), "bool"
+        return int(operand), DType.BOOL
     if isinstance(operand, numbers.Integral):
         for bits in (32, 64):
             if -(1 << bits - 1) <= int(operand) < 1 << bits - 1:
-                return int(operand), f"int{bits}"
+                return int(operand), DType(f"int{bits}")
     elif isinstance(operand, numbers.Real):
-        return float(operand), "real"
+        return float(operand), DType.WEAK_FLOAT
     return None, Unusable(type(operand))
 
 
@@ -89,7 +90,7 @@ def describe(name: str, slot: int, seen: Any) -> Tensor | Number | None:
             return None
         case Tensor():
             return replace(seen, slot=slot)
-        case str():
+        case DType():
             return Number(slot, seen)
         case Unusable(kind) if issubclass(kind, numbers.Integral):
             raise ValueError(f"{name} does not fit in 64 bits")
@@ -98,9 +99,11 @@ def describe(name: str, slot: int, seen: Any) -> Tensor | Number | None:
         case Unusable(kind):
             raise TypeError(not_an_array(name, kind))
     shape, strides, dtype, _, offset, packed = seen
-    if dtype.name not in ITEM_SIZES:
-        raise TypeError(f"{name} must be one of {', '.join(ITEM_SIZES)}, got {dtype}")
-    return Tensor(slot, shape, dense_strides(shape) if 0 in shape else strides, dtype.name, offset, packed=packed)
+    if dtype.name not in ARRAY_TYPES:
+        raise TypeError(f"{name} must be one of {', '.join(ARRAY_TYPES)}, got {dtype}")
+    return Tensor(
+        slot, shape, dense_strides(shape) if 0 in shape else strides, DType(dtype.name), offset, packed=packed
+    )
 
 
 def not_an_array(name: str, kind: type) -> str:
@@ -113,7 +116,7 @@ def description_of(caller: str, name: str, array: Any) -> Tensor:
         return array.tensor
     if not isinstance(array, dpnp.ndarray | Packed):
         raise TypeError(f"{caller}: {not_an_array(name, type(array))}")
-    tensor = describe(f"{caller}: {name}", 0, *look((array,), {}))
+    tensor = describe(f"{caller}: {name}", 0, *signature_of((array,), {}))
     assert isinstance(tensor, Tensor)
     return tensor
 
@@ -131,7 +134,7 @@ def array_on(memory: Any, tensor: Tensor, offset: int = 0) -> Array:
         for n, s, d in zip(tensor.shape, tensor.strides, dense_strides(tensor.shape, tensor.order), strict=True)
     )
     first = offset + tensor.start if tensor.size else 0
-    return _wrap(usm_ndarray(tensor.shape, tensor.dtype, strides, memory, first, array_namespace=dpnp))
+    return _wrap(usm_ndarray(tensor.shape, tensor.dtype.value, strides, memory, first, array_namespace=dpnp))
 
 
 class Allocation:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dpprims.primitives import checks
-from dpprims.primitives.operands import Array
-from dpprims.primitives.optimizer import Optimizer, State
+from dpprims.core import checks
+from dpprims.core.operands import Array
+from dpprims.optimizers.optimizer import Optimizer, State
 from dpprims.selector import Tensor
 from dpprims.selector.expression import Expr, fma, lift
 from dpprims.selector.program import Store

@@ -6,8 +6,8 @@ from typing import Any
 import dpnp
 import numpy as np
 
-from dpprims.primitives.operands import Array, look
-from dpprims.primitives.prepared import Prepared
+from dpprims.core.operands import Array, signature_of
+from dpprims.core.prepared import PreparedCall
 from dpprims.runtime.log import log
 from dpprims.selector.tuning import Choice, choices
 
@@ -17,7 +17,7 @@ WARM_UP_SECONDS = 0.05  # allowed for a first run's page faults and reorders
 TOLERANCE = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # in relative norm, by bytes an element
 
 
-def fastest(prepared: Prepared, operands: tuple[Any, ...]) -> Choice:
+def fastest(prepared: PreparedCall, operands: tuple[Any, ...]) -> Choice:
     """Of the choices whose results agree with the reference variant's."""
     candidates = choices(prepared.selection.verdicts)
     best = next(choice for choice in candidates if choice.variant.name == "ref")
@@ -33,12 +33,14 @@ def fastest(prepared: Prepared, operands: tuple[Any, ...]) -> Choice:
     return best
 
 
-def _trial(prepared: Prepared, choice: Choice, operands: tuple[Any, ...], patience: float) -> tuple[list[Any], float]:
+def _trial(
+    prepared: PreparedCall, choice: Choice, operands: tuple[Any, ...], patience: float
+) -> tuple[list[Any], float]:
     """What one run returns and writes, and the best time of several."""
     executable = prepared.build(choice)
     operands = tuple(_twin(each) if slot in prepared.written else each for slot, each in enumerate(operands))
     values: dict[int, Any] = {}
-    look(operands, values)
+    signature_of(operands, values)
 
     def timed() -> tuple[Any, float]:
         start = time.perf_counter()

@@ -3,29 +3,29 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dpprims.core.apply import COPY, apply, out_of_range
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Allocation, Array, array_on, description_of, overlap, signature_of
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.feeds import Feed, commits
 from dpprims.graph.graph import Scalar
 from dpprims.graph.planning import checks_first, plan_steps, share_memory
 from dpprims.graph.steps import Lowered
-from dpprims.graph.value import Value
-from dpprims.primitives.apply import COPY, apply, out_of_range
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Allocation, Array, array_on, description_of, look, overlap
+from dpprims.graph.traced_array import TracedArray
 from dpprims.runtime.arena import Arena
-from dpprims.runtime.executable import Values, reordered
+from dpprims.runtime.executable import Bindings, reordered
 from dpprims.runtime.stream import Action, Call, Stream, uninterrupted
 from dpprims.runtime.submissions import Bound, Chain, submissions
 from dpprims.selector.tensor import Slots
 
 
-def _bind(slot: int, operand: Any, values: Values) -> None:
-    found: Values = {}
-    look((operand,), found)
+def _bind(slot: int, operand: Any, values: Bindings) -> None:
+    found: Bindings = {}
+    signature_of((operand,), found)
     values.update({slot if key == 0 else ~slot: each for key, each in found.items()})
 
 
-def _worked_out(value: Value) -> Any:
+def _worked_out(value: TracedArray) -> Any:
     """Its array, or one for the moment, in the layout that lowering counted on."""
     if value.array is not None:
         return value.array
@@ -38,7 +38,7 @@ def _worked_out(value: Value) -> Any:
     return array if fits else apply(COPY, (array,), (value.tensor.order,))
 
 
-class Program:
+class CompiledGraph:
     def __init__(
         self,
         caller: str,
@@ -71,19 +71,19 @@ class Program:
         self._written = set(written)
         self._captured: dict[int, list[int]] = {}  # by allocation
         for slot, leaf in lowered.leaves.items():
-            if written and isinstance(leaf, Value) and leaf.array is not None:
+            if written and isinstance(leaf, TracedArray) and leaf.array is not None:
                 self._refuse_overlap(slot, self._fixed[slot]._pointer, self._captured, ())
 
-    def _fixed_values(self) -> Values:
+    def _fixed_values(self) -> Bindings:
         """Constants that kernels read only in another form are dropped once that is made."""
         leaves, values, stream = self._lowered.leaves, dict[int, Any](), self._stream
         read = {slot for part in self._submissions for each in part for slot in each.slots}
         read |= {check.limits.indices.slot for check in self._lowered.checks}
         for slot, leaf in leaves.items():
-            if isinstance(leaf, Value) and leaf.constant and slot in read:
+            if isinstance(leaf, TracedArray) and leaf.constant and slot in read:
                 leaf.array = _worked_out(leaf)
             if not isinstance(leaf, Scalar):
-                _bind(slot, leaf.array if isinstance(leaf, Value) else leaf, values)
+                _bind(slot, leaf.array if isinstance(leaf, TracedArray) else leaf, values)
         for reorder in (reorder for each in self.planned for reorder in each.plan.reorders):
             weights, source = leaves[reorder.source.slot], dict[int, Any]()
             if reorder.layout not in weights.reordered:
@@ -106,7 +106,7 @@ class Program:
                 raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but overlaps another")
         known.setdefault(pointer, []).append(slot)
 
-    def _in_arena(self) -> tuple[Values, list[list[Bound]]]:
+    def _in_arena(self) -> tuple[Bindings, list[list[Bound]]]:
         """All that is known before a run, and each part's submissions with that filled in."""
         self._arena.reserve(self.nbytes)
         if (bound := self._arena.bound.get(self)) is None:
@@ -118,8 +118,8 @@ class Program:
         with self._stream.lock:
             self._in_arena()
 
-    def run(self, inputs: Sequence[Any], values: Values) -> list[Array]:
-        """`values` are those that `look` found in `inputs`."""
+    def run(self, inputs: Sequence[Any], values: Bindings) -> list[Array]:
+        """`values` are those that `signature_of` found in `inputs`."""
         if self._written:
             known: dict[int, list[int]] = {}
             for slot in range(len(inputs)):
@@ -134,7 +134,7 @@ class Program:
             self._replay([[bound(values) for bound in part] for part in parts], inputs, values, fixed)
         return outputs
 
-    def _replay(self, calls: list[list[Call]], inputs: Sequence[Any], values: Values, fixed: Values) -> None:
+    def _replay(self, calls: list[list[Call]], inputs: Sequence[Any], values: Bindings, fixed: Bindings) -> None:
         saved = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._at_risk}
         self._submit(0, calls[0], (values, fixed), ())
         for check in self._lowered.checks:

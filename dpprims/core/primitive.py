@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dpprims.selector import Device, Feature, Number, Params, Plan, Planner, Shape, Tensor, Variant
+from dpprims.selector import Device, DType, Feature, Number, Params, Plan, Planner, Shape, Tensor, Variant
 from dpprims.selector.params import Work
 from dpprims.selector.tensor import Slots
 from dpprims.selector.tuning import Choice
@@ -51,7 +51,7 @@ class Call:
         self.followers: list[tuple[Work, Sequence[Variant]]] = []
         self.ranges: list[Range] = []
 
-    def result(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tensor:
+    def result(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Tensor:
         """The next result: new memory whose axes lie in `order`, or `out`."""
         if self.out and self.out.shape != shape:
             raise ValueError(f"out must have shape {shape}, got {self.out.shape}")
@@ -62,7 +62,7 @@ class Call:
         self.results.append(tensor)
         return tensor
 
-    def result_like(self, tensor: Tensor, dtype: str | None = None) -> Tensor:
+    def result_like(self, tensor: Tensor, dtype: DType | None = None) -> Tensor:
         return self.result(tensor.shape, dtype or tensor.dtype, tensor.order)
 
     def then(self, work: Work, variants: Sequence[Variant]) -> None:
@@ -71,7 +71,7 @@ class Call:
 
     def indices(self, name: str, operand: Description, limit: int, low: int = 0) -> Tensor:
         """An operand that must be all in `range(low, limit)`."""
-        if not isinstance(operand, Tensor) or operand.dtype not in ("int32", "int64"):
+        if not isinstance(operand, Tensor) or operand.dtype not in (DType.INT32, DType.INT64):
             raise TypeError(f"{name} must be int32 or int64, in a dpnp array, got {operand}")
         self.ranges.append(Range(name, operand, low, limit - 1))
         return operand

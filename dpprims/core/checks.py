@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dpprims.primitives.record import Description
-from dpprims.selector import Number, Shape, Tensor
+from dpprims.core.primitive import Description
+from dpprims.selector import DType, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, lift
-from dpprims.selector.tensor import FLOATS
 
 
 def array(name: str, operand: Description) -> Tensor:
@@ -21,9 +20,9 @@ def array(name: str, operand: Description) -> Tensor:
 def floats(name: str, operand: Description, beside: Tensor | None = None, min_rank: int = 0) -> Tensor:
     """float16 and float32 mix freely. A stray float64 would quietly take the slow reference kernels, so it may not."""
     tensor = array(name, operand)
-    if tensor.dtype not in FLOATS:
+    if not tensor.dtype.is_float:
         raise TypeError(f"{name} must be float16, float32 or float64, got {tensor.dtype}")
-    if beside and (tensor.dtype == "float64") != (beside.dtype == "float64"):
+    if beside and (tensor.dtype == DType.FLOAT64) != (beside.dtype == DType.FLOAT64):
         raise TypeError(f"{name} is {tensor.dtype} beside {beside.dtype} data: float64 must be used for all or none")
     if tensor.rank < min_rank:
         raise ValueError(f"{name} must have at least {min_rank} axes, got shape {tensor.shape}")
@@ -67,13 +66,9 @@ def broadcasting(name: str, tensor: Tensor, shape: Shape) -> Tensor:
     return tensor.along(range(len(shape) - tensor.rank, len(shape)), len(shape))
 
 
-def real(operand: Tensor | Number) -> Expr:
+def as_float(operand: Tensor | Number) -> Expr:
     """As a floating value, whatever it is stored as."""
-    return lift(operand) if operand.dtype in (*FLOATS, "real") else lift(operand).to("real")
-
-
-def statistics_type(x: Tensor) -> str:
-    return "float64" if x.dtype == "float64" else "float32"
+    return lift(operand) if operand.dtype.is_float else lift(operand).to(DType.WEAK_FLOAT)
 
 
 def number(caller: str, name: str, value: Any, low: float = 0.0, high: float = float("inf")) -> float:

@@ -7,14 +7,14 @@ from typing import Any
 
 import dpnp
 
+from dpprims.core import checks
+from dpprims.core.apply import apply
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Array, Packed, identity_of, not_an_array
+from dpprims.core.primitive import Call, Description, Primitive, primitive
 from dpprims.kernels import elementwise
-from dpprims.primitives import checks
-from dpprims.primitives.apply import apply
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Array, Packed, identity_of, not_an_array
-from dpprims.primitives.record import Call, Description, Primitive, primitive
-from dpprims.primitives.updates import Gradients, Rule
-from dpprims.selector import Loop
+from dpprims.optimizers.updates import Gradients, Rule
+from dpprims.selector import DType, Loop
 from dpprims.selector.expression import lift
 
 
@@ -117,7 +117,7 @@ class Optimizer:
     @staticmethod
     def _buffer(parameter: Array, state: State, name: str) -> Array:
         if name not in state.buffers:
-            dtype = "float64" if parameter.dtype == dpnp.float64 else "float32"
+            dtype = DType(parameter.dtype.name).compute_type.value
             state.buffers[name] = dpnp.zeros_like(parameter, dtype=dtype, order="K")
         return state.buffers[name]
 

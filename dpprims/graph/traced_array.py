@@ -1,4 +1,4 @@
-"""`Value`: an array in a graph, and what a traced function sees in its place."""
+"""`TracedArray`: an array in a graph, and what a traced function sees in its place."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from dpprims.core import checks
+from dpprims.core.modes import current_mode
+from dpprims.core.operands import Symbolic
 from dpprims.graph import views
-from dpprims.primitives import checks
 from dpprims.primitives.activation import activation
 from dpprims.primitives.eltwise import eltwise
 from dpprims.primitives.gemm import gemm
-from dpprims.primitives.modes import current_mode
-from dpprims.primitives.operands import Symbolic
 from dpprims.primitives.reduce import reduce
 from dpprims.primitives.reorder import reorder
 from dpprims.selector import Shape, Tensor
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dpprims.graph.graph import Node
 
 
-def _binary(mode: str, swapped: bool = False) -> Callable[[Value, Any], Any]:
+def _binary(mode: str, swapped: bool = False) -> Callable[[TracedArray, Any], Any]:
     return lambda self, other: eltwise(mode, other, self) if swapped else eltwise(mode, self, other)
 
 
@@ -35,12 +35,14 @@ def _listed(items: tuple[Any, ...]) -> Any:
     return items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
 
 
-class Value(Symbolic):
+class TracedArray(Symbolic):
     """Its description is the one that a plain call would give. Lowering may choose another layout."""
 
     __array_ufunc__ = None
 
-    def __init__(self, tensor: Tensor, node: Node | None = None, base: Value | None = None, name: str = "") -> None:
+    def __init__(
+        self, tensor: Tensor, node: Node | None = None, base: TracedArray | None = None, name: str = ""
+    ) -> None:
         self.tensor, self.node, self.name = tensor, node, name
         self._base = base
         self.constant = False  # known before any run
@@ -49,7 +51,7 @@ class Value(Symbolic):
         self.reordered: dict[str, Any] = {}  # of a constant, the forms that kernels have asked for
 
     @property
-    def root(self) -> Value:
+    def root(self) -> TracedArray:
         """The value whose memory this one is a view of."""
         return self if self._base is None else self._base
 
@@ -69,45 +71,45 @@ class Value(Symbolic):
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.tensor.dtype)
 
-    def view(self, view: views.View, option: Any) -> Value:
+    def view(self, view: views.ViewOp, option: Any) -> TracedArray:
         tracer = current_mode.get().tracer
         if tracer is None:
             raise TypeError(f"{view.name}: a traced value means nothing outside its trace: return it instead")
         return tracer.view(view, self, option)  # type: ignore[no-any-return]
 
-    def reshape(self, *shape: Any) -> Value:
+    def reshape(self, *shape: Any) -> TracedArray:
         shape = views.new_shape(self.shape, _listed(shape))
         return self if shape == self.shape else self.view(views.RESHAPE, shape)
 
-    def transpose(self, *axes: Any) -> Value:
+    def transpose(self, *axes: Any) -> TracedArray:
         order = views.permutation(self.ndim, range(self.ndim)[::-1] if axes in ((), (None,)) else _listed(axes))
         return self if order == tuple(range(self.ndim)) else self.view(views.TRANSPOSE, order)
 
-    def broadcast_to(self, shape: Shape) -> Value:
+    def broadcast_to(self, shape: Shape) -> TracedArray:
         checks.broadcasting("broadcast_to: the array", self.tensor, shape)
         return self if shape == self.shape else self.view(views.BROADCAST, shape)
 
-    def __getitem__(self, key: Any) -> Value:
+    def __getitem__(self, key: Any) -> TracedArray:
         cuts, shape = views.basic_index(self.shape, key)
         return (self if cuts == tuple(map(range, self.shape)) else self.view(views.SLICE, cuts)).reshape(shape)
 
-    def swapaxes(self, first: int, second: int) -> Value:
+    def swapaxes(self, first: int, second: int) -> TracedArray:
         order = list(range(self.ndim))
         order[first], order[second] = (checks.axis_of(axis, self.ndim) for axis in (second, first))
         return self.transpose(order)
 
-    def squeeze(self, axis: Any = None) -> Value:
+    def squeeze(self, axis: Any = None) -> TracedArray:
         listed = [a for a, size in enumerate(self.shape) if size == 1] if axis is None else np.atleast_1d(axis).tolist()
         gone = {checks.axis_of(each, self.ndim) for each in listed}
         return self.reshape([size for each, size in enumerate(self.shape) if each not in gone])
 
-    def flatten(self) -> Value:
+    def flatten(self) -> TracedArray:
         return self.reshape(self.size)
 
-    def astype(self, dtype: Any) -> Value:
+    def astype(self, dtype: Any) -> TracedArray:
         return self if self.dtype == dtype else reorder(self, dtype=dtype)
 
-    def copy(self) -> Value:
+    def copy(self) -> TracedArray:
         return reorder(self)  # type: ignore[no-any-return]
 
     T = property(lambda self: self.transpose())

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import dpnp
 import numpy as np
 
-from dpprims.primitives.operands import Array, array_on
+from dpprims.core.operands import Array, array_on
 from dpprims.runtime.arena import Arena, part_of
 from dpprims.runtime.stream import Stream, stream_of
-from dpprims.selector import Shape, Tensor
+from dpprims.selector import DType, Shape, Tensor
 from dpprims.selector.tensor import Slots
 
 
@@ -20,7 +20,7 @@ def _send(host: np.ndarray[Any, Any], memory: Any) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape, dtype: np.dtype[Any]) -> Tensor:
-    return Slots(0).new(shape, dtype.name)
+    return Slots(0).new(shape, DType(dtype.name))
 
 
 def uploaded(host: np.ndarray[Any, Any], stream: Stream, memory: Any = None) -> Array:
@@ -30,7 +30,7 @@ def uploaded(host: np.ndarray[Any, Any], stream: Stream, memory: Any = None) -> 
     return array_on(memory, row_major(host.shape, host.dtype))
 
 
-class Lent(NamedTuple):
+class BorrowedBuffer(NamedTuple):
     """NumPy's memory, for a CPU's chain to read where it lies."""
 
     array: np.ndarray[Any, Any]
@@ -40,7 +40,7 @@ class Lent(NamedTuple):
         return self.array.ctypes.data
 
 
-def can_lend(x: Any) -> bool:
+def can_borrow(x: Any) -> bool:
     """Integers are always copied: they may be indices, which no other thread may change once they are checked."""
     return isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.flags.c_contiguous and x.ctypes.data % 16 == 0
 

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dpprims.graph.constants import Constants
+from dpprims.core.modes import PLAIN, changed_mode, current_mode
+from dpprims.core.selection import Selection
+from dpprims.graph.compiled_graph import CompiledGraph
+from dpprims.graph.constants import ConstantPool
 from dpprims.graph.fusion import fuse
 from dpprims.graph.lowering import lower
 from dpprims.graph.passes import optimise
-from dpprims.graph.program import Program
 from dpprims.graph.steps import Lowered
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.tuning import tune
-from dpprims.primitives.modes import PLAIN, changed_mode, current_mode
-from dpprims.primitives.selection import Selection
 from dpprims.runtime.arena import Arena
 from dpprims.runtime.stream import Stream, stream_on
 
@@ -25,14 +25,14 @@ Trace = Callable[[], tuple[Tracer, Any]]  # gives a finished trace, and whatever
 
 @dataclass(frozen=True)
 class Entry:
-    program: Program
+    program: CompiledGraph
     inputs: list[Any]
     packing: Any
 
 
-class Programs:
+class GraphCache:
     def __init__(self, freeze: bool, optimises: bool) -> None:
-        self.constants, self._freezes, self._optimises = Constants(), freeze, optimises
+        self.constants, self._freezes, self._optimises = ConstantPool(), freeze, optimises
         self._entries: OrderedDict[Any, Entry] = OrderedDict()
         self._arenas: dict[Stream, Arena] = {}
         self._building = threading.RLock()
@@ -83,5 +83,5 @@ class Programs:
             tune(lowered, stream)
         arena = self._arenas.setdefault(stream, Arena(stream))
         with changed_mode(lambda _: vars(PLAIN)), stream.pool.borrowed():  # constants are not the user's calls
-            program = Program(tracer.caller, lowered, tracer.feeds, stream, arena, dict(mode.forced))
+            program = CompiledGraph(tracer.caller, lowered, tracer.feeds, stream, arena, dict(mode.forced))
         return Entry(program, tracer.graph.inputs, packing)

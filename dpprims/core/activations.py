@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dpprims.core import checks
+from dpprims.core.primitive import Call, Description
 from dpprims.kernels.activations import DY, FORMULAS, A, B, Formula, X, evaluate
 from dpprims.kernels.tracing import trace
-from dpprims.primitives import checks
-from dpprims.primitives.record import Call, Description
 from dpprims.selector import Feature, Tensor
 from dpprims.selector.expression import Expr, lift
 

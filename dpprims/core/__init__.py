@@ -1,0 +1,1 @@
+"""What every call goes through: operands, checks, variant selection and the cache of prepared calls."""

@@ -1,0 +1,68 @@
+"""The element types. Each is one record, and compares equal to its name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import Enum, StrEnum, auto
+
+
+class Kind(Enum):
+    BOOL = auto()
+    UNSIGNED = auto()
+    SIGNED = auto()
+    FLOAT = auto()
+
+
+class DType(StrEnum):
+    """The members are listed in order of promotion."""
+
+    kind: Kind
+    bits: int  # in memory; 0 for a type that is never stored
+
+    # name, kind, bits, and the type that kernels compute in if that is another
+    BOOL = "bool", Kind.BOOL, 8
+    INT32 = "int32", Kind.SIGNED, 32
+    INT64 = "int64", Kind.SIGNED, 64
+    POSITION = "position", Kind.SIGNED, 0, "int64"  # of a tensor without memory, whose elements are their own offsets
+    WEAK_FLOAT = "weak_float", Kind.FLOAT, 0  # a Python float, which takes the compute type of the work that uses it
+    FLOAT16 = "float16", Kind.FLOAT, 16, "float32"
+    FLOAT32 = "float32", Kind.FLOAT, 32
+    FLOAT64 = "float64", Kind.FLOAT, 64
+
+    def __new__(cls, name: str, kind: Kind | None = None, bits: int = 0, compute: str = "") -> DType:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        vars(member).update(kind=kind, bits=bits, _compute=compute or name, _promotion=len(cls.__members__))
+        return member
+
+    _compute: str
+    _promotion: int
+
+    __hash__ = str.__hash__
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in (Kind.SIGNED, Kind.UNSIGNED)
+
+    @property
+    def compute_type(self) -> DType:
+        """What a kernel converts an element to when it loads it."""
+        return DType(self._compute)
+
+    def nbytes(self, count: int = 1) -> int:
+        return -(-count * self.bits // 8)
+
+
+def promote(dtypes: Iterable[DType]) -> DType:
+    """The type of a result, as in PyTorch: the highest kind, and the widest type of that kind."""
+    return max(dtypes, key=lambda dtype: dtype._promotion, default=DType.BOOL)
+
+
+ARRAY_TYPES = tuple(dtype for dtype in DType if dtype.bits)

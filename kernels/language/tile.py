@@ -151,6 +151,7 @@ def _fetch_row(tile: Tile, operands: Any, index: Index) -> None:
     for operand in operands:
         if (
             isinstance(operand, View)
+            and operand.kind.dtype != DType.POSITION  # which has no memory to fetch
             and operand.kind.strides[-1] == 1
             and any(s != 0 for s in operand.kind.strides[:-1])
         ):

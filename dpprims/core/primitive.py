@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dpprims.selector import Device, DType, Feature, Number, Params, Plan, Planner, Shape, Tensor, Variant
@@ -30,10 +31,26 @@ class Range(NamedTuple):
 class Forward(NamedTuple):
     """A call that was traced, as its gradient rule sees it."""
 
+    primitive: Primitive
     operands: tuple[Any, ...]
     options: tuple[Any, ...]
     results: tuple[Any, ...]
     wanted: tuple[bool, ...]  # for each operand, whether its gradient is asked for
+
+    @property
+    def arguments(self) -> SimpleNamespace:
+        """The operands and options by name."""
+        return self.primitive.bind(self.operands, self.options)
+
+    @property
+    def needs_grad(self) -> SimpleNamespace:
+        """`wanted`, by the operands' names."""
+        return self.primitive.bind(self.wanted)
+
+    @property
+    def result(self) -> Any:
+        """The first result, which is the one that has a gradient."""
+        return self.results[0]
 
 
 Gradient = Callable[[Any, Forward], Sequence[Any]]
@@ -111,6 +128,13 @@ class Primitive:
 
     def differentiate_by(self, rule: Gradient) -> None:
         self.gradient = rule
+
+    def bind(self, operands: Sequence[Any], options: Sequence[Any] = ()) -> SimpleNamespace:
+        """Gives operands and options the names of `infer`'s parameters. Variadic operands become one tuple."""
+        named = dict(zip(self._names, operands, strict=False)) | dict(zip(self._options, options, strict=False))
+        if self._rest:
+            named[self._rest] = tuple(operands[len(self._names) :])
+        return SimpleNamespace(**named)
 
     def operand_name(self, slot: int, count: int) -> str:
         """Of a call with `count` operands."""

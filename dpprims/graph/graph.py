@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from dpprims.core.primitive import Primitive
@@ -28,6 +29,14 @@ class Node:
     results: tuple[TracedArray | None, ...] = ()
     writes: tuple[TracedArray, ...] = ()  # the operands that it changes
     label: str = ""  # from a model's file
+
+    @property
+    def arguments(self) -> SimpleNamespace:
+        """The operands and options by name. Those of a view are `x` and `option`."""
+        if isinstance(self.op, ViewOp):
+            (x,), (option,) = self.operands, self.options
+            return SimpleNamespace(x=x, option=option)
+        return self.op.bind(self.operands, self.options)
 
     @property
     def inputs(self) -> list[TracedArray]:

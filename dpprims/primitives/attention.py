@@ -1,6 +1,6 @@
 """Scaled dot-product attention."""
 
-from typing import Any
+import math
 
 from dpprims.core import checks
 from dpprims.core.apply import apply
@@ -11,8 +11,10 @@ from dpprims.kernels import reduction
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.primitives.gemm import gemm
 from dpprims.primitives.reduce import summed_to
-from dpprims.selector import DType, Feature, Loop, Number, Tensor
+from dpprims.selector import Feature, Loop, Number, Tensor
 from dpprims.selector.expression import Expr, lift, runtime_scalar
+
+MAX_SCALE = 1e38  # about the largest float32
 
 
 def _checked(
@@ -32,22 +34,41 @@ def _checked(
         )
     if mask is not None:
         mask = checks.array("mask", mask)
-        mask = checks.broadcasting(
-            "mask", mask if mask.dtype == DType.BOOL else checks.floats("mask", mask, q), (*q.shape[:3], k.shape[2])
-        )
+        if mask.dtype.is_integer:
+            raise TypeError(
+                f"mask must be bool (True where a query may attend) or floating (added to the scores), got "
+                f"{mask.dtype}: convert a mask of zeros and ones with mask.astype(bool)"
+            )
+        if mask.dtype.is_float:
+            checks.floats("mask", mask, q)
+        mask = checks.broadcasting("mask", mask, (*q.shape[:3], k.shape[2]))
     return q, k, v, mask, runtime_scalar(max(q.shape[3], 1) ** -0.5) if scale is None else lift(scale)
 
 
+def _optional(number: Number | None) -> Expr | None:
+    return None if number is None else lift(number)
+
+
 def _scale(caller: str, scale: float | None) -> float | None:
-    return None if scale is None else checks.number(caller, "scale", scale, low=-1e38)
+    return None if scale is None else checks.number(caller, "scale", scale, low=-MAX_SCALE)
 
 
 @primitive(kernels.VARIANTS)
 def _attention(
-    call: Call, q: Description, k: Description, v: Description, mask: Description, scale: Number | None, *, causal: bool
+    call: Call,
+    q: Description,
+    k: Description,
+    v: Description,
+    mask: Description,
+    scale: Number | None,
+    fill: Number | None,
+    nan_weight: Number | None,
+    *,
+    causal: bool,
 ) -> Attention:
     q, k, v, mask, factor = _checked(q, k, v, mask, scale)
-    return Attention(q, k, v, mask, factor, causal, call.result((*q.shape[:3], v.shape[3]), q.dtype, q.order))
+    y = call.result((*q.shape[:3], v.shape[3]), q.dtype, q.order)
+    return Attention(q, k, v, mask, factor, causal, y, fill=_optional(fill), nan_weight=_optional(nan_weight))
 
 
 def attention(
@@ -62,9 +83,21 @@ def attention(
 ) -> Array:
     """softmax(q @ k.T * scale + mask) @ v on (batch, heads, length, width). `scale` defaults to width ** -0.5.
 
-    A bool `mask` is True where a query may look. With `causal`, query i sees keys 0 to i. One that sees none gives 0.
+    A bool `mask` is True where a query may attend. With `causal`, query i attends to keys 0 to i. A query whose keys
+    are all masked gives 0.
     """
-    return apply(_attention, (q, k, v, mask, _scale("attention", scale)), (bool(causal),), out)
+    return apply(_attention, (q, k, v, mask, _scale("attention", scale), None, None), (bool(causal),), out)
+
+
+def fused_softmax_attention(
+    q: Array, k: Array, v: Array, mask: Array | None, scale: float, fill: float | None, zeroes_nan: bool
+) -> Array:
+    """The attention kernel with the results and gradients of separate gemm, where or add, softmax and gemm calls.
+
+    `fill` replaces the scores where a bool `mask` is False. A row whose softmax is NaN, such as a fully masked one,
+    stays NaN unless `zeroes_nan`.
+    """
+    return apply(_attention, (q, k, v, mask, scale, fill, 0.0 if zeroes_nan else math.nan), (False,))
 
 
 @primitive(kernels.VARIANTS)
@@ -76,13 +109,16 @@ def _attention_grad(
     v: Description,
     mask: Description,
     scale: Number | None,
+    fill: Number | None,
+    nan_weight: Number | None,
     *,
     causal: bool,
 ) -> Attention:
     q, k, v, mask, factor = _checked(q, k, v, mask, scale)
     dy = checks.shaped("dy", dy, (*q.shape[:3], v.shape[3]), q)
     call.features |= Feature.GRADIENT
-    return Attention(q, k, v, mask, factor, causal, dy, tuple(map(call.result_like, (q, k, v))))
+    gradients = tuple(map(call.result_like, (q, k, v)))
+    return Attention(q, k, v, mask, factor, causal, dy, gradients, _optional(fill), _optional(nan_weight))
 
 
 def attention_grad(
@@ -94,27 +130,42 @@ def attention_grad(
     mask: Array | None = None,
     causal: bool = False,
     scale: float | None = None,
-) -> Any:
+) -> tuple[Array, Array, Array]:
     """(dq, dk, dv) of `attention`."""
-    return apply(_attention_grad, (dy, q, k, v, mask, _scale("attention_grad", scale)), (bool(causal),))
+    operands = dy, q, k, v, mask, _scale("attention_grad", scale), None, None
+    dq, dk, dv = apply(_attention_grad, operands, (bool(causal),))
+    return dq, dk, dv
 
 
 @_attention.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
-    gradients = apply(_attention_grad, (dy, *forward.operands), forward.options)
-    if not forward.wanted[3]:
-        return gradients  # type: ignore[no-any-return]
-    q, k, v, mask, scale = forward.operands
-    scores, slopes = (gemm(first, second.transpose(0, 1, 3, 2)) for first, second in ((q, k), (dy, v)))
-    return *gradients, summed_to(apply(_LOGITS_GRAD, (q, k, v, mask, scale, scores, slopes), forward.options), mask)
+def _gradient(dy: Array, forward: Forward) -> tuple[Array, ...]:
+    dq, dk, dv = apply(_attention_grad, (dy, *forward.operands), forward.options)
+    if not forward.needs_grad.mask:
+        return dq, dk, dv
+    given = forward.arguments
+    products = gemm(given.q, given.k.mT), gemm(dy, given.v.mT)
+    dlogits = apply(_LOGITS_GRAD, (*products, *forward.operands), forward.options)
+    return dq, dk, dv, summed_to(dlogits, given.mask)
 
 
 def _logits_grad(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: Number | None, *products: Tensor, causal: bool
+    call: Call,
+    scores: Tensor,
+    dweights: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    scale: Number | None,
+    fill: Number | None,
+    nan_weight: Number | None,
+    *,
+    causal: bool,
 ) -> Loop:
-    """For a mask that is learned. `products` are q @ k.T and dy @ v.T."""
-    work = Attention(*_checked(q, k, v, mask, scale), causal, call.result_like(products[0]))
-    return Loop(work.shape, ((work.y, work.logit_gradient(*products)),), (3,))
+    """The gradient of the logits, for a mask that is learned. `scores` is q @ k.T and `dweights` is dy @ v.T."""
+    dlogits = call.result_like(scores)
+    work = Attention(*_checked(q, k, v, mask, scale), causal, dlogits, (), _optional(fill), _optional(nan_weight))
+    return Loop(work.shape, ((dlogits, work.logit_gradient(scores, dweights)),), (3,))
 
 
 _LOGITS_GRAD = Primitive("attention_mask_grad", _logits_grad, reduction.VARIANTS)

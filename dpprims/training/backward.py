@@ -125,7 +125,9 @@ def _propagate(caller: str, node: Node, dy: TracedArray, varying: set[TracedArra
     elif isinstance(op, views.ViewOp):
         sums.add(node.operands[0], _OF_VIEWS[op](dy, node.operands[0], *node.options))
     else:
-        gradients = op.gradient(dy, Forward(node.operands, node.options, node.results, wanted)) if op.gradient else ()
+        gradients = (
+            op.gradient(dy, Forward(op, node.operands, node.options, node.results, wanted)) if op.gradient else ()
+        )
         for slot in itertools.compress(range(len(wanted)), wanted):
             if slot >= len(gradients) or gradients[slot] is None:
                 name = op.operand_name(slot, len(wanted))

@@ -9,7 +9,11 @@ from dpprims.selector.expression import Expr, affine, exp_of_negative, lift, red
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """Given `gradients` (dq, dk, dv), those are the results and `y` is the incoming gradient."""
+    """Given `gradients` (dq, dk, dv), those are the results and `y` is the incoming gradient.
+
+    A row whose logits are all -inf has zero weights and gradients. The compiler sets `fill` and `nan_weight` where it
+    replaces separate calls, to reproduce their results exactly instead.
+    """
 
     q: Tensor
     k: Tensor
@@ -19,6 +23,8 @@ class Attention:
     causal: bool
     y: Tensor
     gradients: tuple[Tensor, ...] = ()
+    fill: Expr | None = None  # the logit where a bool mask is False; no gradient reaches the score that it replaces
+    nan_weight: Expr | None = None  # NaN or 0: the weights of a row whose softmax is NaN, as a fully masked one's is
 
     @property
     def sources(self) -> list[Tensor]:
@@ -33,30 +39,44 @@ class Attention:
         """Of the scores: (batch, heads, query, key)."""
         return *self.q.shape[:3], self.k.shape[2]
 
-    def _exponentials(self, scores: Tensor) -> tuple[Expr, Expr]:
-        """Of each logit less its row's largest, and one over their sum. Both are 0 in a row that is all masked."""
-        logits = self.scale * scores
+    def _logits(self, scores: Tensor) -> Expr:
+        logits: Expr = self.scale * scores
         if self.mask:
-            logits = where(self.mask, logits, -math.inf) if self.mask.dtype == DType.BOOL else logits + self.mask
+            fill = -math.inf if self.fill is None else self.fill
+            logits = where(self.mask, logits, fill) if self.mask.dtype == DType.BOOL else logits + self.mask
+            if self.nan_weight is not None and self.q.dtype == DType.FLOAT16:
+                logits = logits.to(DType.FLOAT16)  # a mask of -65504 absorbs the score only after rounding
         if self.causal:
             logits = where(affine(self.shape, {2: 1, 3: -1}) >= 0, logits, -math.inf)
-        grown = exp_of_negative(logits - where(reduce_fmax(logits) == -math.inf, 0.0, reduce_fmax(logits)))
-        return grown, where(reduce_sum(grown) == 0, 0.0, 1.0 / reduce_sum(grown))
+        return logits
+
+    def _exponentials(self, scores: Tensor) -> tuple[Expr, Expr]:
+        """The softmax as a product: exp(logit - the row's maximum), and the row's normalising factor."""
+        logits = self._logits(scores)
+        row_max = reduce_fmax(logits)
+        if self.nan_weight is None:
+            exps = exp_of_negative(logits - where(row_max == -math.inf, 0.0, row_max))
+            return exps, where(reduce_sum(exps) == 0, 0.0, 1.0 / reduce_sum(exps))
+        exps = exp_of_negative(logits - row_max)
+        # With NaN cleared from the exponentials, the factor alone decides whether such a row is NaN or 0.
+        return where(exps > 0.0, exps, 0.0), where(reduce_sum(exps) > 0.0, 1.0 / reduce_sum(exps), self.nan_weight)
+
+    def _softmax_gradient(self, exps: Expr, factor: Expr, weight_gradients: Tensor) -> Expr:
+        # Zeroing a softmax that is NaN does not make its gradient finite.
+        normaliser = factor if self.nan_weight is None else where(factor == 0, math.nan, factor)
+        gradient: Expr = exps * normaliser * (weight_gradients - reduce_sum(exps * weight_gradients) * factor)
+        return gradient if self.fill is None else where(self.mask, gradient, 0.0)
 
     def weights(self, scores: Tensor, factors: Tensor) -> Loop:
-        """Turns q @ k.T into the softmax in place, but for one factor a row."""
-        grown, factor = self._exponentials(scores)
-        return Loop(self.shape, ((scores, grown), (factors, factor)), (3,))
+        """Turns q @ k.T into the unnormalised softmax in place, and stores each row's normalising factor."""
+        exps, factor = self._exponentials(scores)
+        return Loop(self.shape, ((scores, exps), (factors, factor)), (3,))
 
     def logit_gradient(self, scores: Tensor, slopes: Tensor) -> Expr:
         """From q @ k.T and dy @ v.T."""
-        return _softmax_gradient(*self._exponentials(scores), slopes)
+        return self._softmax_gradient(*self._exponentials(scores), slopes)
 
     def score_gradients(self, weights: Tensor, factors: Tensor, slopes: Tensor) -> Loop:
         """After `weights`: finishes the softmax, and turns dy @ v.T in `slopes` into the gradient of q @ k.T."""
-        gradient = _softmax_gradient(lift(weights), lift(factors), slopes) * self.scale
+        gradient = self._softmax_gradient(lift(weights), lift(factors), slopes) * self.scale
         return Loop(self.shape, ((weights, lift(weights) * factors), (slopes, gradient)), (3,))
-
-
-def _softmax_gradient(grown: Expr, factor: Expr, slopes: Tensor) -> Expr:
-    return grown * factor * (slopes - reduce_sum(grown * slopes) * factor)  # type: ignore[no-any-return]

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Flag, auto
 
+ITEM_REGISTERS = 128  # Intel's GPUs have 128 registers, each one float a work-item at the narrowest sub-group size
+SUB_GROUPS_PER_UNIT = 16  # that must be in flight on each compute unit to hide the latency of memory
+
 
 class Capability(Flag):
     NONE = 0
@@ -10,6 +13,9 @@ class Capability(Flag):
     SUB_GROUPS = auto()
     LOCAL_MEMORY = auto()
     FLOAT64 = auto()
+    # Instruction sets, for the key of a variant that is written for one.
+    AVX2 = auto()
+    AVX512 = auto()
 
 
 @dataclass(frozen=True)
@@ -22,9 +28,7 @@ class Device:
     local_memory_bytes: int
     lanes: int  # float32 values in one vector register of a CPU
     cache_bytes: int  # on a CPU, the largest cache that a core has to itself
-    item_registers: int = (
-        128  # floats that a GPU's work-item holds; on Intel's, 128 registers at the narrowest sub-group
-    )
+    item_registers: int = ITEM_REGISTERS  # floats that a GPU's work-item can hold without spilling
 
     @property
     def is_cpu(self) -> bool:
@@ -32,9 +36,10 @@ class Device:
 
     @property
     def busy_items(self) -> int:
-        """Work-items that fill a GPU and hide the latency of its memory: sixteen sub-groups to each unit."""
-        return self.compute_units * 16 * max(self.sub_group_sizes, default=1)
+        """The number of work-items that fills a GPU."""
+        return self.compute_units * SUB_GROUPS_PER_UNIT * max(self.sub_group_sizes, default=1)
 
     @property
     def registers(self) -> int:
+        """The number of a CPU's vector registers: 32 with AVX-512, and 16 with AVX2."""
         return 32 if self.lanes >= 16 else 16

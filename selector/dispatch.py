@@ -1,10 +1,10 @@
-"""Dispatch sizes, from the device's own limits."""
+"""Dispatch sizes that keep to the device's limits."""
 
 from dpprims.selector.device import Device
 from dpprims.selector.plan import Dispatch
 
 MAX_ITEMS = (1 << 31) - (1 << 16)  # a launch holds fewer than 2**31 items, so kernels loop over what is left
-GROUP_SIZE = 256
+GROUP_SIZE = 256  # work-items; every GPU allows this many, and larger work-groups only lower the occupancy
 BYTES_A_CORE = 48 << 10  # below this, waking another core costs more than it saves
 
 
@@ -17,22 +17,22 @@ def round_up(count: int, size: int) -> int:
 
 
 def group_size(device: Device, items: int) -> int:
-    """Whole sub-groups, and no more of them than `items` can use."""
+    """Return a work-group size of whole sub-groups, with no more of them than `items` work-items need."""
     return min(round_up(max(items, 1), max(device.sub_group_sizes, default=1)), GROUP_SIZE, device.max_work_group_size)
 
 
 def item_each(device: Device, count: int) -> Dispatch:
-    """A work-item for each of `count` things, for kernels that loop over `range(item_id(), count, item_count())`."""
+    """Launch a work-item for each of `count` tasks. The kernel loops over `range(item_id(), count, item_count())`."""
     size = group_size(device, count)
     return Dispatch(ceil_div(min(count, MAX_ITEMS), size), size)
 
 
 def group_each(device: Device, count: int, items: int) -> Dispatch:
-    """A work-group for each of `count` things, each with work for `items`."""
+    """Launch a work-group for each of `count` tasks, each of which can occupy `items` work-items."""
     size = group_size(device, items)
     return Dispatch(min(count, MAX_ITEMS // size), size)
 
 
 def core_each(device: Device, tasks: int, nbytes: int) -> Dispatch:
-    """One work-item for each CPU core that is worth waking, for kernels that loop over `share(tasks)`."""
+    """Launch a work-item for each CPU core that is worth waking. The kernel loops over `share(tasks)`."""
     return Dispatch(min(tasks, device.compute_units, 1 + nbytes // BYTES_A_CORE), on_cores=True)

@@ -1,4 +1,4 @@
-"""The element types. Each is one record, and compares equal to its name."""
+"""The element types. Each is one record, from whose kind and width the rest follows, and compares equal to its name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Kind(Enum):
 
 
 class DType(StrEnum):
-    """The members are listed in order of promotion."""
+    """An element type. The members are listed in order of promotion."""
 
     kind: Kind
     bits: int  # in memory; 0 for a type that is never stored
@@ -23,7 +23,8 @@ class DType(StrEnum):
     BOOL = "bool", Kind.BOOL, 8
     INT32 = "int32", Kind.SIGNED, 32
     INT64 = "int64", Kind.SIGNED, 64
-    POSITION = "position", Kind.SIGNED, 0, "int64"  # of a tensor without memory, whose elements are their own offsets
+    # An index tensor: it has no memory, and each element's value is its own offset.
+    POSITION = "position", Kind.SIGNED, 0, "int64"
     WEAK_FLOAT = "weak_float", Kind.FLOAT, 0  # a Python float, which takes the compute type of the work that uses it
     FLOAT16 = "float16", Kind.FLOAT, 16, "float32"
     FLOAT32 = "float32", Kind.FLOAT, 32
@@ -53,15 +54,21 @@ class DType(StrEnum):
 
     @property
     def compute_type(self) -> DType:
-        """What a kernel converts an element to when it loads it."""
+        """The type that a kernel converts an element to when it loads it."""
         return DType(self._compute)
+
+    @property
+    def struct_format(self) -> str:
+        """The `struct` module's code for one element."""
+        codes = {Kind.BOOL: "?", Kind.UNSIGNED: "BHIQ", Kind.SIGNED: "bhiq", Kind.FLOAT: " efd"}[self.kind]
+        return codes[self.nbytes().bit_length() - 1]
 
     def nbytes(self, count: int = 1) -> int:
         return -(-count * self.bits // 8)
 
 
 def promote(dtypes: Iterable[DType]) -> DType:
-    """The type of a result, as in PyTorch: the highest kind, and the widest type of that kind."""
+    """Return the type of a result, as in PyTorch: the highest kind, and the widest type of that kind."""
     return max(dtypes, key=lambda dtype: dtype._promotion, default=DType.BOOL)
 
 

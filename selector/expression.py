@@ -1,4 +1,4 @@
-"""Symbolic arithmetic. A formula is an ordinary Python function, run once on these to record what it does."""
+"""Typed symbolic arithmetic. A formula is an ordinary Python function, which is run once on `Expr`s to record it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
-from dpprims.selector.dtype import DType
+from dpprims.selector.dtype import DType, promote
 from dpprims.selector.tensor import NO_SLOT, Number, Tensor
 
 S = TypeVar("S", bound="Symbol")
@@ -18,7 +18,7 @@ def _binary(op: str, swapped: bool = False) -> Callable[[S, Any], S]:
 
 
 class Symbol:
-    """Python's operators, each turned into `apply` of a named operation."""
+    """A base class that turns each of Python's operators into `apply` of a named operation."""
 
     __slots__ = ()
 
@@ -61,13 +61,14 @@ class Symbol:
         return self.apply("not", self)
 
     def to(self, dtype: DType) -> Self:
+        """Cast to `dtype`. A cast to a type that exists only in memory, such as float16, rounds to it."""
         return self.apply(f"to_{dtype}", self)
 
     __hash__ = object.__hash__
 
 
 def operation(op: str) -> Callable[..., Any]:
-    """A named operation as a function, for whichever kind of symbol it is given."""
+    """Return a function that applies the named operation to whichever kind of symbol it is given."""
 
     def function(*args: Any) -> Any:
         kind = next((type(arg) for arg in args if isinstance(arg, Symbol)), Expr)
@@ -82,9 +83,9 @@ maximum, minimum = operation("max"), operation("min")  # both propagate NaN
 sqrt, exp, expm1, log, log1p = map(operation, ("sqrt", "exp", "expm1", "log", "log1p"))
 
 exp_of_negative = operation("exp_of_negative")  # a third cheaper than exp: for x <= 0, and 0 where that is denormal
-quotient = operation("quotient")  # of integers that are not negative
+quotient = operation("quotient")  # the division of integers that are not negative
 
-# Over the reduced axes of the loop that holds the expression.
+# These reduce over the reduced axes of the loop that holds the expression.
 reduce_sum, reduce_prod, reduce_max, reduce_min = map(
     operation, ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
 )
@@ -93,7 +94,7 @@ reduce_fmax = operation("reduce_fmax")  # may drop a NaN, and so takes one instr
 # data, so sums of squares about it do not cancel, and the variance takes one full pass instead of two.
 sample_mean = operation("sample_mean")
 SAMPLE_FRACTION = 16
-REDUCTIONS = {
+REDUCTIONS = {  # each reduction, and the binary operation that combines its terms
     "reduce_sum": "add",
     "reduce_prod": "mul",
     "sample_mean": "add",
@@ -102,26 +103,40 @@ REDUCTIONS = {
     "reduce_min": "min",
 }
 
-PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "to_bool"})
+_PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "not"})
+# Operations whose result has the promoted type of their arguments, and the lowest type that it can be.
+# All others, such as `div` and `exp`, give a float.
+_LOWEST_TYPE = {
+    **dict.fromkeys(("and", "or", "xor", "where", "max", "min", "fmax", "quotient"), DType.BOOL),
+    **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "pow", "shl", "ashr", "lshr"), DType.INT32),
+    **dict.fromkeys(("fmod", "remainder", "trunc_div"), DType.INT32),
+}
 
-# Whoever traces a function with branches sets this, to say which way an `if` goes.
+# The tracer of a function with branches sets this, to decide which way each `if` goes.
 branch_oracle: ContextVar[Callable[[Expr], bool]] = ContextVar("branch_oracle")
 
 
 class Expr(Symbol):
-    """A node of a formula. Equal nodes are one object, so they compare by identity and serve as keys."""
+    """A node of a formula. Equal nodes are one object, so they compare by identity and serve as keys.
 
-    __slots__ = ("__weakref__", "args", "leaf", "op")
-    _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()  # noqa: RUF012
+    `dtype` is the type of the node's value. `WEAK_FLOAT` stands for the compute type of the loop that holds it.
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "leaf", "op")
+    _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()  # noqa: RUF012
 
     op: str
     args: tuple[Expr, ...]
     leaf: Any  # the Tensor or Number of an "operand" or "take", the text of a "constant" or "variable"
+    dtype: DType
 
-    def __new__(cls, op: str, args: tuple[Expr, ...] = (), leaf: Any = None) -> Expr:
+    def __new__(cls, op: str, args: tuple[Expr, ...] = (), leaf: Tensor | Number | str | None = None) -> Expr:
+        key = op, leaf, *map(id, args)
+        if (node := cls._interned.get(key)) is not None:
+            return node
         node = super().__new__(cls)
-        node.op, node.args, node.leaf = op, args, leaf
-        return cls._interned.setdefault((op, leaf, *map(id, args)), node)
+        node.op, node.args, node.leaf, node.dtype = op, args, leaf, _result_type(op, args, leaf)
+        return cls._interned.setdefault(key, node)
 
     @classmethod
     def apply(cls, op: str, *args: Any) -> Self:
@@ -131,35 +146,57 @@ class Expr(Symbol):
         return branch_oracle.get()(self)
 
 
+def literal_type(text: str) -> DType:
+    """Return the type of a constant, which is given as Python would print it."""
+    if text in ("True", "False"):
+        return DType.BOOL
+    if text.lstrip("-").isdigit():
+        return DType.INT32 if abs(int(text)) < 1 << 31 else DType.INT64
+    return DType.WEAK_FLOAT
+
+
+def _result_type(op: str, args: tuple[Expr, ...], leaf: Tensor | Number | str | None) -> DType:
+    if isinstance(leaf, Tensor | Number):
+        return leaf.dtype.compute_type
+    if op == "constant":
+        return literal_type(str(leaf))
+    if op.startswith("to_"):
+        return DType(op.removeprefix("to_")).compute_type
+    if op in _PREDICATES:
+        return DType.BOOL
+    values = args[1:] if op == "where" else args
+    return promote([_LOWEST_TYPE.get(op, DType.WEAK_FLOAT), *(value.dtype for value in values)])
+
+
 def lift(value: Expr | Tensor | Number | float) -> Expr:
-    """An operand or a literal as an expression. Literals are compiled in."""
+    """Return an operand or a literal as an expression. Literals are compiled into the kernel."""
     if isinstance(value, Expr):
         return value
     if isinstance(value, Tensor | Number):
         return Expr("operand", leaf=value)
-    # As text, since 1 == 1.0 == True and 0.0 == -0.0.
+    # Literals are kept as text, since 1 == 1.0 == True and 0.0 == -0.0.
     return Expr("constant", leaf=repr(value if type(value) in (bool, int) else float(value)))
 
 
 def runtime_scalar(value: float) -> Expr:
-    """A number that depends on a size: passed as an argument, so another size needs no other kernel."""
+    """Return a number that is passed as a kernel argument, so that another value needs no other kernel."""
     return lift(Number(NO_SLOT, DType.INT64 if isinstance(value, int) else DType.WEAK_FLOAT, value))
 
 
 def variable(name: str) -> Expr:
-    """A stand-in, for `substitute` to fill."""
+    """Return a placeholder, for `substitute` to replace."""
     return Expr("variable", leaf=name)
 
 
 def affine(shape: tuple[int, ...], steps: Mapping[int, int], start: int = 0) -> Expr:
-    """`start` plus each element's index along the axes of `steps`, times their steps."""
+    """Return `start` plus the sum of each element's index along the axes of `steps` times that axis's step."""
     sizes = tuple(size if axis in steps else 1 for axis, size in enumerate(shape))
     strides = tuple(steps.get(axis, 0) for axis in range(len(shape)))
     return lift(Tensor(NO_SLOT, sizes, strides, DType.POSITION, start=start))
 
 
 def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
-    """`tensor`, read along some of its axes at computed indices. Those are clamped, so no read is out of bounds."""
+    """Gather from `tensor` at computed indices along some axes. They are clamped, so no read is out of bounds."""
     if tensor.size == 0:
         return lift(0.0)
     offset, origin = lift(0), tensor
@@ -172,7 +209,7 @@ def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
 
 
 def steps_of_take(node: Expr) -> list[tuple[int, int]]:
-    """The stride and the size of each axis that a `take` indexes. Nothing for another node."""
+    """Return the stride and the size of each axis that a `take` indexes, or nothing for any other node."""
     steps, offset = [], node.args[0] if node.op == "take" else node
     while node.op == "take" and offset.op == "add":
         offset, term = offset.args
@@ -185,7 +222,7 @@ def within(index: Expr, size: int) -> Expr:
 
 
 def walk(roots: Iterable[Expr], leaves: Container[Expr] = frozenset()) -> list[Expr]:
-    """Every node under `roots` once, arguments first, not looking inside `leaves` (a set or a dict)."""
+    """List every node under `roots` once, arguments first, without looking inside `leaves` (a set or a dict)."""
     done: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
@@ -199,7 +236,7 @@ def walk(roots: Iterable[Expr], leaves: Container[Expr] = frozenset()) -> list[E
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr], view: Callable[[Tensor], Tensor] | None = None) -> Expr:
-    """With `replacements` made, and every other tensor seen through `view`."""
+    """Return `root` with `replacements` made, and with `view` applied to every other tensor."""
     new = dict(replacements)
     for node in walk([root], replacements):
         if node not in new:
@@ -213,8 +250,8 @@ def tensors_in(roots: Iterable[Expr]) -> list[Tensor]:
 
 
 def frontier(roots: Iterable[Expr], inside: Container[Expr]) -> list[Expr]:
-    """The outermost nodes under `roots` that are in the set `inside`, literals aside."""
+    """Return the outermost nodes under `roots` that are in the set `inside`, leaving out literals."""
     return [node for node in walk(roots, inside) if node in inside and node.op != "constant"]
 
 
-SUM = variable("sum")  # in an epilogue, what the kernel has summed
+SUM = variable("sum")  # in an epilogue, the result of the main computation

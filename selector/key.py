@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag
-from typing import Any
 
 from dpprims.selector.device import Capability, Device
 from dpprims.selector.dtype import ARRAY_TYPES, DType
 from dpprims.selector.params import Feature, Params
 from dpprims.selector.tensor import Tensor
+from dpprims.selector.work import Work
 
 ALL_TYPES = frozenset(ARRAY_TYPES)
 NARROW_TYPES = ALL_TYPES - {DType.FLOAT64}
@@ -16,7 +16,7 @@ NARROW_TYPES = ALL_TYPES - {DType.FLOAT64}
 
 @dataclass(frozen=True)
 class ParamsKey:
-    """What a variant supports and what it needs of the device. By default: all but float64, anywhere."""
+    """What a variant supports and what it needs of the device. By default: every type but float64, on any device."""
 
     input_types: frozenset[str] = NARROW_TYPES
     output_types: frozenset[str] = NARROW_TYPES
@@ -26,15 +26,25 @@ class ParamsKey:
     output_layouts: frozenset[str] | None = None
     weights_layouts: frozenset[str] | None = None
     features: Feature = ~Feature.NONE
-    requires: Capability = Capability.NONE
+    requires: Capability = Capability.NONE  # instruction sets included
+    accumulator_types: frozenset[str] = ALL_TYPES
+    windowed: bool | None = None  # True takes only windowed problems (see `Params`), and False only the others
+    on_request_with: Capability = Capability.NONE  # on a device with any of these, it runs only if forced or tuned
 
-    def mismatches(self, params: Params[Any], device: Device) -> Iterator[str]:
-        """Each reason why this key does not cover the problem."""
+    def takes_kind(self, windowed: bool) -> bool:
+        return self.windowed in (None, windowed)
+
+    def mismatches(self, params: Params[Work], device: Device) -> Iterator[str]:
+        """Yield each reason why this key does not cover the problem."""
+        if not self.takes_kind(params.windowed):
+            yield "does not take windows" if params.windowed else "takes only windows"
         if lacking := (self.requires | params.requires) & ~device.capabilities:
             yield f"needs a device with {_names(lacking)}"
         yield from _operand_mismatches("input", params.inputs, self.input_types, self.input_layouts)
         yield from _operand_mismatches("weights", params.weights, self.weights_types, self.weights_layouts)
         yield from _operand_mismatches("output", params.outputs, self.output_types, self.output_layouts)
+        if params.work.accumulator_type not in self.accumulator_types:
+            yield f"does not accumulate in {params.work.accumulator_type}"
         if unsupported := params.needs & ~self.features:
             yield f"does not support {_names(unsupported)}"
 
@@ -55,3 +65,4 @@ def _names(flags: Flag) -> str:
 
 EVERYTHING = ParamsKey(ALL_TYPES, ALL_TYPES, ALL_TYPES)
 ON_CPU = ParamsKey(requires=Capability.CPU)
+FOR_GPU = ParamsKey(on_request_with=Capability.CPU)  # portable code whose launches are shaped for a GPU

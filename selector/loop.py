@@ -1,31 +1,52 @@
-"""What a call computes, said without any word on how: stores of expressions over an index space."""
+"""`Loop` and `Product`: stores of expressions over an index space. They say what a call computes, but not how."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar, Self
 
-from dpprims.selector.dtype import DType
+from dpprims.selector.dtype import DType, promote
 from dpprims.selector.expression import REDUCTIONS, SUM, Expr, lift, reduce_sum, substitute, tensors_in, walk
 from dpprims.selector.program import Operands, Program, Store
-from dpprims.selector.tensor import NO_SLOT, Number, Shape, Tensor
+from dpprims.selector.tensor import LAYOUTS, NO_SLOT, Number, Shape, Tensor
+from dpprims.selector.work import Work
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class Loop(Work):
     """For each index of `shape`, write the stores. Reductions in them run over the `reduced` axes.
 
-    Every tensor is broadcast to `shape`. A target that does not vary along the reduced axes is written once a group.
+    Every tensor is broadcast to `shape`. The elements that one reduction result covers are a *segment*, and a target
+    that does not vary along the reduced axes is written once a segment.
+
+    `compute_type` is the type of the floating arithmetic. If it is not given, the operands decide it, once: loops that
+    are derived from this one keep it, whichever tensors they are left with.
     """
 
     shape: Shape
     stores: tuple[Store, ...]
     reduced: Shape = ()
+    compute_type: DType = DType.WEAK_FLOAT
+
+    accepts_prologue: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stores", restride(self.stores, lambda tensor: tensor.broadcast_to(self.shape)))
+        if any(tensor.shape != self.shape for tensor in self.tensors):
+            stores = restride(self.stores, lambda tensor: tensor.broadcast_to(self.shape))
+            object.__setattr__(self, "stores", stores)
+            del vars(self)["nodes"], vars(self)["sources"]
+        if self.compute_type == DType.WEAK_FLOAT:
+            object.__setattr__(self, "compute_type", self._default_compute_type())
+
+    def _default_compute_type(self) -> DType:
+        """Reductions of nothing but integers are exact. All else is float32, unless an operand is wider."""
+        widest = promote(tensor.dtype for tensor in self.tensors)
+        if not widest.is_float and self.reductions:
+            return DType.INT64
+        return promote([DType.FLOAT32, widest])
 
     @property
     def size(self) -> int:
@@ -33,24 +54,38 @@ class Loop:
 
     @property
     def kept(self) -> Shape:
+        """The axes that are not reduced."""
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.reduced)
 
     @property
-    def group_shape(self) -> Shape:
-        """Of what there is one of for each group: 1 along the reduced axes."""
+    def segment_shape(self) -> Shape:
+        """The shape of a tensor with one element for each segment: 1 along the reduced axes."""
         return tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
 
     @property
     def values(self) -> list[Expr]:
         return [value for _, value in self.stores]
 
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        """Every node of the stored expressions, arguments first."""
+        return walk(self.values)
+
     @property
+    def reductions(self) -> list[Expr]:
+        return [node for node in self.nodes if node.op in REDUCTIONS]
+
+    @cached_property
     def reduces(self) -> bool:
-        return bool(self.reduced) or any(node.op in REDUCTIONS for node in walk(self.values))
+        return bool(self.reduced or self.reductions)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not self.reduces
 
     @property
     def gathers(self) -> bool:
-        return any(node.op == "take" for node in walk(self.values))
+        return any(node.op == "take" for node in self.nodes)
 
     @property
     def targets(self) -> list[Tensor]:
@@ -58,7 +93,7 @@ class Loop:
 
     @cached_property
     def sources(self) -> list[Tensor]:
-        return tensors_in(self.values)
+        return [node.leaf for node in self.nodes if isinstance(node.leaf, Tensor)]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -69,36 +104,50 @@ class Loop:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     @property
-    def compute_type(self) -> DType:
-        """The type that it computes in. Reductions of nothing but integers are exact."""
-        dtypes = {tensor.dtype for tensor in self.tensors}
-        return (
-            DType.FLOAT64
-            if DType.FLOAT64 in dtypes
-            else DType.INT64
-            if not any(dtype.is_float for dtype in dtypes) and self.reduces
-            else DType.FLOAT32
-        )
+    def accumulator_type(self) -> DType:
+        return self.compute_type
+
+    @property
+    def main_sources(self) -> list[Tensor]:
+        """A reduction may make several passes over its sources, and may keep values in its target in between."""
+        return self.sources if self.reduces else []
+
+    @property
+    def epilogue(self) -> Loop:
+        return self
+
+    def with_epilogue(self, epilogue: Loop) -> Self:
+        return epilogue if type(epilogue) is type(self) else replace(self, stores=epilogue.stores)
+
+    def with_stores(self, stores: Iterable[Store]) -> Self:
+        return replace(self, stores=tuple(stores))
+
+    def preferred_order(self, result: Tensor, operands: Sequence[Tensor]) -> Shape:
+        """Arithmetic on a convolution's result keeps its features last."""
+        if self.is_elementwise and any(each.shape == result.shape and each.layouts == ("byxf",) for each in operands):
+            return LAYOUTS["byxf"]
+        return result.order
 
     @property
     def lead(self) -> Tensor:
-        """The tensor whose memory order the axes should follow: the first of the largest."""
+        """The tensor whose memory order the loop should follow: the largest, or the first of equals."""
         return max(self.tensors, key=lambda tensor: tensor.distinct * (tensor.slot != NO_SLOT))
 
     def sizes(self, axes: Iterable[int]) -> Shape:
         return tuple(self.shape[axis] for axis in axes)
 
     def viewed(self, view: Callable[[Tensor], Tensor], reduced: Iterable[int] = ()) -> Loop:
-        """The same stores with every tensor seen through `view`."""
-        return Loop(view(self.lead).shape, restride(self.stores, view), tuple(reduced))
+        """Return the same stores with `view` applied to every tensor."""
+        return Loop(view(self.lead).shape, restride(self.stores, view), tuple(reduced), self.compute_type)
 
     def replaced(self, replacements: Mapping[Expr, Expr]) -> Loop:
+        """Return a plain loop with `replacements` made in every store."""
         stores = tuple((target, substitute(value, replacements)) for target, value in self.stores)
-        return Loop(self.shape, stores, self.reduced)
+        return Loop(self.shape, stores, self.reduced, self.compute_type)
 
-    def merged(self, groups: Sequence[Sequence[int]], reduced: Iterable[int] = ()) -> Loop | None:
-        """One axis for each group of axes, if every tensor allows that."""
-        views = {tensor: view for tensor in self.tensors if (view := tensor.merged(groups))}
+    def merged(self, runs: Sequence[Sequence[int]], reduced: Iterable[int] = ()) -> Loop | None:
+        """Return the loop with each run of axes merged into one, or None if some tensor's strides forbid it."""
+        views = {tensor: view for tensor in self.tensors if (view := tensor.merged(runs))}
         return self.viewed(views.__getitem__, reduced) if views.keys() == set(self.tensors) else None
 
     @cached_property
@@ -110,6 +159,7 @@ class Loop:
         return loop
 
     def _runs(self, axes: Shape) -> list[list[int]]:
+        """Sort `axes` into the lead's memory order, and cut them into runs that every tensor can merge."""
         runs: list[list[int]] = [[]]
         for axis in sorted(axes, key=lambda axis: -abs(self.lead.strides[axis]) or -math.inf):
             if all(tensor.merged([[*runs[-1], axis]]) for tensor in self.tensors):
@@ -119,7 +169,7 @@ class Loop:
         return runs
 
     def as_program(self, given: Sequence[Expr] = ()) -> tuple[Program, tuple[Tensor | Number, ...]]:
-        """The stores as one program, and its operands. For a loop that reduces nothing."""
+        """Return the stores of a loop without reductions as one program, and that program's operands."""
         operands = Operands(self.compute_type)
         return operands.program(self.stores, given=given), operands.arguments
 
@@ -135,6 +185,17 @@ class Product(Loop):
     b: Tensor
     rows: Shape
     columns: Shape
+
+    accepts_prologue: ClassVar[bool] = False
+    is_worth_tuning: ClassVar[bool] = True
+
+    @property
+    def main_sources(self) -> list[Tensor]:
+        return tensors_in(self.reductions)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -155,4 +216,5 @@ def dot(a: Tensor, b: Tensor) -> Expr:
 
 
 def restride(stores: Iterable[Store], view: Callable[[Tensor], Tensor]) -> tuple[Store, ...]:
+    """Return `stores` with `view` applied to every tensor that they read or write."""
     return tuple((view(target), substitute(value, {}, view)) for target, value in stores)

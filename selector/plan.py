@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from dpprims.selector.dtype import DType
 from dpprims.selector.tensor import Tensor
 
 
@@ -31,23 +32,28 @@ class Constants:
 
 @dataclass(frozen=True)
 class LocalMemory:
-    """A kernel argument: float32 values shared by each work-group."""
+    """A kernel argument: an array of `count` elements that the items of a work-group share."""
 
     count: int
+    dtype: DType = DType.FLOAT32
+
+    @property
+    def nbytes(self) -> int:
+        return DType(self.dtype).nbytes(self.count)
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """`groups` work-groups of `group_size` items. Counting groups means that no driver rounds the range up."""
+    """The size of a launch: `groups` work-groups of `group_size` items, so that no driver rounds the range up."""
 
     groups: int
     group_size: int = 1
-    on_cores: bool = False  # each item is one of a CPU's cores, and the kernel knows nothing of groups
+    on_cores: bool = False  # each work-item is one CPU core, and the kernel does not use work-groups
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Arguments are `Tensor`, `Number`, `LocalMemory`, `Constants`, run-time integers, and tuples of those."""
+    """One kernel launch. Its arguments are `Tensor`, `Number`, `LocalMemory`, `Constants`, integers and tuples."""
 
     variant: str
     kernel: Callable[..., None]
@@ -57,7 +63,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Reorder:
-    """Packed weights in the form that a kernel wants: made by `plan` on first use, then kept under `layout`."""
+    """A conversion of packed weights to a kernel's layout. `plan` runs on first use; `layout` is the cache key."""
 
     source: Tensor
     layout: str

@@ -8,7 +8,7 @@ from dpprims.selector.dtype import DType
 from dpprims.selector.expression import Expr, walk
 from dpprims.selector.tensor import Number, Tensor
 
-Store = tuple[Tensor, Expr]
+Store = tuple[Tensor, Expr]  # a target, and the value that is written to it
 # An operation and its earlier steps; or ("operand", n), ("take", n, offset's step), ("given", n), ("constant", text).
 Instruction = tuple[Any, ...]
 

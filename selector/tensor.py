@@ -1,4 +1,4 @@
-"""Descriptions of what a kernel reads and writes. They name a slot, and hold no memory."""
+"""Descriptions of what a kernel reads and writes. Each names a slot, to which memory is bound at run time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dpprims.selector.dtype import DType
 
 Shape = tuple[int, ...]
 
-NO_SLOT = -1
+NO_SLOT = -1  # of an operand that is bound to nothing: a tensor of positions, or a number that the plan fixes
 
 # Logical axes, from the slowest in memory to the fastest.
 LAYOUTS: dict[str, Shape] = {
@@ -24,7 +24,7 @@ LAYOUTS: dict[str, Shape] = {
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """The strides of an array without gaps whose axes lie in `order`, slowest first."""
+    """Return the strides of an array without gaps whose axes lie in `order`, slowest first."""
     strides, stride = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = stride
@@ -32,19 +32,20 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements in two shapes of one size, leaving out axes of size 1."""
+def matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """Pair up the shortest runs of axes that hold the same elements in two shapes. Axes of size 1 are left out."""
     waiting = [[axis for axis, size in enumerate(shape) if size != 1][::-1] for shape in (old, new)]
-    groups = []
+    pairs = []
     while waiting[0]:
-        group: tuple[list[int], list[int]] = [], []
+        pair: tuple[list[int], list[int]] = [], []
         sizes = [1, 1]
-        while not group[0] or sizes[0] != sizes[1]:
-            side = sizes[1] < sizes[0]
-            group[side].append(waiting[side].pop())
-            sizes[side] *= (old, new)[side][group[side][-1]]
-        groups.append(group)
-    return groups
+        while not pair[0] or sizes[0] != sizes[1]:
+            side = sizes[1] < sizes[0]  # the run with fewer elements takes its next axis
+            axis = waiting[side].pop()
+            pair[side].append(axis)
+            sizes[side] *= (old, new)[side][axis]
+        pairs.append(pair)
+    return pairs
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,13 @@ class Tensor:
     shape: Shape
     strides: Shape
     dtype: DType
-    offset: bool = False  # the array starts inside its allocation; where is bound at each run
+    offset: bool = False  # whether the array starts inside its allocation; the distance is bound at each run
     start: int = 0  # elements from the array's first to this view's first
     packed: bool = False  # a snapshot that never changes, so its reorders may be kept
-    pinned: int = 0  # how many of the last strides a kernel has compiled in, whatever they are
+    pinned: int = 0  # the number of trailing strides that a kernel compiles in as constants
 
     def __post_init__(self) -> None:
-        if type(self.dtype) is not DType:  # a variant may name it
+        if type(self.dtype) is not DType:  # a user's variant may give the type's name
             object.__setattr__(self, "dtype", DType(self.dtype))
         if 1 in self.shape:
             strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -114,40 +115,41 @@ class Tensor:
         return Tensor(self.slot, tuple(shape), tuple(strides), self.dtype, self.offset, start, self.packed, self.pinned)
 
     def pin(self, axes: int) -> Tensor:
-        """For a launch whose addresses are worth a kernel for each pitch, as they become immediate offsets."""
+        """Have kernels compile in the last `axes` strides, which makes addresses immediate offsets."""
         return replace(self, pinned=axes)
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
-        """Axes that are left out stay at their first index."""
+        """Permute the axes. Those that are left out are fixed at index 0."""
         return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
         return self if shape == self.shape else self.view(shape, (0,) * (len(shape) - self.rank) + self.strides)
 
     def along(self, axes: Sequence[int], rank: int) -> Tensor:
-        """The same elements with `rank` axes, of which `axes` are this tensor's and the rest have size 1."""
+        """Return the same elements with `rank` axes, of which `axes` are this tensor's and the rest have size 1."""
         shape, strides = [1] * rank, [0] * rank
         for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
             shape[axis], strides[axis] = size, stride
         return self.view(shape, strides)
 
     def narrow(self, axis: int, first: int, count: int, step: int = 1) -> Tensor:
+        """Keep `count` indices of `axis`, from `first` in steps of `step`."""
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, step * strides[axis]
         return self.view(shape, strides, first * self.strides[axis])
 
     def split(self, axis: int, sizes: Shape) -> Tensor:
-        """One axis as several, slowest first."""
+        """Split one axis into several of `sizes`, slowest first."""
         strides = tuple(self.strides[axis] * step for step in dense_strides(sizes))
         return self.view(
             self.shape[:axis] + sizes + self.shape[axis + 1 :], self.strides[:axis] + strides + self.strides[axis + 1 :]
         )
 
-    def merged(self, groups: Iterable[Sequence[int]]) -> Tensor | None:
-        """One axis for each group of axes, or None if no single stride steps through some group."""
+    def merged(self, runs: Iterable[Sequence[int]]) -> Tensor | None:
+        """Merge each run of axes into one axis. Return None if no single stride steps through some run."""
         shape, strides = [], []
-        for group in groups:
-            axes = [axis for axis in group if self.shape[axis] != 1]
+        for run in runs:
+            axes = [axis for axis in run if self.shape[axis] != 1]
             sizes = tuple(self.shape[axis] for axis in axes)
             stride = self.strides[axes[-1]] if axes else 0
             if [self.strides[axis] for axis in axes] != [stride * step for step in dense_strides(sizes)]:
@@ -157,10 +159,10 @@ class Tensor:
         return self.view(shape, strides)
 
     def reshaped(self, shape: Shape) -> Tensor | None:
-        """The same elements in the same logical order, or None if no strides step through them that way."""
+        """Return a view of the same elements in the same logical order, or None if that needs a copy."""
         if self.size == 0:
             return self.view(shape, dense_strides(shape))
-        pairs = axis_groups(self.shape, shape)
+        pairs = matching_runs(self.shape, shape)
         runs = self.merged(old for old, _ in pairs)
         if runs is None:
             return None
@@ -178,7 +180,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Number:
-    """A kernel argument: the Python number in a slot, or `value` if the plan fixes it. Neither is compiled in."""
+    """A scalar kernel argument: the Python number in a slot, or `value` if it has none. Neither is compiled in."""
 
     slot: int
     dtype: DType = DType.WEAK_FLOAT
@@ -186,7 +188,7 @@ class Number:
 
 
 class Slots:
-    """Hands out the slots of results and scratch, after those that are taken."""
+    """Allocates the slot numbers of results and scratch, after the `taken` slots of the operands."""
 
     def __init__(self, taken: int) -> None:
         self.count = taken

@@ -15,12 +15,14 @@ FORMAT = 1
 
 
 def problem_name(params: Params[Any], device: Device) -> str:
-    """What a record is filed under. Stored records depend on this text."""
+    """Return the key of a tuning record. Stored records depend on this exact text."""
     return f"{device.name}, {device.compute_units} units of {device.lanes} lanes: {params}"
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A variant, and the values of its tunables."""
+
     variant: Variant
     tuning: dict[str, int]
 
@@ -30,7 +32,7 @@ class Choice:
 
     @staticmethod
     def loads(stored: bytes, verdicts: Sequence[Verdict]) -> Choice | None:
-        """The stored choice, unless it is damaged or names something that is no longer on offer."""
+        """Return the stored choice, or None if it is damaged or names something that is no longer offered."""
         try:
             record = json.loads(stored)
             wanted = record["format"], record["variant"], record["tuning"]
@@ -40,6 +42,6 @@ class Choice:
 
 
 def choices(verdicts: Sequence[Verdict]) -> list[Choice]:
-    """Every way to run the suitable variants, the default first."""
+    """List every way to run the suitable variants, the default first."""
     suitable = [verdict.variant for verdict in verdicts if verdict.rejection is None]
     return [Choice(variant, tuning) for variant in suitable for tuning in variant.tunings()]

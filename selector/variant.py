@@ -10,9 +10,10 @@ from typing import Any
 from dpprims.selector.device import Device
 from dpprims.selector.dtype import DType
 from dpprims.selector.key import ParamsKey
-from dpprims.selector.params import Params, Work
+from dpprims.selector.params import Params
 from dpprims.selector.plan import Dispatch, Launch, LocalMemory, Plan, Reorder
 from dpprims.selector.tensor import Shape, Slots, Tensor
+from dpprims.selector.work import Work
 
 # The lowest priority wins, and the earlier variant wins a tie.
 BEST, GOOD, FAIR, FALLBACK, ON_REQUEST = 10, 20, 30, 100, 200
@@ -38,7 +39,7 @@ class Variant:
     tunables: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     def tunings(self) -> Iterator[dict[str, int]]:
-        """The defaults, then every combination of the tunables."""
+        """Yield the default tuning, and then every combination of the tunables."""
         yield {}
         if self.tunables:
             for values in itertools.product(*self.tunables.values()):
@@ -47,13 +48,15 @@ class Variant:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Why a variant cannot run a problem, or else its priority."""
+
     variant: Variant
     rejection: str | None
     priority: int = 0
 
 
 def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> list[Verdict]:
-    """A verdict on each variant: the suitable ones, best first, and then the rejected."""
+    """Return a verdict on each variant: the suitable ones, best first, and then the rejected ones."""
 
     def judge(variant: Variant) -> Verdict:
         rejection = next(variant.key.mismatches(params, device), None)
@@ -61,7 +64,7 @@ def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> li
             rejection = variant.validate(params, device)
         if rejection is not None:
             return Verdict(variant, rejection)
-        if device.is_cpu and variant.name.startswith("gpu_"):
+        if variant.key.on_request_with & device.capabilities:
             return Verdict(variant, None, ON_REQUEST)
         priority = variant.priority
         return Verdict(variant, None, priority if isinstance(priority, int) else priority(params, device))
@@ -97,7 +100,7 @@ class Planner:
                 f"{self._variant} asks for work-groups of {dispatch.group_size}, "
                 f"but {self.device.name} allows {self.device.max_work_group_size}"
             )
-        local = 4 * sum(each.count for each in arguments if isinstance(each, LocalMemory))
+        local = sum(each.nbytes for each in arguments if isinstance(each, LocalMemory))
         if local > self.device.local_memory_bytes:
             raise ValueError(
                 f"{self._variant} asks for {local} bytes of local memory, "
@@ -107,7 +110,7 @@ class Planner:
             self._launches.append(Launch(self._variant, kernel, arguments, dispatch))
 
     def scratch(self, shape: Shape, dtype: DType = DType.FLOAT32, order: Sequence[int] | None = None) -> Tensor:
-        """Uninitialised memory that lasts for one run."""
+        """Allocate uninitialised memory that lasts for one run."""
         return self._slots.new(shape, dtype, order)
 
     @property
@@ -119,21 +122,21 @@ class Planner:
 
     def run(self, variant: Variant, params: Params[Any], **tuning: int) -> None:
         outer = self._variant
-        self._variant = outer or variant.name  # a variant's steps go by its name
+        self._variant = outer or variant.name  # nested launches are reported under the outermost variant's name
         variant.plan(params, self, **tuning)
         self._variant = outer
 
-    def include(self, work: Work, variants: Sequence[Variant]) -> None:
-        """Add a step, planned by the best of `variants`."""
-        params = Params("step", work)
+    def include(self, work: Work, variants: Sequence[Variant], windowed: bool = False) -> None:
+        """Add the launches of `work`, as planned by the best of `variants`."""
+        params = Params("step", work, windowed=windowed)
         self.run(select_variant(variants, params, self.device), params)
 
     def reordered(
         self, weights: Tensor, layout: str, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None]
     ) -> Tensor:
-        """`weights` in another form, which `fill` writes: once if they are packed, else at every run.
+        """Return `weights` in another layout, which `fill` writes: once if they are packed, else at every run.
 
-        `layout` must tell apart all the forms that one set of weights can be asked for.
+        `layout` is the cache key, so it must tell apart all the forms that one set of weights can be asked for.
         """
         self.note(f"reorders weights to {layout}{', once' if weights.packed else ''}")
         target = self.scratch(shape, dtype)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from dpprims.selector.expression import Expr, affine, maximum, quotient, runtime_scalar, within
 from dpprims.selector.loop import Loop
 from dpprims.selector.tensor import Shape, Tensor
+from dpprims.selector.work import Work
 
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """Along one axis: tap `k` of output `o` lies at input `o * stride + k * dilation - before`."""
+    """A window along one axis. Tap `k` of output `o` reads input `o * stride + k * dilation - before`."""
 
     size: int
     stride: int = 1
@@ -22,24 +24,25 @@ class WindowAxis:
 
     @property
     def span(self) -> int:
+        """The number of inputs from the window's first tap to its last."""
         return (self.size - 1) * self.dilation + 1
 
     def reach(self, outputs: int) -> int:
-        """How many inputs, padding included, lie under so many outputs."""
+        """Return the number of inputs, padding included, that `outputs` adjacent windows cover."""
         return (outputs - 1) * self.stride + self.span
 
     def input_index(self, shape: Shape, output_axis: int, tap_axis: int) -> Expr:
         return affine(shape, {output_axis: self.stride, tap_axis: self.dilation}, -self.before)
 
     def output_index(self, shape: Shape, input_axis: int, tap_axis: int, outputs: int) -> tuple[Expr, Expr]:
-        """The output whose tap lies at an input, and whether there is one."""
+        """Return the output whose tap reads a given input, and whether such an output exists."""
         scaled = affine(shape, {input_axis: 1, tap_axis: -self.dilation}, self.before)
         index = quotient(maximum(scaled, 0), runtime_scalar(self.stride))
         return index, (index * runtime_scalar(self.stride) == scaled) & within(index, outputs)
 
 
 def sliding(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape) -> Tensor:
-    """(..., y, x, tap y, tap x), as a view of an image (..., y, x) that needs no padding."""
+    """View an image (..., y, x) that needs no padding as its windows (..., y, x, tap y, tap x)."""
     pairs = list(zip(window_axes, x.strides[-2:], strict=True))
     steps = (
         *(window_axis.stride * step for window_axis, step in pairs),
@@ -50,15 +53,16 @@ def sliding(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape) -> Ten
     )
 
 
-def _every(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
+def _strided_slice(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
     return tensor.narrow(axis, first, len(range(first, tensor.shape[axis], step)), step)
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution:
-    """`x` is (batch, group, input, y, x) and `weights` (group, output, input, y, x).
+class Convolution(Work):
+    """A convolution of `x` (batch, group, input, y, x) with `weights` (group, output, input, y, x).
 
-    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, it is the input of `window_axes`.
+    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, the windows slide over the result
+    instead of over `x`.
     """
 
     x: Tensor
@@ -67,23 +71,29 @@ class Convolution:
     result: Loop
     transposed: bool = False
 
-    @property
-    def sources(self) -> list[Tensor]:
-        return [self.x, self.weights, *self.result.sources]
+    is_worth_tuning: ClassVar[bool] = True
 
     @property
-    def targets(self) -> list[Tensor]:
-        return self.result.targets
+    def main_sources(self) -> list[Tensor]:
+        return [self.x, self.weights]
+
+    @property
+    def epilogue(self) -> Loop:
+        return self.result
+
+    def preferred_order(self, result: Tensor, operands: Sequence[Tensor]) -> Shape:
+        """The fast kernels run along features, so those come last."""
+        return 0, *range(2, result.rank), 1
 
     def phases(self) -> list[Convolution]:
-        """As forward convolutions. A transposed one with a stride falls into one for each remainder of the position."""
+        """Split into forward convolutions: for a transposed one, one for each output position modulo the stride."""
         parts = [replace(self, transposed=False)]
         for number in range(2) if self.transposed else ():
             parts = [phase for part in parts for phase in part._phases_along(number)]
         return parts
 
     def undilated(self) -> list[Convolution]:
-        """A forward convolution with no stride, as one with no dilation for each remainder of the position."""
+        """Split a forward convolution of stride 1 into undilated ones, one for each position modulo the dilation."""
         return [part for rows in self._undilated_along(0) for part in rows._undilated_along(1)]
 
     def _undilated_along(self, number: int) -> Iterator[Convolution]:
@@ -96,8 +106,8 @@ class Convolution:
                 WindowAxis(window_axis.size, before=-start),
                 *self.window_axes[number + 1 :],
             )
-            result = self.result.viewed(functools.partial(_every, axis, first, step))
-            yield Convolution(_every(axis, remainder, step, self.x), self.weights, window_axes, result)
+            result = self.result.viewed(functools.partial(_strided_slice, axis, first, step))
+            yield Convolution(_strided_slice(axis, remainder, step, self.x), self.weights, window_axes, result)
 
     def _phases_along(self, number: int) -> list[Convolution]:
         window_axis, axis, phases = self.window_axes[number], 3 + number, []
@@ -111,7 +121,7 @@ class Convolution:
             before = (last * window_axis.dilation - first - window_axis.before) // window_axis.stride
             window_axes = list(self.window_axes)
             window_axes[number] = WindowAxis(len(taps), 1, gap * window_axis.dilation // window_axis.stride, before)
-            result = self.result.viewed(functools.partial(_every, axis, first, window_axis.stride))
+            result = self.result.viewed(functools.partial(_strided_slice, axis, first, window_axis.stride))
             phases.append(
                 Convolution(self.x, self.weights.narrow(axis, last, len(taps), -gap), tuple(window_axes), result)
             )
@@ -119,18 +129,23 @@ class Convolution:
 
 
 @dataclass(frozen=True, eq=False)
-class WeightsGradient:
-    """`x` and `dy` are (batch, group, feature, y, x). `result` is the epilogue, over (group, output, input, y, x)."""
+class WeightsGradient(Work):
+    """The gradient of a convolution's weights, from `x` and `dy`, which are (batch, group, feature, y, x).
+
+    `result` is the epilogue, over (group, output, input, y, x).
+    """
 
     x: Tensor
     dy: Tensor
     window_axes: tuple[WindowAxis, ...]
     result: Loop
 
-    @property
-    def sources(self) -> list[Tensor]:
-        return [self.x, self.dy, *self.result.sources]
+    is_worth_tuning: ClassVar[bool] = True
 
     @property
-    def targets(self) -> list[Tensor]:
-        return self.result.targets
+    def main_sources(self) -> list[Tensor]:
+        return [self.x, self.dy]
+
+    @property
+    def epilogue(self) -> Loop:
+        return self.result

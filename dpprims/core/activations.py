@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpprims.core import checks
-from dpprims.core.primitive import Call, Description
+from dpprims.core.primitive import Description
 from dpprims.kernels.activations import DY, FORMULAS, A, B, Formula, X, evaluate
 from dpprims.kernels.tracing import trace
-from dpprims.selector import Feature, Tensor
+from dpprims.selector import Tensor
 from dpprims.selector.expression import Expr, lift
 
 
@@ -87,12 +87,11 @@ def _traced(caller: str, function: Callable[..., Any], grad: Callable[..., Any] 
 class Fused:
     """An activation on a result described by `y`, whose features lie along axis 1."""
 
-    def __init__(self, call: Call, y: Tensor, formula: Formula | None, a: Description, b: Description) -> None:
+    def __init__(self, y: Tensor, formula: Formula | None, a: Description, b: Description) -> None:
         self.formula = formula or FORMULAS["identity"]
         self.parameters: list[Expr | None] = []
         for name, each in (("a", a), ("b", b)):
             if isinstance(each, Tensor):
-                call.features |= Feature.ACTIVATION_PER_FEATURE
                 each = checks.along(name, each, y, shared=True)
             self.parameters.append(None if each is None else lift(each))
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from dpprims.selector import Device, DType, Feature, Number, Params, Plan, Planner, Shape, Tensor, Variant
-from dpprims.selector.params import Work
+from dpprims.selector import Device, DType, Number, Params, Plan, Planner, Shape, Tensor, Variant
+from dpprims.selector.params import call_features
 from dpprims.selector.tensor import Slots
 from dpprims.selector.tuning import Choice
+from dpprims.selector.work import Work
 
 Description = Tensor | Number | None
 MAX_RANK = 8
@@ -64,7 +65,6 @@ class Call:
     def __init__(self, slots: Slots, out: Tensor | None) -> None:
         self.out, self.slots = out, slots
         self.results: list[Tensor | None] = []
-        self.features = Feature.NONE
         self.followers: list[tuple[Work, Sequence[Variant]]] = []
         self.ranges: list[Range] = []
 
@@ -101,7 +101,7 @@ class Call:
         planner = Planner(device, self.slots.count)
         planner.run(choice.variant, self.params, **choice.tuning)
         for work, variants in self.followers:
-            planner.include(work, variants)
+            planner.include(work, variants, self.params.windowed)
         return planner.finish()
 
 
@@ -119,12 +119,17 @@ class Primitive:
     variants: list[Variant]
     activation_at: int | None = None
     gradient: Gradient | None = None
+    windowed: bool = False  # as in `Params`
 
     def __post_init__(self) -> None:
         _, *parameters = inspect.signature(self.infer).parameters.values()
         self._names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
         self._options = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+        self.variants = [each for each in self.variants if each.key.takes_kind(self.windowed)]
+        self._parameters_at = self.activation_at  # also of an activation that a trace does not record separately
+        if self.activation_at is None and {"activation", "function"}.intersection(self._options):
+            self._parameters_at = self._names.index("a")
 
     def differentiate_by(self, rule: Gradient) -> None:
         self.gradient = rule
@@ -146,7 +151,8 @@ class Primitive:
         self, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None, taken: int = 0
     ) -> Call:
         """Results get the slots from `taken` on. By default that is after the operands' and `out`'s, in this order."""
-        named = {self.operand_name(slot, len(operands)): each for slot, each in enumerate(operands) if each}
+        arguments = {self.operand_name(slot, len(operands)): each for slot, each in enumerate(operands)}
+        named = {name: each for name, each in arguments.items() if each}
         settings = dict(zip(self._options, options, strict=True))
         call = Call(Slots(taken or len(operands) + 1), out)
         try:
@@ -155,7 +161,9 @@ class Primitive:
             work = self.infer(call, *operands, **settings)
         except (ValueError, TypeError) as error:
             raise type(error)(f"{self.name}: {error}") from None
-        call.params = Params(self.name, work, named, tuple(call.results), settings, call.features)
+        parameters = () if (at := self._parameters_at) is None else operands[at : at + 2]
+        features = call_features(arguments, call.results, settings, parameters)
+        call.params = Params(self.name, work, named, tuple(call.results), settings, features, self.windowed)
         return call
 
 
@@ -181,13 +189,13 @@ PRIMITIVES: dict[str, Primitive] = {}
 
 
 def primitive(
-    variants: Sequence[Variant], activation_at: int | None = None
+    variants: Sequence[Variant], activation_at: int | None = None, windowed: bool = False
 ) -> Callable[[Callable[..., Work]], Primitive]:
     """Make the record of the primitive whose `infer` is the decorated function `_<name>`."""
 
     def record(infer: Callable[..., Work]) -> Primitive:
         name = infer.__name__.removeprefix("_")
-        PRIMITIVES[name] = Primitive(name, infer, list(variants), activation_at)
+        PRIMITIVES[name] = Primitive(name, infer, list(variants), activation_at, windowed=windowed)
         return PRIMITIVES[name]
 
     return record

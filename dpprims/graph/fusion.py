@@ -1,6 +1,6 @@
-"""Joins steps, by putting the expression that one stores in the place of another's load.
+"""Fuses steps, by substituting the expression that one step stores for another step's load of it.
 
-It knows no primitive. A bias, a residual, an activation, its gradient and an optimizer's rule all fuse by one rule.
+It knows no primitive: a bias, a residual, an activation, its gradient and an optimizer's rule all fuse by one rule.
 """
 
 from collections import Counter
@@ -14,35 +14,43 @@ from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
 
-MAX_NODES = 160  # of a fused expression, beyond which registers spill and compiles get slow
-MAX_SLOTS = 16
+MAX_NODES = 160  # in a fused step's expressions, beyond which registers spill and compiles get slow
+MAX_SLOTS = 16  # that a fused step reads and writes, and also its stores; each is a pointer to keep in a register
 
 
-def _by_stride(tensor: Tensor) -> list[int]:
+def _axes_by_stride(tensor: Tensor) -> list[int]:
     return sorted((axis for axis in range(tensor.rank) if tensor.strides[axis]), key=lambda a: -abs(tensor.strides[a]))
 
 
-def _moved(loop: Loop, mine: Tensor, theirs: Tensor) -> tuple[Store, ...] | None:
-    """`loop`'s stores over another loop's indices, given how each sees the same elements. None if no strides do it."""
-    source, target = _by_stride(mine), _by_stride(theirs)
-    shape, views = theirs.transpose(target).shape, {}
-    if not 0 < loop.size == mine.distinct == theirs.distinct:
+def _reindexed(loop: Loop, own_view: Tensor, other_view: Tensor) -> tuple[Store, ...] | None:
+    """Express `loop`'s stores in another loop's index space, given each loop's view of the same elements.
+
+    Return None if strides cannot express that, or if either loop is empty and so would not run the other's stores.
+    """
+    if not (loop.size and other_view.size and loop.size == own_view.distinct == other_view.distinct):
         return None
+    own_axes, other_axes = _axes_by_stride(own_view), _axes_by_stride(other_view)
+    shape, views = other_view.transpose(other_axes).shape, {}
     for tensor in loop.tensors:
-        if (view := tensor.transpose(source).reshaped(shape)) is None:
+        if (view := tensor.transpose(own_axes).reshaped(shape)) is None:
             return None
-        views[tensor] = view.along(target, theirs.rank).broadcast_to(theirs.shape)
-    return restride(loop.stores, views.__getitem__) if views[mine] == theirs else None
+        views[tensor] = view.along(other_axes, other_view.rank).broadcast_to(other_view.shape)
+    return restride(loop.stores, views.__getitem__) if views[own_view] == other_view else None
 
 
-def _loaded(target: Tensor, value: Expr) -> Expr:
-    """What would be read back. float16 stays unrounded."""
-    return value.to(DType.WEAK_FLOAT if target.dtype.is_float else target.dtype)
+def _read_back(target: Tensor, value: Expr, rounds: bool) -> Expr:
+    """Return what a load would give after `value` was stored. It rounds and overflows as in plain calls."""
+    is_exact = target.dtype.is_float and (target.dtype.compute_type == target.dtype or not rounds)
+    return value.to(DType.WEAK_FLOAT if is_exact else target.dtype)
 
 
-def _joined(stores: tuple[Store, ...], earlier: tuple[Store, ...]) -> tuple[Store, ...] | None:
-    """`stores` with the values of `earlier` in place of their loads. None if they read those slots in another way."""
-    values = {lift(target): _loaded(target, value) for target, value in earlier}
+def _forwarded(stores: tuple[Store, ...], earlier: tuple[Store, ...], consumer: Step) -> tuple[Store, ...] | None:
+    """Replace the loads in `stores` with the values that `earlier` stores.
+
+    Return None if `stores` also read those slots through another view, or at computed indices.
+    """
+    rounds = not consumer.nodes[0].is_post_op
+    values = {lift(target): _read_back(target, value, rounds) for target, value in earlier}
     slots = {target.slot for target, _ in earlier}
     for node in walk(value for _, value in stores):
         if isinstance(node.leaf, Tensor) and node.leaf.slot in slots and node not in values:
@@ -50,52 +58,65 @@ def _joined(stores: tuple[Store, ...], earlier: tuple[Store, ...]) -> tuple[Stor
     return tuple((target, substitute(value, values)) for target, value in stores)
 
 
-def _rounds_on_purpose(step: Step) -> bool:
-    """A conversion to float16 must not be lost by fusing."""
-    work = step.work
-    return any(each.dtype == DType.FLOAT16 for each in work.targets) and all(
-        t.dtype != DType.FLOAT16 for t in work.sources
+def _fused(host: Step, guest: Step, stores: tuple[Store, ...]) -> Step | None:
+    """Return `host` with `stores`, which include the work of `guest`, unless that is too much for one kernel."""
+    step = host.with_stores(stores, guest)
+    assert step.work.epilogue is not None
+    is_small = (
+        len(step.work.epilogue.nodes) <= MAX_NODES and max(len(step.reads | step.writes), len(stores)) <= MAX_SLOTS
     )
+    return step if is_small else None
 
 
-def _is_sound(fused: Step, *parts: Step) -> bool:
-    """A loop's tensors decide the type that it computes in, and that must not change as stores go."""
-    assert fused.loop is not None
-    if any(part.loop and part.loop.compute_type != DType.FLOAT32 for part in parts):
-        return False
-    if not fused.is_elementwise and not any(tensor.dtype.is_float for tensor in fused.work.sources):
-        return False
-    return len(walk(fused.loop.values)) <= MAX_NODES and len(fused.reads | fused.writes) <= MAX_SLOTS
+def _can_share_kernel(first: Loop, second: Loop) -> bool:
+    """A kernel has one compute type, and only float32 kernels are tuned for speed."""
+    return first.compute_type == second.compute_type == DType.FLOAT32
+
+
+def _needs_transposing(epilogue: Loop, written: Tensor, size: int) -> bool:
+    """Whether a tensor of `size` elements is strided along the fastest axis of `written`, where the vectors lie."""
+    fastest = [axis for axis, stride in enumerate(written.strides) if stride == 1]
+    full = [tensor for tensor in epilogue.tensors if tensor.distinct == size and tensor.slot != NO_SLOT]
+    return any(tensor.strides[axis] != 1 for tensor in full for axis in fastest)
 
 
 def _with_epilogue(producer: Step, consumer: Step, readers: Counter[int]) -> Step | None:
-    first, second = producer.loop, consumer.loop
-    if not first or not second or _rounds_on_purpose(producer):
+    first, second = producer.work.epilogue, consumer.work.epilogue
+    if not first or not second or not _can_share_kernel(first, second):
         return None
-    for seen in second.sources:
-        for written in (each for each in first.targets if each.slot == seen.slot):
-            if (moved := _moved(second, seen, written)) and (stores := _joined(moved, first.stores)):
-                # A kernel's vectors run along the fastest axis of its result.
-                along = [axis for axis, stride in enumerate(written.strides) if stride == 1]
-                full = [t for t in Loop(first.shape, moved).tensors if t.distinct == second.size and t.slot != NO_SLOT]
-                crosses = any(tensor.strides[axis] != 1 for tensor in full for axis in along)
-                if crosses and not (producer.is_elementwise and len(first.stores) == readers[seen.slot] == 1):
+    for loaded in second.sources:
+        for written in (each for each in first.targets if each.slot == loaded.slot):
+            moved = _reindexed(second, loaded, written)
+            if moved and (stores := _forwarded(moved, first.stores, consumer)):
+                # Only the elementwise family has transposing kernels, and those write one layout.
+                can_transpose = producer.work.is_elementwise and len(first.stores) == readers[loaded.slot] == 1
+                if not can_transpose and _needs_transposing(Loop(first.shape, moved), written, second.size):
                     return None
-                fused = producer.storing(first.stores + stores, consumer)
-                return fused if _is_sound(fused, producer, consumer) else None
+                return _fused(producer, consumer, first.stores + stores)
     return None
 
 
+def _has_hazard(producer: Step, consumer: Step, concatenations: set[int]) -> bool:
+    """Whether the result of the fused step could depend on the order of its loads and stores."""
+    conflicts = consumer.writes & (producer.reads | producer.writes)
+    if not producer.work.is_elementwise:
+        # It may take several launches, so an update in place may be stored before the consumer reads the old value.
+        conflicts |= consumer.reads & producer.reads & producer.writes
+    return bool(conflicts - concatenations)
+
+
 def fuse_epilogues(lowered: Lowered) -> None:
-    """An elementwise step joins the last step that it has to wait for, as it can always move up to there."""
+    """Fuse each elementwise step into the last step that it depends on. It can always be moved up that far."""
     steps, readers = list[Step](), lowered.readers()
     last_write: dict[int, int] = {}
     last_read: dict[int, int] = {}
     for step in lowered.steps:
-        waits = [last_write.get(slot, -1) for slot in step.reads | step.writes]
-        place = max(-1, *waits, *(last_read.get(slot, -1) for slot in step.writes))
-        apart = place >= 0 and (step.writes - lowered.joined).isdisjoint(steps[place].reads | steps[place].writes)
-        if step.is_elementwise and apart and (fused := _with_epilogue(steps[place], step, readers)):
+        writers = [last_write.get(slot, -1) for slot in step.reads | step.writes]
+        place = max(-1, *writers, *(last_read.get(slot, -1) for slot in step.writes))
+        may_fuse = (
+            step.work.is_elementwise and place >= 0 and not _has_hazard(steps[place], step, lowered.concatenations)
+        )
+        if may_fuse and (fused := _with_epilogue(steps[place], step, readers)):
             readers.subtract(step.reads & steps[place].writes)
             steps[place] = _without_dead_stores(fused, lambda slot: readers[slot] > 0) or fused
         else:
@@ -106,53 +127,49 @@ def fuse_epilogues(lowered: Lowered) -> None:
     lowered.steps = steps
 
 
-def _reads_once(step: Step) -> bool:
-    """Whether it makes one pass over its inputs, so that a formula in place of a load is worked out once."""
-    assert step.loop is not None
-    return step.is_elementwise or (len(levels(step.loop)) == 1 and not split_stores(step.loop)[0])
+def _makes_one_pass(loop: Loop) -> bool:
+    """Whether it reads its inputs once, so that an expression in place of a load is evaluated once."""
+    return loop.is_elementwise or (len(levels(loop)) == 1 and not split_stores(loop).per_element)
 
 
-def _with_prologue(producer: Step, consumer: Step) -> Step | None:
-    first, second = producer.loop, consumer.loop
-    assert first and second
-    written = first.targets[0]
-    seen = next(each for each in second.sources if each.slot == written.slot)
-    moved = _moved(first, written, seen) if seen.distinct == second.size else None
-    stores = moved and not (first.gathers and second.reduces) and _joined(second.stores, moved)
-    fused = consumer.storing(stores, producer) if stores else None
-    return fused if fused and _is_sound(fused, producer, consumer) else None
-
-
-def _only_widens(step: Step) -> bool:
-    """A kernel converts float16 as it loads it, so this costs nothing however often its result is read."""
-    assert step.loop is not None
-    (target, value), *others = step.loop.stores
-    if others or value.op != "operand" or not isinstance(value.leaf, Tensor):
+def _only_widens(loop: Loop) -> bool:
+    """Whether it only converts to the compute type. Kernels do that as they load, so it is free to repeat."""
+    (target, value), *others = loop.stores
+    if others or value.op != "operand" or not isinstance(source := value.leaf, Tensor):
         return False
-    return (value.leaf.dtype, target.dtype, value.leaf.strides) == (DType.FLOAT16, DType.FLOAT32, target.strides)
+    widens = source.dtype.is_float and source.dtype != target.dtype == source.dtype.compute_type
+    return widens and source.strides == target.strides
+
+
+def _with_prologue(producer: Step, consumer: Step, is_only_reader: bool) -> Step | None:
+    first, second = producer.work.epilogue, consumer.work.epilogue
+    assert first and second
+    is_cheap = (is_only_reader and _makes_one_pass(second)) or _only_widens(first)
+    if not is_cheap or not _can_share_kernel(first, second) or (first.gathers and second.reduces):
+        return None
+    written = first.targets[0]
+    loaded = next(each for each in second.sources if each.slot == written.slot)
+    moved = _reindexed(first, written, loaded) if loaded.distinct == second.size else None
+    stores = moved and _forwarded(second.stores, moved, consumer)
+    return _fused(consumer, producer, stores) if stores else None
 
 
 def fuse_prologues(lowered: Lowered) -> None:
-    """An elementwise step whose result has one reader moves down into that reader. A widening moves into all."""
+    """Move each elementwise step whose result has one reader down into that reader. A widening moves into them all."""
     steps, readers = dict[int, Step](), lowered.readers()
     writers = Counter(slot for step in lowered.steps for slot in step.writes)
     last_write: dict[int, int] = {}
     for place, step in enumerate(lowered.steps):
-        for slot in sorted(step.reads & last_write.keys()) if type(step.work) is Loop else ():
-            producer = steps.get(last_write[slot])
-            if not producer or not producer.is_elementwise or _rounds_on_purpose(producer) or writers[slot] > 1:
+        for slot in sorted(step.reads) if step.work.accepts_prologue else ():
+            producer = steps.get(last_write.get(slot, -1))
+            if not producer or not producer.work.is_elementwise or writers[slot] > 1:
                 continue
-            alone = len(producer.work.targets) == readers[slot] == 1
-            is_cheap = (alone and _reads_once(step)) or _only_widens(producer)
-            unchanged = all(last_write.get(each, -1) < last_write[slot] for each in producer.reads)
-            if (
-                is_cheap
-                and unchanged
-                and not producer.reads & step.writes
-                and (fused := _with_prologue(producer, step))
-            ):
+            if producer.reads & step.writes or any(last_write.get(s, -1) >= last_write[slot] for s in producer.reads):
+                continue  # its inputs have changed by then
+            is_only_reader = len(producer.work.targets) == readers[slot] == 1
+            if fused := _with_prologue(producer, step, is_only_reader):
                 step = fused
-                if alone:
+                if is_only_reader:
                     del steps[last_write[slot]]
         steps[place] = step
         last_write.update(dict.fromkeys(step.writes, place))
@@ -162,13 +179,13 @@ def fuse_prologues(lowered: Lowered) -> None:
 def _without_dead_stores(step: Step, is_live: Callable[[int], bool]) -> Step | None:
     if not any(map(is_live, step.writes)):
         return None
-    if step.loop is None or all(map(is_live, step.writes)):
+    if all(map(is_live, step.writes)) or (epilogue := step.work.epilogue) is None:
         return step
-    return step.storing([store for store in step.loop.stores if is_live(store[0].slot)])
+    return step.with_stores((target, value) for target, value in epilogue.stores if is_live(target.slot))
 
 
 def remove_dead_stores(lowered: Lowered) -> None:
-    """Such as a gradient that nobody asked for."""
+    """Remove the stores that nothing reads, such as a gradient that was not asked for."""
     live, steps = lowered.observed, []
     for step in reversed(lowered.steps):
         if kept := _without_dead_stores(step, live.__contains__):

@@ -29,6 +29,7 @@ class Node:
     results: tuple[TracedArray | None, ...] = ()
     writes: tuple[TracedArray, ...] = ()  # the operands that it changes
     label: str = ""  # from a model's file
+    is_post_op: bool = False  # it is another call's `activation=`, whose input a plain call does not round
 
     @property
     def arguments(self) -> SimpleNamespace:

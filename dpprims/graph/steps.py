@@ -1,27 +1,29 @@
-"""A graph lowered: works over numbered slots, and what lies in each slot."""
+"""A lowered graph: a list of works over numbered slots, and what each slot holds."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from dpprims.core.primitive import Range
 from dpprims.graph.graph import Node
-from dpprims.selector import Loop, Params, Tensor, Variant
-from dpprims.selector.params import Work
+from dpprims.selector import Params, Tensor, Variant, Work
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT, Slots
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One work, and the variants that can run it."""
+
     work: Work
     variants: Sequence[Variant]
-    nodes: tuple[Node, ...]  # its own, then those fused into it
-    params: Params[Any] | None = None  # of the call, if this is its main work
+    nodes: tuple[Node, ...]  # the node that it comes from, and then those that were fused into it
+    params: Params[Work] | None = None  # the call's, if this is the main work of a call
+    windowed: bool = False  # as in `Params`
 
     @cached_property
     def reads(self) -> set[int]:
@@ -31,26 +33,17 @@ class Step:
     def writes(self) -> set[int]:
         return {tensor.slot for tensor in self.work.targets}
 
-    @property
-    def loop(self) -> Loop | None:
-        """The work's stores, if it has any that more can be added to."""
-        return self.work if isinstance(self.work, Loop) else getattr(self.work, "result", None)
-
-    @cached_property
-    def is_elementwise(self) -> bool:
-        return type(self.work) is Loop and not self.work.reduces
-
-    def storing(self, stores: Sequence[Store], *fused: Step) -> Step:
-        assert self.loop is not None
-        loop = replace(self.loop, stores=tuple(stores))
-        work = loop if self.work is self.loop else replace(self.work, result=loop)  # type: ignore[type-var]
+    def with_stores(self, stores: Iterable[Store], *fused: Step) -> Step:
+        """Return this step with other stores in its epilogue, which also do the work of the `fused` steps."""
+        assert self.work.epilogue is not None
+        work = self.work.with_epilogue(self.work.epilogue.with_stores(stores))
         nodes = dict.fromkeys(node for step in (self, *fused) for node in step.nodes)
         return replace(self, work=work, nodes=tuple(nodes))
 
 
 @dataclass(frozen=True)
 class Check:
-    """`count` is written by a step, and must come out as 0."""
+    """A bounds check. A step writes the number of indices outside `limits` to `count`, which must come out as 0."""
 
     caller: str
     limits: Range
@@ -59,14 +52,16 @@ class Check:
 
 @dataclass
 class Lowered:
-    """The first slots are the graph's inputs."""
+    """The steps of a graph in the order that they run. The first slots hold the graph's inputs."""
 
     slots: Slots
     steps: list[Step] = field(default_factory=list)
-    leaves: dict[int, Any] = field(default_factory=dict)  # a Value from outside, a Scalar or a number
+    # What is bound from outside, by slot: an input, a captured array, a constant, a Scalar or a Python number.
+    leaves: dict[int, Any] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    joined: set[int] = field(default_factory=set)  # concatenations, whose parts are apart and each written once
+    # The slots of concatenations that are built in place. Their parts are disjoint, and each is written once.
+    concatenations: set[int] = field(default_factory=set)
 
     @property
     def observed(self) -> set[int]:
@@ -75,4 +70,5 @@ class Lowered:
         return {tensor.slot for tensor in (*self.outputs, *checked)} | self.leaves.keys()
 
     def readers(self) -> Counter[int]:
+        """Count the steps that read each slot. An observed slot has one more reader."""
         return Counter([*(slot for step in self.steps for slot in step.reads), *self.observed])

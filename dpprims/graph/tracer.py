@@ -110,6 +110,7 @@ class Tracer:
         if (at := primitive.activation_at) is not None and options[-1] is not None:
             plain = self._add(primitive, (*given[:at], None, None, *given[at + 2 :]), (*options[:-1], None))
             results = *self._add(PRIMITIVES["activation"], (plain[0], *given[at : at + 2]), options[-1:]), *plain[1:]
+            results[0].node.is_post_op = True
         else:
             results = self._add(primitive, tuple(given), options, target)
         if target is None:

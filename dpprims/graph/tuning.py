@@ -13,7 +13,7 @@ from dpprims.graph.planning import selection_for
 from dpprims.graph.steps import Lowered, Step
 from dpprims.runtime.progress import progress
 from dpprims.runtime.stream import Stream
-from dpprims.selector import Loop, Tensor
+from dpprims.selector import Tensor
 
 
 def _made_up(tensor: Tensor, stream: Stream) -> Any:
@@ -29,7 +29,7 @@ def tune(lowered: Lowered, stream: Stream) -> None:
     untuned: dict[str, Step] = {}
     for step in lowered.steps:
         selection = selection_for(step, stream.device, {})
-        if selection and not selection.tuned and type(step.work) is not Loop and step.loop is not None:
+        if selection and not selection.tuned and step.work.is_worth_tuning:
             untuned[selection.problem] = step
     for step in progress(untuned.values(), "tuning", "layer"):
         node, params = step.nodes[0], step.params

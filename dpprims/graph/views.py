@@ -10,7 +10,7 @@ from typing import Any
 
 from dpprims.core import checks
 from dpprims.selector import Shape, Tensor
-from dpprims.selector.tensor import axis_groups
+from dpprims.selector.tensor import matching_runs
 
 Cuts = tuple[range, ...]  # the indices that are kept along each axis
 
@@ -37,7 +37,7 @@ STOP = ViewOp("stop_gradient", ALIAS.of)
 
 def order_for_reshape(tensor: Tensor, shape: Shape) -> Shape:
     """The layout nearest to the tensor's own in which it can be viewed with `shape`."""
-    groups = [old for old, _ in axis_groups(tensor.shape, shape)]
+    groups = [old for old, _ in matching_runs(tensor.shape, shape)]
     groups.sort(key=lambda group: -min(abs(tensor.strides[axis]) or math.inf for axis in group))
     return *(axis for axis, size in enumerate(tensor.shape) if size == 1), *(axis for group in groups for axis in group)
 

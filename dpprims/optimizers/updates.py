@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from dpprims.core.primitive import Call, Description
-from dpprims.selector import Feature, Tensor
+from dpprims.selector import Tensor
 from dpprims.selector.expression import Expr, substitute, variable
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
@@ -29,9 +29,6 @@ class Gradients:
 
     def __init__(self, call: Call, rule: Rule | None, operands: Sequence[Description]) -> None:
         self._call, self._rule, self._operands = call, rule, list(operands)
-        call.features |= Feature.GRADIENT
-        if rule and rule.has_momentum:
-            call.features |= Feature.MOMENTUM
 
     def stores(self, parameter: Tensor, gradient: Expr, align: Callable[[Tensor], Tensor]) -> tuple[Store, ...]:
         """`align` shows a tensor of the parameter's shape in the loop that `gradient` belongs to."""

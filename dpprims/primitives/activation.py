@@ -11,7 +11,7 @@ from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import FORMULAS, Formula
 from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
-from dpprims.selector import Feature, Loop, Tensor
+from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import lift, reduce_sum
 from dpprims.selector.program import Store
 
@@ -19,7 +19,7 @@ from dpprims.selector.program import Store
 @primitive(elementwise.VARIANTS)
 def _activation(call: Call, x: Description, a: Description, b: Description, *, function: Formula) -> Loop:
     x = checks.floats("x", x)
-    return Loop(x.shape, ((call.result_like(x), Fused(call, x, function, a, b)(lift(x))),))
+    return Loop(x.shape, ((call.result_like(x), Fused(x, function, a, b)(lift(x))),))
 
 
 def activation(x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, out: Array | None = None) -> Array:
@@ -34,8 +34,7 @@ def _activation_grad(
 ) -> Loop:
     x = checks.floats("x", x)
     dy = checks.shaped("dy", dy, x.shape, x)
-    call.features |= Feature.GRADIENT
-    return Loop(x.shape, ((call.result_like(dy, x.dtype), Fused(call, x, function, a, b).gradient(lift(dy), lift(x))),))
+    return Loop(x.shape, ((call.result_like(dy, x.dtype), Fused(x, function, a, b).gradient(lift(dy), lift(x))),))
 
 
 def activation_grad(
@@ -61,7 +60,7 @@ def _activation_grad_params(
     dy = checks.shaped("dy", dy, data.shape, data)
     if not function.parameter_gradients:
         raise ValueError(f"{function.name} has no parameters with a gradient")
-    fused, gradients = Fused(call, data, function, a, b), Gradients(call, rule, state)
+    fused, gradients = Fused(data, function, a, b), Gradients(call, rule, state)
     sizes = {each.size for each in (a, b) if isinstance(each, Tensor)}
     if not sizes:
         raise TypeError("a or b must be a dpnp array: one value a feature, or one for all")

@@ -11,7 +11,7 @@ from dpprims.kernels import reduction
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.primitives.gemm import gemm
 from dpprims.primitives.reduce import summed_to
-from dpprims.selector import Feature, Loop, Number, Tensor
+from dpprims.selector import Loop, Number, Tensor
 from dpprims.selector.expression import Expr, lift, runtime_scalar
 
 MAX_SCALE = 1e38  # about the largest float32
@@ -116,7 +116,6 @@ def _attention_grad(
 ) -> Attention:
     q, k, v, mask, factor = _checked(q, k, v, mask, scale)
     dy = checks.shaped("dy", dy, (*q.shape[:3], v.shape[3]), q)
-    call.features |= Feature.GRADIENT
     gradients = tuple(map(call.result_like, (q, k, v)))
     return Attention(q, k, v, mask, factor, causal, dy, gradients, _optional(fill), _optional(nan_weight))
 

@@ -13,7 +13,7 @@ from dpprims.kernels.activations import Formula
 from dpprims.primitives.activation import activation
 from dpprims.primitives.normalization import Affine, input_gradient, moments
 from dpprims.primitives.scale import scale_grad_input
-from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, fma, lift, reduce_sum, runtime_scalar, sqrt
 
 
@@ -57,7 +57,7 @@ def _batch_norm(
 ) -> Loop:
     x = checks.floats("x", x, min_rank=2)
     centred, inv_std = lift(x) - _per_feature("mean", mean, x), 1.0 / sqrt(_per_feature("var", var, x) + eps)
-    y = Fused(call, x, activation, a, b)(_affine(x, gamma, beta)(centred, inv_std))
+    y = Fused(x, activation, a, b)(_affine(x, gamma, beta)(centred, inv_std))
     return Loop(x.shape, ((call.result_like(x), y),))
 
 
@@ -100,7 +100,7 @@ def _batch_norm_train(
         raise ValueError(f"x must have more than one value a feature to have a variance, got shape {x.shape}")
     mean, var = moments(lift(x), count)
     inv_std = 1.0 / sqrt(var + eps)
-    y = Fused(call, x, activation, a, b)(_affine(x, gamma, beta)(lift(x) - mean, inv_std))
+    y = Fused(x, activation, a, b)(_affine(x, gamma, beta)(lift(x) - mean, inv_std))
     stores = [(call.result_like(x), y), (_statistic(call, x), mean), (_statistic(call, x), inv_std)]
     unbiased = var * runtime_scalar(count / (count - 1))
     for name, running, new in (("running_mean", running_mean, mean), ("running_var", running_var, unbiased)):
@@ -149,11 +149,10 @@ def _batch_norm_grad(
 ) -> Loop:
     x = checks.floats("x", x, min_rank=2)
     dy = checks.shaped("dy", dy, x.shape, x)
-    call.features |= Feature.GRADIENT
     axes, count = _batch_axes(x)
     centre, inverse = _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x)
     centred, affine = lift(x) - centre, _affine(x, gamma, beta)
-    g = Fused(call, x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
+    g = Fused(x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
     dbeta, dgamma = reduce_sum(g), reduce_sum(g * centred) * inverse
     dx = input_gradient(g, lift(x), centre, inverse, affine.gain(inverse), count, near=centre)
     stores = (

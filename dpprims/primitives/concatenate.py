@@ -9,7 +9,7 @@ from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
-from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.expression import lift, reduce_sum
 
 PAD_MODES = ("constant", "reflect", "edge")
@@ -65,7 +65,6 @@ def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = N
 def _concatenate_grad(call: Call, dy: Description, *arrays: Description, axis: int) -> Loop:
     tensors, axis, shape = _joined(arrays, axis)
     parts = _parts(checks.shaped("dy", dy, shape, tensors[0]), tensors, axis)
-    call.features |= Feature.GRADIENT
     return copies(call, zip(map(call.result_like, tensors), parts, strict=True))
 
 
@@ -131,7 +130,6 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode:
     x = checks.floats("x", x)
     padding = _Padding(x, widths, mode)
     dy = checks.shaped("dy", dy, padding.shape, x)
-    call.features |= Feature.GRADIENT
     dx = call.result_like(x)
     if mode == "constant":
         return copies(call, [(dx, padding.inside(dy))])
@@ -140,7 +138,7 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode:
         if mode == "reflect":
             call.then(Loop(border.shape, ((source, lift(source) + border),)), elementwise.VARIANTS)
         else:
-            call.then(Loop(border.shape, ((source, reduce_sum(border) + source),), (axis,)), reduction.FUSED_VARIANTS)
+            call.then(Loop(border.shape, ((source, reduce_sum(border) + source),), (axis,)), reduction.VARIANTS)
     call.then(Loop(dx.shape, ((dx, lift(padding.inside(sums))),)), elementwise.VARIANTS)
     return copies(call, [(sums, dy)])
 

@@ -13,7 +13,7 @@ from dpprims.kernels.activations import Formula
 from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.primitives.activation import activation_grad
-from dpprims.selector import Feature, Loop, Shape, Tensor
+from dpprims.selector import Loop, Shape, Tensor
 from dpprims.selector.expression import SUM, Expr, reduce_sum
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis
 
@@ -92,15 +92,14 @@ class _Layer:
         )
 
 
-def _bias(call: Call, bias: Description, y: Tensor) -> Tensor | None:
-    call.features |= Feature.NO_BIAS if bias is None else Feature.BIAS_PER_FEATURE
+def _bias(bias: Description, y: Tensor) -> Tensor | None:
     if bias is not None and checks.floats("bias", bias, y).shape != y.shape[1:2]:
         raise ValueError(f"bias must have shape {y.shape[1:2]}, got {checks.array('bias', bias).shape}")
     return None if bias is None else checks.along("bias", bias, y)
 
 
 def _bias_gradient(call: Call, bias: Description, dy: Tensor, gradients: Gradients) -> None:
-    if _bias(call, bias, dy) is None:
+    if _bias(bias, dy) is None:
         gradients.skip()
         return
     stores = gradients.stores(checks.array("bias", bias), reduce_sum(dy), lambda tensor: tensor.along([1], dy.rank))
@@ -123,11 +122,11 @@ def _convolution(
     x = checks.floats("x", x)
     layer = _Layer(checks.floats("weights", weights, x), geometry)
     y, value = call.result(layer.narrow_shape(x.shape), x.dtype, windows.image_order(x)), SUM
-    if shift := _bias(call, bias, y):
+    if shift := _bias(bias, y):
         value += shift
     if residual is not None:
         value += checks.shaped("residual", residual, y.shape, x)
-    return layer.convolving(x, y, Fused(call, y, activation, a, b)(value))
+    return layer.convolving(x, y, Fused(y, activation, a, b)(value))
 
 
 def convolution(
@@ -159,7 +158,6 @@ def _convolution_grad_input(
     dy = checks.floats("dy", dy)
     layer = _Layer(checks.floats("weights", weights, dy), geometry)
     checks.shaped("dy", dy, layer.narrow_shape(x_shape), dy)
-    call.features |= Feature.GRADIENT
     return layer.convolving(dy, call.result(x_shape, dy.dtype, windows.image_order(dy)), SUM, transposed=True)
 
 
@@ -239,8 +237,8 @@ def _deconvolution(
     x = checks.floats("x", x)
     layer = _Layer(checks.floats("weights", weights, x), geometry)
     y = call.result(layer.wide_shape(x.shape, output_padding), x.dtype, windows.image_order(x))
-    shift = _bias(call, bias, y)
-    return layer.convolving(x, y, Fused(call, y, activation, a, b)(SUM + shift if shift else SUM), transposed=True)
+    shift = _bias(bias, y)
+    return layer.convolving(x, y, Fused(y, activation, a, b)(SUM + shift if shift else SUM), transposed=True)
 
 
 def deconvolution(

@@ -11,7 +11,7 @@ from dpprims.core.modes import current_mode
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise
-from dpprims.selector import DType, Feature, Loop, Number, Tensor
+from dpprims.selector import DType, Loop, Number, Tensor
 from dpprims.selector.expression import Expr, affine, lift, operation, where
 from dpprims.selector.tensor import dense_strides
 
@@ -61,7 +61,6 @@ def dropout(x: Array, p: float, *, seed: int, out: Array | None = None) -> Array
 @primitive(elementwise.VARIANTS)
 def _dropout_grad(call: Call, dy: Description, x: Description, *numbers: Number) -> Loop:
     x = checks.floats("x", x)
-    call.features |= Feature.GRADIENT
     return _masked(call, checks.shaped("dy", dy, x.shape, x), *numbers)
 
 

@@ -64,7 +64,7 @@ def _eltwise(
     y = call.result(shape, dtype if mode in ARITHMETIC else DType.BOOL, order)
     if activation and not y.dtype.is_float:
         raise TypeError(f"an activation needs a floating result, but {mode} gives {y.dtype} here")
-    return Loop(shape, ((y, Fused(call, y, activation, a, b)(value)),))
+    return Loop(shape, ((y, Fused(y, activation, a, b)(value)),))
 
 
 def eltwise(mode: str, *inputs: Any, activation: ActivationLike | None = None, out: Array | None = None) -> Array:

@@ -5,7 +5,7 @@ from dpprims.core.apply import apply
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, scatter
-from dpprims.selector import Feature, Loop, Tensor
+from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import lift, take
 
 
@@ -32,7 +32,6 @@ def embed(indices: Array, table: Array, *, out: Array | None = None) -> Array:
 @primitive(scatter.VARIANTS)
 def _embed_grad(call: Call, dy: Description, indices: Description, table: Description) -> scatter.Scatter:
     indices, table = _checked(call, indices, table)
-    call.features |= Feature.GRADIENT
     return scatter.Scatter(
         checks.shaped("dy", dy, (*indices.shape, table.shape[1]), table), lift(indices), call.result_like(table)
     )

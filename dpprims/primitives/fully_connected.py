@@ -13,7 +13,7 @@ from dpprims.kernels.activations import Formula
 from dpprims.kernels.matmul import image_c4
 from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
-from dpprims.selector import Feature, Loop, Product, Shape, Tensor
+from dpprims.selector import Loop, Product, Shape, Tensor
 from dpprims.selector.expression import SUM, reduce_sum
 from dpprims.selector.loop import dot, restride
 
@@ -52,14 +52,12 @@ class _Space:
         return tensor.along([BATCH, OUTPUT][2 - tensor.rank :], len(self.shape))
 
 
-def _checked_bias(call: Call, bias: Description, y_shape: Shape, x: Tensor) -> Tensor | None:
+def _checked_bias(bias: Description, y_shape: Shape, x: Tensor) -> Tensor | None:
     if bias is None:
-        call.features |= Feature.NO_BIAS
         return None
     bias = checks.floats("bias", bias, x)
     if bias.shape not in (y_shape[1:], (1, y_shape[1]), y_shape):
         raise ValueError(f"bias must have shape {y_shape[1:]} or {y_shape}, got {bias.shape}")
-    call.features |= Feature.BIAS_PER_OUTPUT if bias.shape == y_shape else Feature.BIAS_PER_FEATURE
     return bias
 
 
@@ -78,8 +76,8 @@ def _fully_connected(
     weights = checks.floats("weights", weights, x, min_rank=2)
     space = _Space(x.shape, weights)
     y = call.result(space.shape[:2], x.dtype)
-    bias = _checked_bias(call, bias, y.shape, x)
-    stores = restride([(y, Fused(call, y, activation, a, b)(SUM if bias is None else SUM + bias))], space.of_y)
+    bias = _checked_bias(bias, y.shape, x)
+    stores = restride([(y, Fused(y, activation, a, b)(SUM if bias is None else SUM + bias))], space.of_y)
     return Product.of(space.shape, stores, space.inputs, space.of_x(x), space.of_weights(weights), (BATCH,), (OUTPUT,))
 
 
@@ -107,7 +105,6 @@ def _fully_connected_grad_input(call: Call, dy: Description, weights: Descriptio
         raise ValueError(f"x_shape must have at least two sizes and no negative one, got {x_shape}")
     space = _Space(x_shape, weights)
     dy, weights = space.of_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.of_weights(weights)
-    call.features |= Feature.GRADIENT
     stores = ((space.of_x(call.result(x_shape, dy.dtype)), dot(dy, weights)),)
     return Product(space.shape, stores, (OUTPUT,), a=dy, b=weights, rows=(BATCH,), columns=space.inputs)
 
@@ -136,7 +133,7 @@ def _fully_connected_grad_weights(
     dy = checks.shaped("dy", dy, space.shape[:2], x)
     left, right = space.of_y(dy), space.of_x(x)
     stores = gradients.stores(weights, dot(left, right), space.of_weights)
-    if bias := _checked_bias(call, bias, dy.shape, x):
+    if bias := _checked_bias(bias, dy.shape, x):
         bias_stores = gradients.stores(bias, reduce_sum(dy), lambda tensor: tensor)
         call.then(Loop(dy.shape, bias_stores, () if bias.shape == dy.shape else (BATCH,)), reduction.VARIANTS)
     else:

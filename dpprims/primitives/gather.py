@@ -11,7 +11,7 @@ from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise
 from dpprims.kernels import scatter as kernels
 from dpprims.kernels.scatter import Scatter
-from dpprims.selector import Feature, Loop, Shape, Tensor
+from dpprims.selector import Loop, Shape, Tensor
 from dpprims.selector.expression import Expr, affine, lift, runtime_scalar, take, where
 from dpprims.selector.tensor import dense_strides
 
@@ -38,7 +38,7 @@ def _listed(caller: str, indices: Any, axis: Any) -> tuple[tuple[Any, ...], tupl
     return arrays, windows.hashable(caller, axis=axis if isinstance(axis, list | tuple) else (axis,))
 
 
-@primitive(elementwise.GATHERING_VARIANTS)
+@primitive(elementwise.VARIANTS, windowed=True)
 def _gather(call: Call, x: Description, *indices: Description, axes: Shape) -> Loop:
     x = checks.array("x", x)
     shape, places = _checked(call, x, indices, axes)
@@ -71,7 +71,6 @@ def _scattering(call: Call, x: Tensor, updates: Tensor, indices: Sequence[Descri
 @primitive(kernels.VARIANTS)
 def _gather_grad(call: Call, dy: Description, x: Description, *indices: Description, axes: Shape) -> Scatter:
     x = checks.floats("x", x)
-    call.features |= Feature.GRADIENT
     return _scattering(call, x, checks.floats("dy", dy, x), indices, axes)
 
 

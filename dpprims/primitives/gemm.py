@@ -10,7 +10,7 @@ from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import matmul
 from dpprims.kernels.activations import Formula
 from dpprims.primitives.activation import activation_grad
-from dpprims.selector import DType, Feature, Loop, Product, Tensor
+from dpprims.selector import DType, Loop, Product, Tensor
 from dpprims.selector.expression import SUM, Expr
 from dpprims.selector.loop import restride
 
@@ -55,7 +55,7 @@ def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _Space]:
 def _gemm(call: Call, a: Description, b: Description, *parameters: Description, activation: Formula | None) -> Product:
     a, b, space = _checked(a, b)
     y = call.result(space.y_shape, a.dtype if a.dtype == b.dtype else DType.FLOAT32)
-    value = Fused(call, y, activation, *parameters)(SUM)
+    value = Fused(y, activation, *parameters)(SUM)
     return space.product(y, value, space.y_axes, a.along(space.a_axes, space.rank), b.along(space.b_axes, space.rank))
 
 
@@ -69,7 +69,6 @@ def gemm(a: Array, b: Array | Packed, *, activation: ActivationLike | None = Non
 def _gemm_grad(call: Call, dy: Description, a: Description, b: Description) -> Product:
     a, b, space = _checked(a, b)
     dy = checks.shaped("dy", dy, space.y_shape, a).along(space.y_axes, space.rank)
-    call.features |= Feature.GRADIENT
     da = space.product(call.result_like(a), SUM, space.a_axes, dy, b.along(space.b_axes, space.rank))
     call.then(
         space.product(call.result_like(b), SUM, space.b_axes, a.along(space.a_axes, space.rank), dy), matmul.VARIANTS

@@ -11,7 +11,7 @@ from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
 from dpprims.primitives.normalization import Affine, input_gradient, moments
-from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, lift, reduce_sum, sample_mean, sqrt
 
 
@@ -44,7 +44,6 @@ class _Norm:
 
     def backward(self, call: Call, dy: Description, gamma: Description, beta: Description, eps: Number) -> Loop:
         dy = checks.shaped("dy", dy, self.x.shape, self.x)
-        call.features |= Feature.GRADIENT
         x, upstream, affine = lift(self.of_data(self.x)), lift(self.of_data(dy)), self.affine(gamma, beta)
         mean, inv_std = self.statistics(eps)
         dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, near=sample_mean(x))

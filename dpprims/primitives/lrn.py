@@ -7,7 +7,7 @@ from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.selector import Feature, Loop, Number, Tensor
+from dpprims.selector import Loop, Number, Tensor
 from dpprims.selector.expression import Expr, affine, exp, fma, lift, log, reduce_sum, take, where, within
 
 
@@ -42,7 +42,7 @@ def _numbers(caller: str, size: Any, alpha: float, beta: float, k: float) -> tup
     return (gain, checks.number(caller, "beta", beta), checks.number(caller, "k", k)), (size,)
 
 
-@primitive(reduction.WINDOW_VARIANTS)
+@primitive(reduction.VARIANTS, windowed=True)
 def _lrn(call: Call, x: Description, gain: Number, beta: Number, k: Number, *, size: int) -> Loop:
     x = checks.floats("x", x, min_rank=2)
     window = _Neighbours(x, size, gain, beta, k)
@@ -57,15 +57,14 @@ def lrn(
     return apply(_lrn, (x, *numbers), options, out)
 
 
-@primitive(reduction.WINDOW_VARIANTS)
+@primitive(reduction.VARIANTS, windowed=True)
 def _lrn_grad(call: Call, dy: Description, x: Description, gain: Number, beta: Number, k: Number, *, size: int) -> Loop:
     x = checks.floats("x", x, min_rank=2)
     dy = checks.shaped("dy", dy, x.shape, x)
-    call.features |= Feature.GRADIENT
     window = _Neighbours(x, size, gain, beta, k)
     direct, shared = (call.slots.new(x.shape, x.dtype.compute_type, x.order) for _ in range(2))
     dx = fma(-2.0 * window.gain * window.beta * window.of(x), window.sum(shared, window.after), window.of(direct))
-    call.then(window.loop((call.result_like(dy, x.dtype), dx)), reduction.WINDOW_VARIANTS)
+    call.then(window.loop((call.result_like(dy, x.dtype), dx)), reduction.VARIANTS)
     scaled = window.factor * window.of(dy)
     return window.loop((direct, scaled), (shared, scaled * window.of(x) / window.base))
 

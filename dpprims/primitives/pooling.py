@@ -8,7 +8,7 @@ from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.selector import DType, Feature, Loop, Shape, Tensor, ceil_div
+from dpprims.selector import DType, Loop, Shape, Tensor, ceil_div
 from dpprims.selector.expression import (
     Expr,
     affine,
@@ -95,7 +95,7 @@ class _Pool:
         return self.shape[2:] == (1, 1, *self.x.shape[2:4]) and not any(map(sum, self.padding))
 
 
-@primitive(reduction.WINDOW_VARIANTS)
+@primitive(reduction.VARIANTS, windowed=True)
 def _pooling(call: Call, x: Description, *, mode: str, geometry: Any, ceil_mode: bool, count_include_pad: bool) -> Loop:
     x = checks.floats("x", x)
     pool = _Pool(x, mode, geometry, ceil_mode, count_include_pad)
@@ -132,7 +132,7 @@ def _tap_number(pool: _Pool, row: Expr, column: Expr) -> Expr:
     return (row * runtime_scalar(pool.window_axes[1].size) + column).to(DType.WEAK_FLOAT)
 
 
-@primitive(reduction.WINDOW_VARIANTS)
+@primitive(reduction.VARIANTS, windowed=True)
 def _pooling_grad(
     call: Call, dy: Description, x: Description, *, mode: str, geometry: Any, ceil_mode: bool, count_include_pad: bool
 ) -> Loop:
@@ -142,7 +142,6 @@ def _pooling_grad(
     dy = checks.shaped("dy", dy, pool.y_shape, x)
     if pool.is_max and math.prod(pool.shape[4:]) > 1 << 24:
         raise ValueError(f"a window may have at most 2**24 elements, got {pool.shape[4:]}")
-    call.features |= Feature.GRADIENT
     shape: Shape = (
         *pool.x.shape[:4],
         *(min(ceil_div(s.size, s.stride), n) for s, n in zip(pool.window_axes, pool.shape[2:4], strict=True)),
@@ -169,7 +168,7 @@ def _pooling_grad(
     number = where(inside, _tap_number(pool, *(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
     first = reduce_min(where((value == reduce_max(value)) | (value != value), number, math.inf))
     gathered = reduce_sum(where(above(winners) == where(covered, _tap_number(pool, *taps), -1.0), above(dy), 0.0))
-    call.then(Loop(shape, ((dx, gathered),), TAPS), reduction.WINDOW_VARIANTS)
+    call.then(Loop(shape, ((dx, gathered),), TAPS), reduction.VARIANTS)
     return Loop(pool.shape, ((_placed(winners), first),), TAPS)
 
 

@@ -9,7 +9,7 @@ from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
 from dpprims.primitives.reorder import reorder
-from dpprims.selector import DType, Feature, Loop, Tensor
+from dpprims.selector import DType, Loop, Tensor
 from dpprims.selector.expression import (
     affine,
     lift,
@@ -60,7 +60,6 @@ def _reduce_grad(call: Call, dy: Description, x: Description, *, mode: str, axis
     x = checks.floats("x", x)
     r, value = _Reduction(x, mode, axis, keepdims), lift(x)
     dx = lift(checks.shaped("dy", dy, r.shape, x).along(r.kept, x.rank))
-    call.features |= Feature.GRADIENT
     if mode == "mean":
         dx *= r.weight
     elif mode == "prod":  # the product of the others, without dividing by a zero

@@ -12,7 +12,7 @@ from dpprims.kernels import elementwise, reduction
 from dpprims.kernels.activations import Formula
 from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
-from dpprims.selector import Feature, Loop, Number, Shape, Tensor
+from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, fma, lift, reduce_sum
 
 
@@ -25,12 +25,6 @@ def _aligned(name: str, x: Tensor, axis: Any, operand: Description) -> Tensor:
 
 def _factor(name: str, x: Tensor, axis: Any, operand: Description) -> Expr:
     return checks.as_float(operand if isinstance(operand, Number) else _aligned(name, x, axis, operand))
-
-
-def _bias_kind(x: Tensor, bias: Description) -> Feature:
-    if bias is None:
-        return Feature.NO_BIAS
-    return Feature.BIAS_PER_OUTPUT if isinstance(bias, Tensor) and bias.shape == x.shape else Feature.BIAS_PER_FEATURE
 
 
 @primitive(elementwise.VARIANTS, activation_at=3)
@@ -48,8 +42,7 @@ def _scale(
     x = checks.floats("x", x)
     factor = _factor("scale", x, axis, scale)
     value = lift(x) * factor if bias is None else fma(x, factor, _factor("bias", x, axis, bias))
-    call.features |= _bias_kind(x, bias)
-    return Loop(x.shape, ((call.result_like(x), Fused(call, x, activation, a, b)(value)),))
+    return Loop(x.shape, ((call.result_like(x), Fused(x, activation, a, b)(value)),))
 
 
 def scale(
@@ -69,7 +62,6 @@ def scale(
 @primitive(elementwise.VARIANTS)
 def _scale_grad_input(call: Call, dy: Description, scale: Description, *, axis: int) -> Loop:
     dy = checks.floats("dy", dy)
-    call.features |= Feature.GRADIENT
     return Loop(dy.shape, ((call.result_like(dy), lift(dy) * _factor("scale", dy, axis, scale)),))
 
 
@@ -92,7 +84,6 @@ def _scale_grad_weights(
     data = checks.floats("x", x)
     dy = checks.shaped("dy", dy, data.shape, data)
     gradients = Gradients(call, rule, state)
-    call.features |= _bias_kind(data, bias)
 
     def summed(name: str, parameter: Description, term: Expr) -> tuple[Any, Shape]:
         align = functools.partial(_aligned, name, data, axis)

@@ -8,7 +8,7 @@ from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.selector import DType, Feature, Loop, Number
+from dpprims.selector import DType, Loop, Number
 from dpprims.selector.expression import (
     Expr,
     exp_of_negative,
@@ -51,7 +51,6 @@ def _forward(call: Call, x: Description, axis: int, formula: Callable[[Expr], An
 def _backward(call: Call, dy: Description, x: Description, axis: int, formula: Callable[[Expr, Expr], Any]) -> Loop:
     x = checks.floats("x", x)
     dy = checks.shaped("dy", dy, x.shape, x)
-    call.features |= Feature.GRADIENT
     return Loop(
         x.shape, ((call.result_like(dy, x.dtype), formula(lift(dy), lift(x))),), (checks.axis_of(axis, x.rank),)
     )

@@ -8,7 +8,7 @@ from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import reduction
 from dpprims.primitives.softmax import exponentials, log_of_sum
-from dpprims.selector import Feature, Loop, Tensor
+from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import Expr, affine, reduce_fmax, reduce_sum, runtime_scalar, where
 
 CLASSES = 1
@@ -45,7 +45,6 @@ def softmax_loss(logits: Array, labels: Array, *, out: Array | None = None) -> A
 @primitive(reduction.VARIANTS)
 def _softmax_loss_grad(call: Call, logits: Description, labels: Description, dy: Tensor | None) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
-    call.features |= Feature.GRADIENT
     weight, grown = runtime_scalar(1 / max(labels.size, 1)), exponentials(logits)
     weight = weight if dy is None else weight * dy  # before rounding, or a scaled float16 gradient would still vanish
     gradient = grown * (weight / reduce_sum(grown)) - where(is_label, weight, 0.0)

@@ -13,7 +13,7 @@ from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
-from dpprims.selector import DType, Feature, Loop, Tensor
+from dpprims.selector import DType, Loop, Tensor
 from dpprims.selector.expression import (
     Expr,
     affine,
@@ -94,7 +94,7 @@ def _scales(caller: str, scale: Any) -> tuple[float, ...]:
     return tuple(map(float, scales))
 
 
-@primitive(elementwise.GATHERING_VARIANTS)
+@primitive(elementwise.VARIANTS, windowed=True)
 def _upsample(call: Call, x: Description, *, scale: tuple[float, ...], mode: str) -> Loop:
     x = checks.floats("x", x)
     axes, shape = _axes(x, scale, mode)
@@ -110,12 +110,11 @@ def upsample(x: Array, scale: Any, mode: str = "nearest", *, out: Array | None =
     return apply(_upsample, (x,), (_scales("upsample", scale), mode), out)
 
 
-@primitive(reduction.WINDOW_VARIANTS)
+@primitive(reduction.VARIANTS, windowed=True)
 def _upsample_grad(call: Call, dy: Description, x: Description, *, scale: tuple[float, ...], mode: str) -> Loop:
     x = checks.floats("x", x)
     axes, y_shape = _axes(x, scale, mode)
     dy = checks.shaped("dy", dy, y_shape, x)
-    call.features |= Feature.GRADIENT
     shape, weight, outputs = (*x.shape, *(axis.span for axis in axes)), lift(1.0), {}
     for number, axis in enumerate(axes, 2):
         index = affine(shape, {number: 1})

@@ -38,6 +38,8 @@ def describe(device: dpctl.SyclDevice) -> Device:
         (Capability.SUB_GROUPS, device.sub_group_sizes),
         (Capability.LOCAL_MEMORY, device.local_mem_size),
         (Capability.FLOAT64, device.has_aspect_fp64),
+        (Capability.AVX2, device.is_cpu and device.native_vector_width_float >= 8),
+        (Capability.AVX512, device.is_cpu and device.native_vector_width_float >= 16),
     ):
         if present:
             capabilities |= capability

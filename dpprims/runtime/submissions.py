@@ -57,7 +57,7 @@ class Single:
         for source in self._sources:
             key, convert = _key(source), None if source.kind == "memory" else _C_TYPES[source.dtype]
             if source.kind == "local":
-                fixed.append(dpctl.LocalAccessor("f4", (source.slot,)))
+                fixed.append(dpctl.LocalAccessor(f"u{source.dtype.nbytes()}", (source.slot,)))
             elif key in known:
                 fixed.append(convert(known[key]) if convert else known[key])
             else:

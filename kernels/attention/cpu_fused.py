@@ -8,6 +8,8 @@ from typing import Any
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
+    Value,
     View,
     as_dense,
     at,
@@ -41,6 +43,7 @@ from dpprims.selector import (
     core_each,
     round_up,
 )
+from dpprims.selector.expression import SUM
 
 DEPTH_STEP = 128  # rows of a panel that stay in the first-level cache
 
@@ -63,16 +66,25 @@ def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds
 
 
 @inline
-def _scaled(value: Any, factors: View | None, row: int) -> Any:
-    return value if factors is None else value * load(factors, (row, 0))
+def _scaled(sums: View, factors: View, row: int, column: int, lanes: int, count: int) -> tuple[Value]:
+    return (load(sums, (row, column), lanes, count) * load(factors, (row, 0)),)
 
 
 @device_function
-def _copy(lanes: Tile, source: View, target: View, height: int, width: int, factors: View | None) -> None:
+def _store_result(c: Constants, sums: View, factors: View, operands: KernelOperands, height: int, width: int) -> None:
+    """Finish the softmax by scaling each row of `sums`, and run the epilogue on it."""
     for row in range(height):
-        for column in range(0, width, lanes.lanes):
-            value = _scaled(load(source, (row, column), lanes.lanes, width - column), factors, row)
-            store(target, (row, column), value, lanes.lanes, width - column)
+        for column in range(0, width, c.by_key.lanes):
+            given = _scaled(sums, factors, row, column, c.by_key.lanes, width - column)
+            run(c.epilogue, operands, (row, column), given, c.by_key.lanes, width - column)
+
+
+@device_function
+def _copy(tile: Tile, source: View, target: View, height: int, width: int) -> None:
+    for row in range(height):
+        for column in range(0, width, tile.lanes):
+            value = load(source, (row, column), tile.lanes, width - column)
+            store(target, (row, column), value, tile.lanes, width - column)
 
 
 @inline
@@ -93,7 +105,7 @@ def _each_row(step: Constants, operands: Any, first: Index, blocks: Any, rows: i
 
 @kernel
 def attend(c: Constants, tensors: Any, operands: Any, block: int, scratch: Any) -> None:
-    q, k, v, y = tensors
+    q, k, v, result = tensors
     scores, factors, queries, sums, keys, values = at(scratch, (item_id(),))
     (_, _, length, width), (_, _, full, out_width) = q.shape, v.shape
     blocks = q.shape[0], q.shape[1], (length + block - 1) // block
@@ -106,11 +118,11 @@ def attend(c: Constants, tensors: Any, operands: Any, block: int, scratch: Any) 
             pack(c.by_value, at(v, head), values, full, out_width)
         rows = min(block, length - top)
         seen = min(top + rows, full) if c.causal else full
-        _copy(c.by_key, shifted(at(q, head), (top,)), queries, rows, width, None)
+        _copy(c.by_key, shifted(at(q, head), (top,)), queries, rows, width)
         _product(c.by_key, queries, keys, scores, (rows, seen, width), False)
         _each_row(c.softmax, operands, (index[0], index[1], top), (scores, factors), rows, seen)
         _product(c.by_value, scores, values, sums, (rows, out_width, seen), False)
-        _copy(c.by_key, sums, shifted(at(y, head), (top,)), rows, out_width, factors)
+        _store_result(c, sums, factors, shifted(at(result, head), (top,)), rows, out_width)
 
 
 @kernel
@@ -130,24 +142,24 @@ def attend_backward(c: Constants, tensors: Any, operands: Any, block: int, scrat
             rows, my_q, my_dy = min(block, length - top), shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
             # Whole tiles, as they add to the keys' sums. The first block starts every key's.
             seen = min(top + block, full) if c.causal and top else full
-            _copy(c.by_key, my_q, copied, rows, width, None)
+            _copy(c.by_key, my_q, copied, rows, width)
             _product(c.by_key, copied, keys, scores, (rows, seen, width), False)
-            _copy(c.by_key, my_dy, copied, rows, out_width, None)
+            _copy(c.by_key, my_dy, copied, rows, out_width)
             _product(c.by_key, copied, values, slopes, (rows, seen, out_width), False)
             _each_row(c.softmax, operands[0], (head[0], head[1], top), blocks, rows, seen)
             _each_row(c.slopes, operands[1], (head[0], head[1], top), blocks, rows, seen)
             _product(c.by_width, slopes, key_rows, sums, (rows, width, seen), False)
-            _copy(c.by_key, sums, shifted(at(dq, head), (top,)), rows, width, None)
+            _copy(c.by_key, sums, shifted(at(dq, head), (top,)), rows, width)
             pack(c.by_width, my_q, query_rows, rows, width)
             _product(c.by_width, transposed(slopes), query_rows, key_sums, (seen, width, rows), top > 0)
             pack(c.by_value, my_dy, dy_rows, rows, out_width)
             _product(c.by_value, transposed(scores), dy_rows, value_sums, (seen, out_width, rows), top > 0)
-        _copy(c.by_key, key_sums, at(dk, head), full, width, None)
-        _copy(c.by_key, value_sums, at(dv, head), full, out_width, None)
+        _copy(c.by_key, key_sums, at(dk, head), full, width)
+        _copy(c.by_key, value_sums, at(dv, head), full, out_width)
 
 
 def validate(params: Params[Attention], device: Device) -> str | None:
-    return "does not take empty tensors" if any(tensor.size == 0 for tensor in params.work.sources) else None
+    return "does not take empty tensors" if any(tensor.size == 0 for tensor in params.work.main_sources) else None
 
 
 def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
@@ -182,11 +194,14 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
     copied, keys, tensors = (
         matrix(block, max(width, out_width), by_key),
         panels(width, full, by_key),
-        (work.q, work.k, work.v, work.y),
+        (work.q, work.k, work.v),
     )
-    if not work.gradients:
+    if work.epilogue:
+        epilogue, result = work.epilogue.as_program(given=[SUM])
         scratch = *blocks, copied, matrix(block, out_width, by_value), keys, panels(full, out_width, by_value)
-        planner.launch(attend, dispatch, Constants(**common), tensors, operands, block, scratch)
+        planner.launch(
+            attend, dispatch, Constants(**common, epilogue=epilogue), (*tensors, result), operands, block, scratch
+        )
         return
     slopes, more = step(work.score_gradients(*whole))
     sums = matrix(block, width, by_width), matrix(full, width, by_width), matrix(full, out_width, by_value)
@@ -201,7 +216,7 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
         attend_backward,
         dispatch,
         constants,
-        tensors + work.gradients,
+        (*tensors, work.y, *work.gradients),
         (operands, more),
         block,
         (*blocks, copied, *sums, keys, *packs),

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from dpprims.selector import DType, Loop, Shape, Tensor
-from dpprims.selector.expression import Expr, affine, exp_of_negative, lift, reduce_fmax, reduce_sum, where
+from dpprims.selector import DType, Loop, Shape, Tensor, Work
+from dpprims.selector.expression import SUM, Expr, affine, exp_of_negative, lift, reduce_fmax, reduce_sum, where
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    """Given `gradients` (dq, dk, dv), those are the results and `y` is the incoming gradient.
+class Attention(Work):
+    """Scaled dot-product attention, or its gradient.
 
-    A row whose logits are all -inf has zero weights and gradients. The compiler sets `fill` and `nan_weight` where it
-    replaces separate calls, to reproduce their results exactly instead.
+    Forward, the epilogue runs over the shape of `y`. It is `result`, or by default a store to `y`. Backward,
+    `gradients` (dq, dk, dv) are the results, and `y` is the incoming gradient.
     """
 
     q: Tensor
@@ -25,18 +25,23 @@ class Attention:
     gradients: tuple[Tensor, ...] = ()
     fill: Expr | None = None  # the logit where a bool mask is False; no gradient reaches the score that it replaces
     nan_weight: Expr | None = None  # NaN or 0: the weights of a row whose softmax is NaN, as a fully masked one's is
+    result: Loop | None = None
 
     @property
-    def sources(self) -> list[Tensor]:
+    def main_sources(self) -> list[Tensor]:
         return [self.q, self.k, self.v, *filter(None, [self.mask]), *[self.y] * bool(self.gradients)]
 
     @property
+    def epilogue(self) -> Loop | None:
+        return None if self.gradients else self.result or Loop(self.y.shape, ((self.y, SUM),))
+
+    @property
     def targets(self) -> list[Tensor]:
-        return list(self.gradients) or [self.y]
+        return self.epilogue.targets if self.epilogue else list(self.gradients)
 
     @property
     def shape(self) -> Shape:
-        """Of the scores: (batch, heads, query, key)."""
+        """The shape of the scores: (batch, heads, query, key)."""
         return *self.q.shape[:3], self.k.shape[2]
 
     def _logits(self, scores: Tensor) -> Expr:
@@ -72,11 +77,11 @@ class Attention:
         exps, factor = self._exponentials(scores)
         return Loop(self.shape, ((scores, exps), (factors, factor)), (3,))
 
-    def logit_gradient(self, scores: Tensor, slopes: Tensor) -> Expr:
-        """From q @ k.T and dy @ v.T."""
-        return self._softmax_gradient(*self._exponentials(scores), slopes)
+    def logit_gradient(self, scores: Tensor, dscores: Tensor) -> Expr:
+        """Return the gradient of the logits, from q @ k.T and dy @ v.T."""
+        return self._softmax_gradient(*self._exponentials(scores), dscores)
 
-    def score_gradients(self, weights: Tensor, factors: Tensor, slopes: Tensor) -> Loop:
-        """After `weights`: finishes the softmax, and turns dy @ v.T in `slopes` into the gradient of q @ k.T."""
-        gradient = self._softmax_gradient(lift(weights), lift(factors), slopes) * self.scale
-        return Loop(self.shape, ((weights, lift(weights) * factors), (slopes, gradient)), (3,))
+    def score_gradients(self, weights: Tensor, factors: Tensor, dscores: Tensor) -> Loop:
+        """After `weights`: finishes the softmax, and turns dy @ v.T in `dscores` into the gradient of q @ k.T."""
+        gradient = self._softmax_gradient(lift(weights), lift(factors), dscores) * self.scale
+        return Loop(self.shape, ((weights, lift(weights) * factors), (dscores, gradient)), (3,))

@@ -1,49 +1,66 @@
-"""The definition, step by step, through the whole matrix of scores."""
+"""Attention by its definition: a product, a softmax and another product, with the whole matrix of scores in memory."""
 
 import functools
+from typing import NamedTuple
 
 from dpprims.kernels import reduction
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.kernels.matmul import gpu_tile
 from dpprims.kernels.reduction import gpu_group, ref
-from dpprims.selector import EVERYTHING, FALLBACK, DType, Params, Planner, Product, Tensor, Variant
+from dpprims.selector import EVERYTHING, FALLBACK, Loop, Params, Planner, Product, Tensor, Variant
 from dpprims.selector.expression import SUM
+from dpprims.selector.loop import restride
 
+# Every product runs over the axes (batch, head, query, key, width).
 QUERY, KEY, WIDTH = 2, 3, 4
+RANK = 5
 
 
-def plan(products: list[Variant], rows: list[Variant], params: Params[Attention], planner: Planner) -> None:
-    work = params.work
-    dtype = DType.FLOAT64 if work.q.dtype == DType.FLOAT64 else DType.FLOAT32
+class _Matrices(NamedTuple):
+    """A tensor of shape (batch, head, rows, columns), and the axes of the product that its last two are."""
 
-    def multiply(*factors: tuple[Tensor, int, int], into: tuple[Tensor, int, int]) -> None:
-        """Each tensor comes with the places of its last two axes. The one that `into` lacks is summed."""
-        target, *sources = (tensor.along((0, 1, *axes), 5) for tensor, *axes in (into, *factors))
-        (summed,) = {QUERY, KEY, WIDTH} - set(into[1:])
-        shape = tuple(
-            max((each.shape[axis] for each in (target, *sources)), key=lambda size: size != 1) for axis in range(5)
-        )
-        kept = (
-            [axis for axis in into[1:] if axis in factors[0][1:]],
-            [axis for axis in into[1:] if axis in factors[1][1:]],
-        )
-        stores = [(target, SUM * sources[2] if sources[2:] else SUM)]
-        planner.include(
-            Product.of(shape, stores, (summed,), sources[0], sources[1], tuple(kept[0]), tuple(kept[1])), products
-        )
+    tensor: Tensor
+    rows: int
+    columns: int
 
-    scores, factors = planner.scratch(work.shape, dtype), planner.scratch((*work.shape[:3], 1), dtype)
-    multiply((work.q, QUERY, WIDTH), (work.k, KEY, WIDTH), into=(scores, QUERY, KEY))
-    planner.include(work.weights(scores, factors), rows)
-    if not work.gradients:
-        multiply((scores, QUERY, KEY), (work.v, KEY, WIDTH), (factors, QUERY, KEY), into=(work.y, QUERY, WIDTH))
+    @property
+    def axes(self) -> set[int]:
+        return {self.rows, self.columns}
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.along((0, 1, self.rows, self.columns), RANK)
+
+
+def _product(a: _Matrices, b: _Matrices, result: _Matrices, epilogue: Loop | None = None) -> Product:
+    """Sum over the axis that `result` lacks. Without an epilogue, the sums are stored in `result`."""
+    sizes = {
+        axis: size
+        for each in (a, b)
+        for axis, size in zip((each.rows, each.columns), each.tensor.shape[2:], strict=True)
+    }
+    shape = (*a.tensor.shape[:2], sizes[QUERY], sizes[KEY], sizes[WIDTH])
+    stores = restride(epilogue.stores if epilogue else [(result.tensor, SUM)], result.place)
+    summed, rows, columns = (tuple(axes) for axes in (a.axes & b.axes, a.axes - b.axes, b.axes - a.axes))
+    return Product.of(shape, stores, summed, a.place(a.tensor), b.place(b.tensor), rows, columns)
+
+
+def plan(products: list[Variant], reductions: list[Variant], params: Params[Attention], planner: Planner) -> None:
+    work, dtype = params.work, params.work.accumulator_type
+    q, y = _Matrices(work.q, QUERY, WIDTH), _Matrices(work.y, QUERY, WIDTH)
+    k, v = _Matrices(work.k, KEY, WIDTH), _Matrices(work.v, KEY, WIDTH)
+    scores = _Matrices(planner.scratch(work.shape, dtype), QUERY, KEY)
+    factors = planner.scratch((*work.shape[:3], 1), dtype)
+    planner.include(_product(q, k, scores), products)
+    planner.include(work.weights(scores.tensor, factors), reductions)
+    if work.epilogue:
+        planner.include(_product(scores, v, y, work.epilogue.replaced({SUM: SUM * factors})), products)
         return
-    (dq, dk, dv), slopes = work.gradients, planner.scratch(work.shape, dtype)
-    multiply((work.y, QUERY, WIDTH), (work.v, KEY, WIDTH), into=(slopes, QUERY, KEY))
-    planner.include(work.score_gradients(scores, factors, slopes), rows)
-    multiply((slopes, QUERY, KEY), (work.k, KEY, WIDTH), into=(dq, QUERY, WIDTH))
-    multiply((slopes, QUERY, KEY), (work.q, QUERY, WIDTH), into=(dk, KEY, WIDTH))
-    multiply((scores, QUERY, KEY), (work.y, QUERY, WIDTH), into=(dv, KEY, WIDTH))
+    (dq, dk, dv), dscores = work.gradients, _Matrices(planner.scratch(work.shape, dtype), QUERY, KEY)
+    planner.include(_product(y, v, dscores), products)
+    planner.include(work.score_gradients(scores.tensor, factors, dscores.tensor), reductions)
+    planner.include(_product(dscores, k, q._replace(tensor=dq)), products)
+    planner.include(_product(dscores, q, k._replace(tensor=dk)), products)
+    planner.include(_product(scores, y, v._replace(tensor=dv)), products)
 
 
 REF = Variant("ref", EVERYTHING, functools.partial(plan, [ref.VARIANT], [ref.VARIANT]), FALLBACK)

@@ -270,9 +270,7 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     )
     sums = reduce_sum(partials.split(1, (down, across)).along([0, 4, 5, 1], 6))
     stores = restride(work.result.stores, lambda tensor: tensor.along(range(1, 6), 6))
-    planner.include(
-        Loop((dispatch.groups, *work.result.shape), stores, (0,)).replaced({SUM: sums}), reduction.FUSED_VARIANTS
-    )
+    planner.include(Loop((dispatch.groups, *work.result.shape), stores, (0,)).replaced({SUM: sums}), reduction.VARIANTS)
 
 
 VARIANT = Variant("cpu_depthwise", ON_CPU, plan, BEST, validate)

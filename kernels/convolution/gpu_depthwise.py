@@ -6,7 +6,7 @@ from dpprims.kernels import reduction
 from dpprims.kernels.convolution import gpu_implicit
 from dpprims.kernels.convolution.channels_last import runs_along_features
 from dpprims.kernels.convolution.gathered import as_loop, not_depthwise
-from dpprims.kernels.reduction import gpu_group, unrolled
+from dpprims.kernels.reduction import gpu_group
 from dpprims.selector import BEST, Device, Params, Planner, Variant
 from dpprims.selector.window import Convolution, WeightsGradient
 
@@ -19,7 +19,7 @@ def plan(params: Params[Convolution | WeightsGradient], planner: Planner) -> Non
     work = params.work
     if isinstance(work, Convolution) and runs_along_features(work.targets[0]):
         work = replace(work, weights=gpu_implicit.outputs_last(work.weights, planner))
-    planner.include(as_loop(work), [unrolled.GPU, *reduction.GPU_VARIANTS])
+    planner.include(as_loop(work), reduction.GPU_VARIANTS, windowed=True)
 
 
 VARIANT = Variant("gpu_depthwise", gpu_group.KEY, plan, BEST, validate)

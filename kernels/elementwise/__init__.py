@@ -5,13 +5,13 @@ from dpprims.selector import Loop, Planner, Tensor
 from dpprims.selector.expression import lift
 
 VARIANTS = [
+    cpu_interleaved.around([cpu_vector.VARIANT]),
     cpu_transpose.VARIANT,
     cpu_vector.VARIANT,
     gpu_transpose.VARIANT,
     gpu_vector.VARIANT,
     ref.VARIANT,
 ]
-GATHERING_VARIANTS = [cpu_interleaved.around([cpu_vector.VARIANT]), *VARIANTS]
 
 
 def copy(source: Tensor, target: Tensor, planner: Planner) -> None:

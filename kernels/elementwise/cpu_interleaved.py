@@ -5,6 +5,7 @@ Planes are interleaved on the way in and parted on the way out. In between, all 
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dpprims.kernels.elementwise import cpu_transpose, cpu_vector
 from dpprims.selector import BEST, ON_CPU, Device, DType, Loop, Params, Planner, Tensor, Variant
@@ -75,10 +76,10 @@ def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> No
     read = {lift(each): lift(interleaved(each, True)) for each in loop.sources if each in per_plane}
     values = loop.replaced(read | {take: taken(take) for take in _takes(loop)}).values
     twins = [interleaved(target, False) for target in loop.targets]
-    planner.include(Loop(loop.shape, tuple(zip(twins, values, strict=True)), loop.reduced), inner)
+    planner.include(Loop(loop.shape, tuple(zip(twins, values, strict=True)), loop.reduced), inner, windowed=True)
     for target, twin in zip(loop.targets, twins, strict=True):
         planner.include(Loop(twin.shape, ((target.view(twin.shape, target.strides), lift(twin)),)), COPIES)
 
 
 def around(inner: Sequence[Variant]) -> Variant:
-    return Variant("cpu_interleaved", ON_CPU, functools.partial(plan, inner), BEST, validate)
+    return Variant("cpu_interleaved", replace(ON_CPU, windowed=True), functools.partial(plan, inner), BEST, validate)

@@ -6,7 +6,7 @@ from typing import Any
 from dpprims.kernels.elementwise.rows import AHEAD, map_row, worth_streaming
 from dpprims.kernels.language import Index, at, kernel, next_index, share, size_of, unravel
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Shape, Variant, ceil_div, core_each
-from dpprims.selector.expression import PREDICATES, REDUCTIONS, Expr, frontier, lift, tensors_in, walk
+from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, tensors_in, walk
 
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
 SHORT_ROW = 48
@@ -58,7 +58,7 @@ def repeated_along(loop: Loop, axes: Sequence[int]) -> list[Expr]:
     repeated = {
         node
         for node in walk(loop.values)
-        if node.op not in PREDICATES
+        if node.dtype.is_float
         and not any(tensor.strides[axis] for tensor in tensors_in([node]) for axis in axes)
         and not any(each.op in REDUCTIONS for each in walk([node]))
     }

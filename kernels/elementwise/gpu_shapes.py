@@ -1,12 +1,13 @@
 """What every GPU variant asks of its tensors while it plans."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from dpprims.kernels.language.narrow import LIMIT
-from dpprims.selector import Capability, DType, ParamsKey, Tensor
+from dpprims.selector import FOR_GPU, Capability, DType, Tensor
 from dpprims.selector.expression import Expr, steps_of_take, tensors_in, walk
 
-WITH_LOCAL_MEMORY = ParamsKey(requires=Capability.LOCAL_MEMORY)
+WITH_LOCAL_MEMORY = replace(FOR_GPU, requires=Capability.LOCAL_MEMORY)
 VECTOR = 4  # elements
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, too_large, vector_lanes
 from dpprims.kernels.language import item_id, kernel, run
 from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
-from dpprims.selector import Constants, Device, DType, Loop, Params, ParamsKey, Planner, Variant, item_each
+from dpprims.selector import FOR_GPU, Constants, Device, DType, Loop, Params, Planner, Variant, item_each
 
 WORTH_A_TAIL = 1 << 12  # elements, from which a second launch for the last few pays for the vectors
 
@@ -36,4 +36,4 @@ def plan(params: Params[Loop], planner: Planner, lanes: int = 0) -> None:
     _launch(loop, planner, lanes)
 
 
-VARIANT = Variant("gpu_vector", ParamsKey(), plan, validate=validate, tunables={"lanes": (1, 2, 8)})
+VARIANT = Variant("gpu_vector", FOR_GPU, plan, validate=validate, tunables={"lanes": (1, 2, 8)})

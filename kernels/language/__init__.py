@@ -23,6 +23,7 @@ from dpprims.kernels.language.programs import fetch_operands, run, run_several
 from dpprims.kernels.language.values import Value, constant
 from dpprims.kernels.language.views import (
     Index,
+    KernelOperands,
     View,
     as_dense,
     at,
@@ -30,6 +31,7 @@ from dpprims.kernels.language.views import (
     misalignment,
     prefetch,
     private,
+    private_of,
     select,
     shifted,
     store,
@@ -38,6 +40,7 @@ from dpprims.kernels.language.views import (
 
 __all__ = [
     "Index",
+    "KernelOperands",
     "Value",
     "View",
     "as_dense",
@@ -60,6 +63,7 @@ __all__ = [
     "next_index",
     "prefetch",
     "private",
+    "private_of",
     "run",
     "run_several",
     "select",

@@ -63,13 +63,11 @@ class Arguments:
                 return ("integer",)
             case tuple():
                 return "tuple", type(argument), *map(self._describe, argument)
-            case LocalMemory(count):
-                self.sources.append(Source("local", count, DType.FLOAT32))
-                return "local", len(self.sources)
+            case LocalMemory(count, dtype):
+                self.sources.append(Source("local", count, DType(dtype)))
+                return "local", len(self.sources), DType(dtype)
             case Number(slot, dtype, value) if slot == NO_SLOT:
-                self.table += struct.unpack(
-                    "q", struct.pack({DType.FLOAT32: "f4x", DType.FLOAT64: "d", DType.INT64: "q"}[dtype], value)
-                )
+                self.table += struct.unpack("q", struct.pack(DType(dtype).struct_format, value).ljust(8, b"\0"))
                 return "fixed", dtype
             case Number(slot, dtype):
                 return "number", self._source("number", slot, DType.INT32 if dtype == DType.BOOL else dtype), dtype
@@ -111,10 +109,10 @@ def enter(signature: KernelKey, real: tuple[Any, ...]) -> None:
                 return integer()
             case "tuple", kind, *items:
                 return tuple_like(kind, map(rebuild, items))
-            case "local", number:
-                return View.of(real[number], (0,), (1,), DType.FLOAT32)
+            case "local", number, dtype:
+                return View.of(real[number], (0,), (1,), dtype)
             case "fixed", dtype:
-                return integer().to(DType.INT32 if dtype == DType.FLOAT32 else DType.INT64).bits_as(dtype)
+                return integer().to(DType.INT32 if dtype.bits == 32 else DType.INT64).bits_as(dtype)
             case "number", number, dtype:
                 return real[number].to(dtype)
             case "tensor", pointer, offset, dtype, known, geometry:

@@ -7,12 +7,13 @@ from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
 from dpprims.kernels.language.values import I32, TYPES, Value, as_value, call, from_half, lane_numbers, to_half, widened
-from dpprims.selector import DType
+from dpprims.selector.dtype import ARRAY_TYPES, DType
 from dpprims.selector.expression import minimum
 
 PRIVATE, GLOBAL, LOCAL = 0, 1, 3
-# numba has no pointer to float16, and SPIR-V none to bool.
-STORED = {**TYPES, DType.FLOAT16: ir.IntType(16), DType.BOOL: ir.IntType(8)}
+# The LLVM type of each type in memory. numba has no pointer to float16, and SPIR-V none to bool, so only the floats
+# that kernels compute in are not stored as integers.
+STORED = {dtype: TYPES[dtype] if dtype.is_float and dtype in TYPES else ir.IntType(dtype.bits) for dtype in ARRAY_TYPES}
 CACHE_LINE = 64
 
 

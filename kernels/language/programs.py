@@ -8,6 +8,7 @@ from dpprims.kernels.language.functions import builder, inline
 from dpprims.kernels.language.values import Value, as_value, constant
 from dpprims.kernels.language.views import Index, View, as_dense, gather, load, prefetch, store
 from dpprims.selector import DType, Program
+from dpprims.selector.expression import literal_type
 
 T = TypeVar("T")
 
@@ -100,8 +101,7 @@ def fetch_operands(program: Program, operands: Any, index: Index, distance: Any,
 
 
 def _literal(text: str, compute_type: DType) -> Value:
-    if text in ("True", "False"):
-        return constant(text == "True", DType.BOOL)
-    if text.lstrip("-").isdigit():
-        return constant(int(text), DType.INT32 if abs(int(text)) < 1 << 31 else DType.INT64)
-    return constant(float(text), compute_type)
+    dtype = literal_type(text)
+    if dtype.is_float:
+        return constant(float(text), compute_type)
+    return constant(int(text) if dtype.is_integer else text == "True", dtype)

@@ -12,18 +12,19 @@ from typing import Any, Self
 from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
-from dpprims.selector.dtype import DType, promote
+from dpprims.selector.dtype import ARRAY_TYPES, DType, promote
 from dpprims.selector.expression import Symbol, where
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-# In order of promotion. float16 exists only in memory.
-TYPES = {
-    DType.BOOL: ir.IntType(1),
-    DType.INT32: I32,
-    DType.INT64: I64,
-    DType.FLOAT32: ir.FloatType(),
-    DType.FLOAT64: ir.DoubleType(),
-}
+_FLOATS = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
+
+
+def _register_type(dtype: DType) -> ir.Type:
+    return _FLOATS[dtype.bits] if dtype.is_float else ir.IntType(dtype.bits if dtype.is_integer else 1)
+
+
+# The LLVM type of each type that kernels compute in. The others, such as float16, exist only in memory.
+TYPES = {dtype: _register_type(dtype) for dtype in ARRAY_TYPES if dtype.compute_type is dtype}
 _NAMES = {str(llvm_type): name for name, llvm_type in TYPES.items()}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 

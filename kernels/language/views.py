@@ -53,6 +53,9 @@ class View(NamedTuple):
         return self.origin + sum(at * step for at, step in pairs if not (isinstance(step, int) and step == 0))
 
 
+KernelOperands = tuple[Any, ...]  # a program's operands inside a kernel: a `View` for a tensor, a `Value` for a number
+
+
 def tuple_like(kind: Any, items: Iterable[Any]) -> Any:
     """A tuple, or a record if `kind` is a `NamedTuple`."""
     return kind._make(items) if hasattr(kind, "_make") else tuple(items)
@@ -153,10 +156,16 @@ def as_dense(view: View, index: Index, *shape: int) -> View:
 
 
 @inline
-def private(*shape: int) -> View:
-    """An uninitialised float32 array of constant shape that belongs to the work-item."""
+def private_of(dtype: DType, *shape: int) -> View:
+    """Allocate an uninitialised array of constant shape that belongs to the work-item."""
     strides = dense_strides(shape)
     with builder().goto_entry_block():
-        array = builder().alloca(ir.ArrayType(ir.FloatType(), shape[0] * strides[0]))
+        array = builder().alloca(ir.ArrayType(memory.STORED[dtype], shape[0] * strides[0]))
         array.align = memory.CACHE_LINE
-    return View.of(Pointer(builder().gep(array, [I32(0), I32(0)])), shape, strides, DType.FLOAT32)
+    return View.of(Pointer(builder().gep(array, [I32(0), I32(0)])), shape, strides, dtype)
+
+
+@inline
+def private(*shape: int) -> View:
+    """Allocate a private array of float32."""
+    return private_of(DType.FLOAT32, *shape)

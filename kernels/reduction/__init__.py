@@ -12,9 +12,17 @@ from dpprims.kernels.reduction import (
     unrolled,
 )
 
-GPU_VARIANTS = [gpu_group.VARIANT, gpu_columns.VARIANT, gpu_split.VARIANT]
-VARIANTS = [cpu_planes.VARIANT, cpu_columns.VARIANT, cpu_split.VARIANT, *GPU_VARIANTS, ref.VARIANT]
-# cpu_split takes no loop that reads what it writes, or reads at computed indices.
-FUSED_VARIANTS = [variant for variant in VARIANTS if variant is not cpu_split.VARIANT]
-_WINDOWS = [unrolled.CPU, unrolled.GPU, *FUSED_VARIANTS]
-WINDOW_VARIANTS = [cpu_interleaved.around(_WINDOWS), *_WINDOWS]
+_DIRECT = [
+    unrolled.CPU,
+    unrolled.GPU,
+    cpu_planes.VARIANT,
+    cpu_columns.VARIANT,
+    cpu_split.VARIANT,
+    gpu_group.VARIANT,
+    gpu_columns.VARIANT,
+    gpu_split.VARIANT,
+    ref.VARIANT,
+]
+VARIANTS = [cpu_interleaved.around(_DIRECT), *_DIRECT]
+# For the steps of another GPU variant, which must stay the same when that is forced on a CPU.
+GPU_VARIANTS = [variant for variant in VARIANTS if variant.key.on_request_with]

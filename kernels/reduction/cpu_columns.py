@@ -1,5 +1,6 @@
 """A group for each lane, for data whose fastest axis is kept. Each core takes strips of adjacent groups."""
 
+from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels.elementwise.rows import AHEAD
@@ -23,7 +24,7 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.reduction.accumulators import Sums, combined, extent, finished, identities
-from dpprims.kernels.reduction.stages import Schedule, Stage, floating, schedule
+from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Schedule, Stage, schedule
 from dpprims.selector import (
     FAIR,
     GOOD,
@@ -110,7 +111,7 @@ def reduce_columns(
 
 def validate(params: Params[Loop], device: Device) -> str | None:
     rows = size_of(params.work.sizes(params.work.reduced))
-    return f"sums at most {MAX_ROWS} elements a group, got {rows}" if rows > MAX_ROWS else floating(params, device)
+    return f"sums at most {MAX_ROWS} elements a group, got {rows}" if rows > MAX_ROWS else None
 
 
 def priority(params: Params[Loop], device: Device) -> int:
@@ -136,4 +137,4 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     )
 
 
-VARIANT = Variant("cpu_columns", ON_CPU, plan, priority, validate)
+VARIANT = Variant("cpu_columns", replace(ON_CPU, accumulator_types=FLOAT32_SUMS), plan, priority, validate)

@@ -10,13 +10,12 @@ from dataclasses import replace
 from dpprims.kernels import elementwise
 from dpprims.kernels.elementwise.cpu_vector import precomputed, repeated_along
 from dpprims.kernels.reduction import cpu_columns, cpu_planes
-from dpprims.kernels.reduction.stages import levels, split_stores
+from dpprims.kernels.reduction.stages import FLOAT32_SUMS, levels, split_stores
 from dpprims.selector import (
     BEST,
     FAIR,
     ON_CPU,
     Device,
-    DType,
     Loop,
     Params,
     Planner,
@@ -31,7 +30,6 @@ from dpprims.selector.program import Store
 
 FUSED = (cpu_planes.VARIANT, cpu_columns.VARIANT)
 SAMPLING = (cpu_planes.VARIANT, replace(cpu_columns.VARIANT, validate=None))  # an estimate may be a long plain sum
-HALF_AND_SINGLE = frozenset({DType.FLOAT16, DType.FLOAT32})
 SMALL = 1 << 16  # elements, for which one launch beats several
 WIDE = 256  # elements of a row that keep the vectors full and the prefetcher fed
 CHUNK = 2048  # rows behind one partial result
@@ -49,14 +47,7 @@ def _row_axis(loop: Loop) -> int:
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
-    loop = params.work
-    # What repeats is written out as float32, which would round an integer.
-    if any(
-        t.dtype not in HALF_AND_SINGLE and (t in loop.targets or t.distinct < loop.size or t.slot < 0)
-        for t in loop.tensors
-    ):
-        return "takes integers only as inputs of full size"
-    return "has nothing to split" if loop.size == 0 else None
+    return "has nothing to split" if params.work.size == 0 else None
 
 
 def priority(params: Params[Loop], device: Device) -> int:
@@ -75,7 +66,7 @@ def priority(params: Params[Loop], device: Device) -> int:
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop = _in_memory_order(params.work)
     while passes := levels(loop):
-        totals = {node: planner.scratch(loop.group_shape) for node in passes[0]}
+        totals = {node: planner.scratch(loop.segment_shape) for node in passes[0]}
         stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
         each, once = split_stores(loop)
         if passes[0][0].op == "sample_mean":
@@ -84,7 +75,7 @@ def plan(params: Params[Loop], planner: Planner) -> None:
             _reduce_in_chunks(stage, [], planner)
         else:
             _reduce_in_chunks(stage, once, planner)
-            loop = Loop(loop.shape, tuple(each), loop.reduced)
+            loop = loop.with_stores(each)
         loop = loop.replaced({node: lift(tensor) for node, tensor in totals.items()})
     if loop.stores:
         planner.include(Loop(loop.shape, loop.stores), elementwise.VARIANTS)
@@ -109,7 +100,7 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     covered = math.prod(factors)
 
     body = _rows(stage, 0, covered).viewed(lambda tensor: tensor.split(axis, factors), [axis + 1])
-    partial_shape = body.group_shape
+    partial_shape = body.segment_shape
     partials = [planner.scratch(partial_shape) for _ in stage.stores]
     body = Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
     if together > 1 or axis < len(stage.shape) - 2:  # parameters are written out in full, so that the inner axes merge
@@ -139,4 +130,6 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     planner.include(finish.replaced(combined), FUSED)
 
 
-VARIANT = Variant("cpu_split", ON_CPU, plan, priority, validate)
+# A window is too short to be worth partial results.
+KEY = replace(ON_CPU, accumulator_types=FLOAT32_SUMS, windowed=False)
+VARIANT = Variant("cpu_split", KEY, plan, priority, validate)

@@ -3,6 +3,7 @@
 A work-group is a rectangle: across it lie different groups, and the items down it share the same ones.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels.elementwise.gpu_shapes import WITH_LOCAL_MEMORY, vector_lanes
@@ -26,7 +27,7 @@ from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_
 from dpprims.kernels.reduction import gpu_group, gpu_sweep
 from dpprims.kernels.reduction.accumulators import Sums, combined, finished, identities, through_stages
 from dpprims.kernels.reduction.gpu_sweep import accumulate, count_for, counts, in_parts
-from dpprims.kernels.reduction.stages import Stage, schedule
+from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Stage, schedule
 from dpprims.selector import (
     FAIR,
     GOOD,
@@ -152,4 +153,5 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     launch(in_parts(params.work.collapsed), planner)
 
 
-VARIANT = Variant("gpu_columns", WITH_LOCAL_MEMORY, plan, priority, gpu_sweep.validate)
+KEY = replace(WITH_LOCAL_MEMORY, accumulator_types=FLOAT32_SUMS)
+VARIANT = Variant("gpu_columns", KEY, plan, priority, gpu_sweep.validate)

@@ -1,5 +1,6 @@
 """A work-group for each group. Its items pass over the group together, once for each stage."""
 
+from dataclasses import replace
 from typing import Any
 
 from dpprims.kernels.language import (
@@ -19,16 +20,16 @@ from dpprims.kernels.reduction import gpu_rows, gpu_sweep
 from dpprims.kernels.reduction.accumulators import Sums, finished, through_stages
 from dpprims.kernels.reduction.gpu_meeting import board_for, meet, shape_of
 from dpprims.kernels.reduction.gpu_sweep import accumulate, count_for, counts, in_parts
-from dpprims.kernels.reduction.stages import Stage, schedule
+from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Stage, schedule
 from dpprims.selector import (
     FAIR,
+    FOR_GPU,
     GOOD,
     Capability,
     Constants,
     Device,
     Loop,
     Params,
-    ParamsKey,
     Planner,
     Variant,
 )
@@ -83,5 +84,5 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     (gpu_rows.launch if gpu_rows.is_worthwhile(loop, planner.device) else launch)(loop, planner)
 
 
-KEY = ParamsKey(requires=Capability.SUB_GROUPS | Capability.LOCAL_MEMORY)
+KEY = replace(FOR_GPU, requires=Capability.SUB_GROUPS | Capability.LOCAL_MEMORY, accumulator_types=FLOAT32_SUMS)
 VARIANT = Variant("gpu_group", KEY, plan, priority, validate)

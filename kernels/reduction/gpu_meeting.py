@@ -64,7 +64,7 @@ def meet(stage: Stage, mine: Sums, board: View) -> Sums:
 
 def shape_of(loop: Loop, device: Device) -> tuple[Dispatch, int]:
     """The dispatch and the lanes for a collapsed loop `in_parts`."""
-    lanes = vector_lanes(loop.shape[-1], loop.values, [target for target, _ in split_stores(loop)[0]])
+    lanes = vector_lanes(loop.shape[-1], loop.values, [target for target, _ in split_stores(loop).per_element])
     items = ceil_div(size_of(loop.sizes(loop.reduced)), ELEMENTS_AN_ITEM * loop.shape[0])
     return group_each(device, size_of(loop.sizes(loop.kept)), items), lanes
 

@@ -37,7 +37,9 @@ def _of_totals(loop: Loop, each: list[Store]) -> list[Expr]:
     """The outermost floats that the stores for each element work out from the totals, and so once a group."""
     steady, found = steady_nodes(loop), set[Expr]()
     for node in walk(value for _, value in each):
-        if node.op in REDUCTIONS or (node.op in ARITHMETIC and node in steady and not found.isdisjoint(node.args)):
+        if node.op in REDUCTIONS or (
+            node.op in ARITHMETIC and node.dtype.is_float and node in steady and not found.isdisjoint(node.args)
+        ):
             found.add(node)
     return frontier((value for _, value in each), found)
 
@@ -45,14 +47,14 @@ def _of_totals(loop: Loop, each: list[Store]) -> list[Expr]:
 def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int, planner: Planner) -> None:
     """`stores` are made once a group, from `reductions`."""
     parts, rank = round_up(parts, 4) if parts > 4 else max(parts, 2), len(loop.shape)
-    partials = [planner.scratch((*loop.group_shape, parts)) for _ in reductions]
+    partials = [planner.scratch((*loop.segment_shape, parts)) for _ in reductions]
     shared = in_parts(Loop(loop.shape, tuple(zip(_first(partials), reductions, strict=True)), loop.reduced), parts)
     targets = [each.transpose([rank, *range(rank)]) for each in partials]
     _kernel_for(loop, planner.device).launch(
         Loop(shared.shape, tuple(zip(targets, shared.values, strict=True)), shared.reduced), planner
     )
 
-    shape, names = (*loop.group_shape, parts), {node: variable(str(number)) for number, node in enumerate(reductions)}
+    shape, names = (*loop.segment_shape, parts), {node: variable(str(number)) for number, node in enumerate(reductions)}
     named = Loop(loop.shape, tuple(stores)).replaced(names).stores
     finish = Loop(shape, restride(named, lambda tensor: tensor.view(shape, (*tensor.strides, 0))), (rank,))
     ops = ["reduce_sum" if node.op == "sample_mean" else node.op for node in reductions]
@@ -68,12 +70,14 @@ def plan(params: Params[Loop], planner: Planner, parts: int = 0) -> None:
     loop = params.work.collapsed
     while passes := levels(loop):
         (each, once), is_last = split_stores(loop), len(passes) == 1
-        kept = {node: planner.scratch(loop.group_shape) for node in (_of_totals(loop, each) if is_last else passes[0])}
+        kept = {
+            node: planner.scratch(loop.segment_shape) for node in (_of_totals(loop, each) if is_last else passes[0])
+        }
         count = parts or _parts(loop, planner.device, SAMPLE_FRACTION // 4 if passes[0][0].op == "sample_mean" else 1)
         _reduce(loop, passes[0], [*((tensor, node) for node, tensor in kept.items()), *once * is_last], count, planner)
         loop = Loop(loop.shape, tuple(each) if is_last else loop.stores, loop.reduced)
         loop = loop.replaced({node: lift(tensor) for node, tensor in kept.items()})
-    for stores, shape in zip(split_stores(loop), (loop.shape, loop.group_shape), strict=True):
+    for stores, shape in zip(split_stores(loop), (loop.shape, loop.segment_shape), strict=True):
         if stores:
             views = restride(stores, lambda tensor: tensor.view(shape, tensor.strides))  # noqa: B023
             planner.include(Loop(shape, views), [gpu_vector.VARIANT])

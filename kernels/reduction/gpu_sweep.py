@@ -8,7 +8,7 @@ from dpprims.kernels.language import Index, device_function, inline, run
 from dpprims.kernels.language.narrow import LIMIT, Divisors, split_index
 from dpprims.kernels.language.programs import interleaved
 from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, identities, paired
-from dpprims.kernels.reduction.stages import Stage, floating
+from dpprims.kernels.reduction.stages import Stage
 from dpprims.selector import Device, Loop, Params, ceil_div, round_up
 from dpprims.selector.expression import SAMPLE_FRACTION
 from dpprims.selector.tensor import Tensor
@@ -65,8 +65,6 @@ def in_parts(loop: Loop, parts: int = 1) -> Loop:
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work
     sizes = (math.prod(loop.sizes(axes)) for axes in (loop.kept, loop.reduced))
-    return (
-        floating(params, device)
-        or too_large(loop.tensors, loop.values)
-        or ("indexes in 32 bits" if max(sizes) >= LIMIT - (LIMIT >> 4) else None)
+    return too_large(loop.tensors, loop.values) or (
+        "indexes in 32 bits" if max(sizes) >= LIMIT - (LIMIT >> 4) else None
     )

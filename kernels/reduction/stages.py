@@ -1,11 +1,14 @@
 """Cuts a loop into stages: one pass over a group's elements for each level of reductions, then one for the stores."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from dpprims.selector import Device, DType, Loop, Number, Operands, Params, Program, Tensor
+from dpprims.selector import DType, Loop, Number, Operands, Program, Tensor
 from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, substitute, tensors_in, walk
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
+
+FLOAT32_SUMS = frozenset({DType.FLOAT32})  # the accumulator types of a variant that keeps its totals in float32 memory
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,17 @@ def levels(loop: Loop) -> list[list[Expr]]:
     return [passes[key] for key in sorted(passes)]
 
 
-def floating(params: Params[Loop], device: Device) -> str | None:
-    """For variants whose totals are float32."""
-    return "does not reduce integers" if params.work.compute_type == DType.INT64 else None
+class SplitStores(NamedTuple):
+    per_element: list[Store]
+    per_segment: list[Store]
 
 
-def split_stores(loop: Loop) -> tuple[list[Store], list[Store]]:
-    """Those made for each element, and those made once a group."""
-    each = [store for store in loop.stores if _varies(store[0], loop)]
-    return each, [store for store in loop.stores if not _varies(store[0], loop)]
+def split_stores(loop: Loop) -> SplitStores:
+    """Separate the stores that are made for each element from those that are made once a segment."""
+    return SplitStores(
+        [(target, value) for target, value in loop.stores if _varies(target, loop)],
+        [(target, value) for target, value in loop.stores if not _varies(target, loop)],
+    )
 
 
 def _varies(tensor: Tensor, loop: Loop) -> bool:

@@ -3,22 +3,23 @@
 import functools
 import itertools
 import math
+from dataclasses import replace
 
 from dpprims.kernels.elementwise import cpu_vector, gpu_vector
 from dpprims.kernels.reduction.accumulators import in_pairs
 from dpprims.kernels.reduction.stages import levels, split_stores
-from dpprims.selector import BEST, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
+from dpprims.selector import BEST, FOR_GPU, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
 from dpprims.selector.expression import REDUCTIONS, operation, substitute
 
 MOST_ON_CPU, MOST_ON_GPU = 25, 16  # terms
 
 
-def validate(params: Params[Loop], device: Device) -> str | None:
+def validate(most: int, params: Params[Loop], device: Device) -> str | None:
     loop = params.work
-    terms, most = math.prod(loop.sizes(loop.reduced)), MOST_ON_CPU if device.is_cpu else MOST_ON_GPU
+    terms = math.prod(loop.sizes(loop.reduced))
     if not 1 <= terms <= most:
-        return f"takes groups of 1 to {most} elements, got {terms}"
-    return "stores only once a group" if split_stores(loop)[0] else None
+        return f"takes windows of 1 to {most} elements, got {terms}"
+    return "stores only once a window" if split_stores(loop).per_element else None
 
 
 def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
@@ -26,7 +27,7 @@ def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
 
     def term_at(index: tuple[int, ...], tensor: Tensor) -> Tensor:
         skip = sum(at * tensor.strides[axis] for at, axis in zip(index, loop.reduced, strict=True))
-        return tensor.view(params.work.group_shape, tensor.strides, skip)
+        return tensor.view(params.work.segment_shape, tensor.strides, skip)
 
     views = [functools.partial(term_at, index) for index in itertools.product(*map(range, loop.sizes(loop.reduced)))]
     while passes := levels(loop):
@@ -35,11 +36,18 @@ def plan(elementwise: Variant, params: Params[Loop], planner: Planner) -> None:
     elementwise.plan(Params(params.primitive, loop.viewed(views[0])), planner)
 
 
-CPU = Variant("cpu_unrolled", ON_CPU, functools.partial(plan, cpu_vector.VARIANT), BEST, validate)
+# Each window size is a kernel of its own, which suits layers but not reductions over arbitrary shapes.
+CPU = Variant(
+    "cpu_unrolled",
+    replace(ON_CPU, windowed=True),
+    functools.partial(plan, cpu_vector.VARIANT),
+    BEST,
+    functools.partial(validate, MOST_ON_CPU),
+)
 GPU = Variant(
     "gpu_unrolled",
-    gpu_vector.VARIANT.key,
+    replace(FOR_GPU, windowed=True),
     functools.partial(plan, gpu_vector.VARIANT),
     BEST,
-    lambda params, device: validate(params, device) or gpu_vector.validate(params, device),
+    lambda params, device: validate(MOST_ON_GPU, params, device) or gpu_vector.validate(params, device),
 )

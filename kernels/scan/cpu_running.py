@@ -74,7 +74,7 @@ def plan(params: Params[Scan], planner: Planner) -> None:
         (*x.shape[:-2], 1 if along else ceil_div(x.shape[-1], lanes)),
         ceil_div(x.shape[-1], lanes) if along else x.shape[-2],
     )
-    constants = Constants(lanes=lanes, along=along, reverse=work.reverse, dtype=y.dtype.compute_type)
+    constants = Constants(lanes=lanes, along=along, reverse=work.reverse, dtype=work.accumulator_type)
     planner.launch(sum_lines, core_each(planner.device, size_of(lines), loop.nbytes), constants, x, y, lines, steps)
 
 

@@ -4,30 +4,34 @@ import functools
 from dataclasses import dataclass
 
 from dpprims.kernels.elementwise import gpu_vector, ref
-from dpprims.selector import EVERYTHING, FALLBACK, Loop, Params, ParamsKey, Planner, Tensor, Variant
+from dpprims.selector import EVERYTHING, FALLBACK, FOR_GPU, DType, Loop, Params, Planner, Tensor, Variant, Work
 from dpprims.selector.expression import affine, lift, take, where, within
 
 
 @dataclass(frozen=True)
-class Scan:
+class Scan(Work):
     x: Tensor
     y: Tensor
     axis: int
     reverse: bool
 
     @property
-    def sources(self) -> list[Tensor]:
+    def main_sources(self) -> list[Tensor]:
         return [self.x]
 
     @property
     def targets(self) -> list[Tensor]:
         return [self.y]
 
+    @property
+    def accumulator_type(self) -> DType:
+        return self.y.dtype.compute_type
+
 
 def plan(variants: list[Variant], params: Params[Scan], planner: Planner) -> None:
     work, source = params.work, params.work.x
     passes = max((source.shape[work.axis] - 1).bit_length(), 1)
-    halves = [planner.scratch(source.shape, work.y.dtype.compute_type, source.order) for _ in range(min(passes - 1, 2))]
+    halves = [planner.scratch(source.shape, work.accumulator_type, source.order) for _ in range(min(passes - 1, 2))]
     for number in range(passes):
         target = work.y if number == passes - 1 else halves[number % 2]
         other = affine(source.shape, {work.axis: 1}, (1 if work.reverse else -1) << number)
@@ -36,5 +40,5 @@ def plan(variants: list[Variant], params: Params[Scan], planner: Planner) -> Non
         source = target
 
 
-GPU = Variant("gpu_vector", ParamsKey(), functools.partial(plan, [gpu_vector.VARIANT, ref.VARIANT]))
+GPU = Variant("gpu_vector", FOR_GPU, functools.partial(plan, [gpu_vector.VARIANT, ref.VARIANT]))
 REF = Variant("ref", EVERYTHING, functools.partial(plan, [ref.VARIANT]), FALLBACK)

@@ -1,12 +1,14 @@
-"""Adds rows into a table. Each work-item owns some columns and takes the rows in order, so it needs no atomics."""
+"""Scatters rows into a table. Each work-item owns a part of the table and takes the rows in order, with no atomics."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from dpprims.kernels.elementwise import clear, copy
+from dpprims.kernels import elementwise
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
     Value,
     View,
     at,
@@ -24,28 +26,39 @@ from dpprims.kernels.language import (
 from dpprims.selector import (
     EVERYTHING,
     FALLBACK,
+    FOR_GPU,
     ON_CPU,
     Constants,
+    Device,
+    Dispatch,
     DType,
+    Loop,
+    Number,
     Operands,
     Params,
-    ParamsKey,
     Planner,
     Tensor,
     Variant,
+    Work,
     ceil_div,
     core_each,
     item_each,
 )
 from dpprims.selector.dispatch import MAX_ITEMS
-from dpprims.selector.expression import Expr, substitute, tensors_in
+from dpprims.selector.expression import SUM, Expr, lift, substitute, tensors_in
+
+# Elements. Up to here a launch costs more than the epilogue, so the scatter's own work-items run that. Beyond, an
+# elementwise launch is faster, as it uses the whole device and streams through memory in order.
+MAX_INLINE_EPILOGUE = 1 << 14
+GPU_FILL = 4  # every work-item reads all the indices, so a GPU is given only one in so many of the items that fill it
 
 
-@dataclass(frozen=True)
-class Scatter:
+@dataclass(frozen=True, eq=False)
+class Scatter(Work):
     """table = start, or 0; then table[index[i]] = table[index[i]] <op> rows[i] for each i in turn.
 
-    `by_element` takes the table as one row-major column. If `apart`, rows that differ in their first index never meet.
+    `by_element` treats the table as one row-major column. If `apart`, rows whose first indices differ never update the
+    same element. The epilogue runs over the finished table. It is `result`, or by default a store to `table`.
     """
 
     rows: Tensor
@@ -53,81 +66,157 @@ class Scatter:
     table: Tensor
     by_element: bool = False
     start: Tensor | None = None
-    op: str = "add"  # or another operation, or "set"
+    op: str = "add"  # or another binary operation, or "set"
     apart: bool = False
+    result: Loop | None = None
 
     @property
-    def sources(self) -> list[Tensor]:
+    def main_sources(self) -> list[Tensor]:
         return [self.rows, *tensors_in([self.index]), *filter(None, [self.start])]
 
     @property
-    def targets(self) -> list[Tensor]:
-        return [self.table]
+    def epilogue(self) -> Loop:
+        return self.result or Loop(self.table.shape, ((self.table, SUM),))
+
+    @property
+    def accumulator_type(self) -> DType:
+        return self.table.dtype.compute_type
+
+    @property
+    def overwritable(self) -> list[Tensor]:
+        """None, since a target may hold the sums before the epilogue has read anything."""
+        return []
+
+
+class Owners(NamedTuple):
+    """How the table is divided: the numbers of work-items along three axes, or one work-item's place among them."""
+
+    parts: int  # contiguous ranges of the first axis, if the rows are `apart`
+    down: int  # a power of two; these take the table's rows round-robin
+    across: int  # contiguous ranges of columns
 
 
 @inline
-def _join(c: Constants, source: View, target: View, column: int, count: int) -> None:
+def _update(c: Constants, source: View, target: View, column: int, count: int) -> None:
     old, new = (load(each, (column,), c.lanes, count if c.lanes > 1 else None) for each in (target, source))
     store(target, (column,), new if c.op == "set" else Value.apply(c.op, old, new), c.lanes, count)
 
 
+@inline
+def _run_epilogue(c: Constants, row: KernelOperands, column: int, count: int) -> None:
+    if c.epilogue:
+        run(c.epilogue, row, (column,), (), c.epilogue_lanes, count if c.epilogue_lanes > 1 else None)
+
+
+@inline
+def _first_size(shape: Index) -> int:
+    return shape[0] if shape else 1
+
+
 @device_function
-def _part_of(rows: View, part: int, parts: int) -> Index:
-    """The numbers of the rows in one of `parts` shares of the first axis."""
-    if part >= parts:  # a launch is rounded up to whole groups
+def _own_rows(shape: Index, part: int, parts: int) -> tuple[int, int]:
+    """Return the range of flat indices into `shape` that lie in one of `parts` ranges of its first axis."""
+    if part >= parts:  # a launch is rounded up to whole work-groups
         return 0, 0
-    if parts == 1:
-        return 0, size_of(rows.shape[:-1])
-    inner = size_of(rows.shape[1:-1])
-    return rows.shape[0] * part // parts * inner, rows.shape[0] * (part + 1) // parts * inner
+    first, inner = _first_size(shape), size_of(shape[1:])
+    return first * part // parts * inner, first * (part + 1) // parts * inner
+
+
+@device_function
+def _own_vectors(width: int, lanes: int, across: int, owners: int) -> tuple[int, int]:
+    vectors = (width + lanes - 1) // lanes
+    return vectors * across // owners, vectors * (across + 1) // owners
 
 
 @kernel
-def add_rows(c: Constants, rows: View, operands: Any, table: View, owners: Index) -> None:
-    """`owners` counts the work-items along the first axis of `rows`, and down and across the table.
-
-    Those down it, a power of two, take its rows in turn.
-    """
+def add_rows(
+    c: Constants, rows: View, indices: KernelOperands, table: View, owners: Owners, result: KernelOperands, shape: Index
+) -> None:
+    """`result` are the operands of the epilogue, which runs over `shape` and reads the table as one of them."""
     width, (part, down, across) = table.shape[1], unravel(item_id(), owners)
-    vectors = (width + c.lanes - 1) // c.lanes
-    first, last = vectors * across // owners[2], vectors * (across + 1) // owners[2]
-    begin, end = _part_of(rows, part, owners[0])
+    first, last = _own_vectors(width, c.lanes, across, owners.across)
+    begin, end = _own_rows(rows.shape[:-1], part, owners.parts)
     index = unravel(begin, rows.shape[:-1])
     for _ in range(begin, end):
-        row = run(c.index, operands, index)[0]
-        if 0 <= row < table.shape[0] and row & (owners[1] - 1) == down:
+        row = run(c.index, indices, index)[0]
+        if 0 <= row < table.shape[0] and row & (owners.down - 1) == down:
             for vector in range(first, last):
-                _join(c, at(rows, index), at(table, (row,)), vector * c.lanes, width - vector * c.lanes)
+                _update(c, at(rows, index), at(table, (row,)), vector * c.lanes, width - vector * c.lanes)
         index = next_index(index, rows.shape[:-1])
 
+    first, last = _own_vectors(shape[-1], c.epilogue_lanes, across, owners.across)
+    begin, end = _own_rows(shape[:-1], part, owners.parts)
+    for number in range(begin + down, end, owners.down):
+        operands = at(result, unravel(number, shape[:-1]))
+        for vector in range(first, last):
+            _run_epilogue(c, operands, vector * c.epilogue_lanes, shape[-1] - vector * c.epilogue_lanes)
 
-def plan(kind: str, params: Params[Scatter], planner: Planner) -> None:
-    work, device = params.work, planner.device
-    in_place = work.table.dtype != DType.FLOAT16 and (not work.by_element or work.table.reshaped((work.table.size,)))
-    sums = work.table if in_place else planner.scratch(work.table.shape, work.table.dtype.compute_type)
+
+class _Division(NamedTuple):
+    dispatch: Dispatch
+    owners: Owners
+    lanes: int = 1
+
+
+def _among_cores(work: Scatter, table: Tensor, device: Device) -> _Division:
+    tasks = work.rows.shape[0] if work.apart else ceil_div(table.shape[1], device.lanes)
+    dispatch = core_each(device, tasks, work.rows.nbytes)
+    owners = Owners(dispatch.groups, 1, 1) if work.apart else Owners(1, 1, dispatch.groups)
+    return _Division(dispatch, owners, device.lanes)
+
+
+def _by_column(work: Scatter, table: Tensor, device: Device, down: int = 1) -> _Division:
+    owners = Owners(1, down, min(table.shape[1], MAX_ITEMS))
+    return _Division(item_each(device, size_of(owners)), owners)
+
+
+def _by_row_and_column(work: Scatter, table: Tensor, device: Device) -> _Division:
+    height, width = table.shape
+    down = min(device.busy_items // GPU_FILL // max(width, 1), height)
+    return _by_column(work, table, device, 1 << max(down, 1).bit_length() - 1)
+
+
+def _accumulator(work: Scatter, planner: Planner) -> Tensor:
+    """Return the memory that the sums are kept in: a target that the epilogue does not read, or else scratch."""
+    read = {tensor.slot for tensor in work.sources}
+    for target in work.targets:
+        has_layout = not work.by_element or target.reshaped((target.size,))
+        if target.dtype == work.accumulator_type and has_layout and target.slot not in read:
+            return target
+    return planner.scratch(work.table.shape, work.accumulator_type)
+
+
+def plan(divide: Callable[[Scatter, Tensor, Device], _Division], params: Params[Scatter], planner: Planner) -> None:
+    work = params.work
+    sums = _accumulator(work, planner)
     if work.start:
-        copy(work.start, sums, planner)
+        elementwise.copy(work.start, sums, planner)
     else:
-        clear(sums, planner)
+        elementwise.clear(sums, planner)
     table = sums.reshaped((sums.size, 1)) if work.by_element else sums
     assert table is not None
-    width, operands = table.shape[1], Operands()
-    lanes = device.lanes if kind == "cpu" and width > 1 else 1
-    index = operands.program(results=[substitute(work.index, {}, lambda each: each.broadcast_to(work.rows.shape[:-1]))])
-    if kind == "cpu":
-        dispatch = core_each(device, work.rows.shape[0] if work.apart else ceil_div(width, lanes), work.rows.nbytes)
-        owners = (dispatch.groups, 1, 1) if work.apart else (1, 1, dispatch.groups)
-    else:
-        down = min(device.busy_items // 4 // max(width, 1), table.shape[0]) if kind == "gpu" else 1
-        owners = 1, 1 << max(down, 1).bit_length() - 1, min(width, MAX_ITEMS)
-        dispatch = item_each(device, size_of(owners))
-    constants = Constants(lanes=lanes, index=index, op=work.op)
+    dispatch, owners, lanes = divide(work, table, planner.device)
+
+    epilogue = work.epilogue.replaced({SUM: lift(sums)})
+    epilogue = epilogue.with_stores((target, value) for target, value in epilogue.stores if value is not lift(target))
+    is_inline = bool(epilogue.stores) and work.rows.size > 0 and epilogue.size <= MAX_INLINE_EPILOGUE
+    program, result, shape = None, tuple[Tensor | Number, ...](), tuple[int, ...]((0, 0))
+    if is_inline:
+        if work.by_element and lanes == 1:  # each element is then a row of the table, with an owner of its own
+            epilogue = epilogue.viewed(lambda tensor: tensor.along(range(tensor.rank), tensor.rank + 1))
+        (program, result), shape = epilogue.as_program(), epilogue.shape
+
+    indices = Operands()
+    index = indices.program(results=[substitute(work.index, {}, lambda each: each.broadcast_to(work.rows.shape[:-1]))])
+    constants = Constants(
+        lanes=lanes if table.shape[1] > 1 else 1, index=index, op=work.op, epilogue=program, epilogue_lanes=lanes
+    )
     if work.rows.size:
-        planner.launch(add_rows, dispatch, constants, work.rows, operands.arguments, table, owners)
-    if sums is not work.table:
-        copy(sums, work.table, planner)
+        planner.launch(add_rows, dispatch, constants, work.rows, indices.arguments, table, owners, result, shape)
+    if epilogue.stores and not is_inline:
+        planner.include(epilogue, elementwise.VARIANTS)
 
 
-CPU = Variant("cpu_columns", ON_CPU, functools.partial(plan, "cpu"))
-GPU = Variant("gpu_columns", ParamsKey(), functools.partial(plan, "gpu"))
-REF = Variant("ref", EVERYTHING, functools.partial(plan, "ref"), FALLBACK)
+CPU = Variant("cpu_columns", ON_CPU, functools.partial(plan, _among_cores))
+GPU = Variant("gpu_columns", FOR_GPU, functools.partial(plan, _by_row_and_column))
+REF = Variant("ref", EVERYTHING, functools.partial(plan, _by_column), FALLBACK)

@@ -1,0 +1,75 @@
+"""`Work`: what one kernel family computes, and all that the graph compiler may ask about it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+
+from dpprims.selector.dtype import DType, promote
+from dpprims.selector.tensor import Shape, Tensor
+
+if TYPE_CHECKING:
+    from dpprims.selector.loop import Loop
+
+
+class Work(Protocol):
+    """A computation, described without saying how it runs. Each family of variants takes one subclass.
+
+    A work has a main computation, such as a convolution, and usually an epilogue: elementwise stores that consume its
+    result. A subclass defines `main_sources`, and either `epilogue` with `with_epilogue`, or else `targets`.
+    """
+
+    accepts_prologue: ClassVar[bool] = False  # whether any load may be replaced by an expression
+    is_worth_tuning: ClassVar[bool] = False  # whether a graph is tuned by timing this work as a plain call
+
+    @property
+    @abstractmethod
+    def main_sources(self) -> list[Tensor]:
+        """The tensors that the main computation reads, in any order and any number of times."""
+
+    @property
+    def epilogue(self) -> Loop | None:
+        """The stores of the result, which fusion may extend, or None if the kernels write the result themselves."""
+        return None
+
+    def with_epilogue(self, epilogue: Loop) -> Self:
+        """Return the same main computation with other stores. By default they are the dataclass field `result`."""
+        return replace(self, result=epilogue)  # type: ignore[type-var]
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """All the tensors that are read."""
+        return self.main_sources + (self.epilogue.sources if self.epilogue else [])
+
+    @property
+    def targets(self) -> list[Tensor]:
+        """All the tensors that are written."""
+        assert self.epilogue, "a work without an epilogue must define its targets"
+        return self.epilogue.targets
+
+    @property
+    def is_elementwise(self) -> bool:
+        return False
+
+    @property
+    def accumulator_type(self) -> DType:
+        """The type in which the main computation keeps its sums."""
+        return promote([DType.FLOAT32, *(tensor.dtype for tensor in self.main_sources)])
+
+    @property
+    def overwritable(self) -> list[Tensor]:
+        """The sources whose memory the first target may reuse.
+
+        They have that target's geometry and only the epilogue reads them, each element just before it is written.
+        """
+        if self.epilogue is None or self.epilogue.gathers:
+            return []
+        target, slots = self.targets[0], [tensor.slot for tensor in self.main_sources + self.epilogue.sources]
+        read_once = (tensor for tensor in self.epilogue.sources if slots.count(tensor.slot) == 1)
+        return [tensor for tensor in read_once if replace(tensor, slot=target.slot) == target]
+
+    def preferred_order(self, result: Tensor, operands: Sequence[Tensor]) -> Shape:
+        """Return the order of axes in memory that suits this work's result, when a graph is free to choose."""
+        return result.order

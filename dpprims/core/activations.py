@@ -10,7 +10,7 @@ from dpprims.core import checks
 from dpprims.core.primitive import Description
 from dpprims.kernels.activations import DY, FORMULAS, A, B, Formula, X, evaluate
 from dpprims.kernels.tracing import trace
-from dpprims.selector import Tensor
+from dpprims.selector import DType, Tensor
 from dpprims.selector.expression import Expr, lift
 
 
@@ -93,7 +93,10 @@ class Fused:
         for name, each in (("a", a), ("b", b)):
             if isinstance(each, Tensor):
                 each = checks.along(name, each, y, shared=True)
-            self.parameters.append(None if each is None else lift(each))
+            parameter = None if each is None else lift(each)
+            if parameter is not None and self.formula is FORMULAS["clamp"] and y.dtype == DType.FLOAT16:
+                parameter = parameter.to(y.dtype)  # so that an element can equal its bound
+            self.parameters.append(parameter)
 
     def __call__(self, x: Expr) -> Expr:
         return self.evaluate(self.formula.value, x)

@@ -132,8 +132,9 @@ class Tracer:
 
     def _append(self, node: Node) -> tuple[Any, ...]:
         self.graph.nodes.append(node)
+        constant = node.constant
         for result in node.outputs:
-            result.constant = node.constant
+            result.constant = constant
         return node.results
 
     def view(self, view: ViewOp, x: TracedArray, option: Any) -> TracedArray:

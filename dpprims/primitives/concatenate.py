@@ -1,18 +1,24 @@
 """Joining arrays, and padding one: copies between views."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from dpprims.core import checks, windows
 from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
-from dpprims.selector import Loop, Number, Shape, Tensor
+from dpprims.primitives.eltwise import converted
+from dpprims.selector import DType, Loop, Number, Shape, Tensor
+from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.expression import lift, reduce_sum
 
 PAD_MODES = ("constant", "reflect", "edge")
+INTEGER_TYPES = tuple(np.dtype(dtype) for dtype in ARRAY_TYPES if dtype.is_integer)
 
 
 def copies(call: Call, pairs: Iterable[tuple[Tensor, Any]]) -> Loop:
@@ -114,14 +120,20 @@ def _pad(call: Call, x: Description, value: Description, *, widths: Any, mode: s
     x = checks.array("x", x)
     if not isinstance(value, Number):
         raise TypeError("value must be a number")
-    padding = _Padding(x, widths, mode)
+    if mode == "constant" and (x.dtype, value.dtype) == (DType.INT32, DType.INT64):
+        raise ValueError("value does not fit in the type of x, int32")
+    padding, fill = _Padding(x, widths, mode), converted(value, x.dtype)
     y = call.result(padding.shape, x.dtype, x.order)
-    borders = ((border, value if mode == "constant" else source) for _, border, source in padding.borders(y))
+    borders = ((border, fill if mode == "constant" else source) for _, border, source in padding.borders(y))
     return copies(call, [(padding.inside(y), x), *borders])
 
 
 def pad(x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out: Array | None = None) -> Array:
     """As NumPy's pad: `widths` is (before, after) for each axis, and `mode` is "constant", "reflect" or "edge"."""
+    if mode == "constant" and isinstance(value, float | np.floating) and getattr(x, "dtype", None) in INTEGER_TYPES:
+        if not math.isfinite(value):
+            raise ValueError(f"pad: value must be finite for x of type {x.dtype}, got {value}")
+        value = int(value)  # a kernel would take it as a float32, which holds only 24 bits
     return apply(_pad, (x, value), (*windows.hashable("pad", widths=widths), mode), out)
 
 

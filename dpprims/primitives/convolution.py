@@ -1,6 +1,6 @@
 """Convolution, its transpose, and their gradients."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpprims.core import checks, windows
 from dpprims.core.activations import ActivationLike, Fused, optional
@@ -17,15 +17,30 @@ from dpprims.selector import Loop, Shape, Tensor
 from dpprims.selector.expression import SUM, Expr, reduce_sum
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis
 
+Steps = int | tuple[int, ...]  # one for all the spatial axes, or one for each
 
-def _geometry(caller: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> tuple[Any, ...]:
-    return windows.hashable(caller, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+class Geometry(NamedTuple):
+    """A convolution's options as the caller gave them."""
+
+    stride: Steps
+    padding: int | tuple[Steps, ...]
+    dilation: Steps
+    groups: int
+
+    def __repr__(self) -> str:
+        """Stored tuning records are filed under this text."""
+        return repr(tuple(self))
+
+
+def _geometry(caller: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> Geometry:
+    return Geometry(*windows.hashable(caller, stride=stride, padding=padding, dilation=dilation, groups=groups))
 
 
 class _Layer:
     """A convolution from a wide side to a narrow one. A deconvolution runs the same layer backwards."""
 
-    def __init__(self, weights: Tensor, geometry: tuple[Any, ...]) -> None:
+    def __init__(self, weights: Tensor, geometry: Geometry) -> None:
         stride, padding, dilation, self.groups = geometry
         self.weights, self.rank = weights, windows.spatial_rank("weights", weights.shape)
         if not isinstance(self.groups, int) or self.groups < 1 or weights.shape[0] % self.groups:
@@ -116,7 +131,7 @@ def _convolution(
     a: Description,
     b: Description,
     *,
-    geometry: tuple[Any, ...],
+    geometry: Geometry,
     activation: Formula | None,
 ) -> Convolution:
     x = checks.floats("x", x)
@@ -153,7 +168,7 @@ def convolution(
 
 @primitive(kernels.VARIANTS)
 def _convolution_grad_input(
-    call: Call, dy: Description, weights: Description, *, x_shape: Shape, geometry: tuple[Any, ...]
+    call: Call, dy: Description, weights: Description, *, x_shape: Shape, geometry: Geometry
 ) -> Convolution:
     dy = checks.floats("dy", dy)
     layer = _Layer(checks.floats("weights", weights, dy), geometry)
@@ -186,7 +201,7 @@ def _convolution_grad_weights(
     weights: Description,
     bias: Description,
     *state: Description,
-    geometry: tuple[Any, ...],
+    geometry: Geometry,
     rule: Rule | None,
 ) -> WeightsGradient:
     x = checks.floats("x", x)
@@ -230,7 +245,7 @@ def _deconvolution(
     a: Description,
     b: Description,
     *,
-    geometry: tuple[Any, ...],
+    geometry: Geometry,
     output_padding: Any,
     activation: Formula | None,
 ) -> Convolution:
@@ -269,7 +284,7 @@ def _deconvolution_grad(
     weights: Description,
     bias: Description,
     *,
-    geometry: tuple[Any, ...],
+    geometry: Geometry,
     output_padding: Any,
 ) -> Convolution:
     x = checks.floats("x", x)

@@ -16,11 +16,13 @@ from dpprims.primitives.activation import activation
 from dpprims.primitives.reduce import summed_to
 from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.dtype import DType, promote
-from dpprims.selector.expression import lift, operation
+from dpprims.selector.expression import Expr, lift, operation
 
 ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "pow", "mod", "remainder", "trunc_div")
 MODES = (*ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "and", "or")
 MAX_INPUTS = 16
+# As in PyTorch, these take a number at full precision. The other modes first round it to the arrays' type.
+UNROUNDED = ("add", "sub", "mul", "div", "pow")
 
 
 def _broadcast(inputs: Sequence[Description]) -> tuple[Shape, Shape | None]:
@@ -45,6 +47,11 @@ def _common_type(mode: str, inputs: Sequence[Description]) -> DType:
     return DType.INT64 if DType.INT64 in kinds or (dtype == DType.BOOL and DType.INT32 in kinds) else dtype
 
 
+def converted(operand: Tensor | Number, dtype: DType) -> Expr:
+    """The operand's value as an element of `dtype`, so that in float16 the number 0.3 equals the element 0.3."""
+    return lift(operand).to(DType.WEAK_FLOAT if dtype.is_float and dtype.compute_type == dtype else dtype)
+
+
 @primitive(elementwise.VARIANTS, activation_at=0)
 def _eltwise(
     call: Call, a: Description, b: Description, *inputs: Description, mode: str, activation: Formula | None
@@ -57,10 +64,9 @@ def _eltwise(
     dtype = _common_type(mode, inputs)
     if dtype == DType.BOOL and mode in ("sub", "pow", "mod", "remainder", "trunc_div"):
         raise TypeError(f"{mode} needs numbers, got only bool")
-    compute = DType.BOOL if mode in ("and", "or") else DType.WEAK_FLOAT if dtype.is_float else dtype
-    value = functools.reduce(
-        operation("fmod" if mode == "mod" else mode), (lift(each).to(compute) for each in inputs if each)
-    )
+    input_type = DType.BOOL if mode in ("and", "or") else dtype.compute_type if mode in UNROUNDED else dtype
+    terms = (converted(each, input_type) for each in inputs if each)
+    value = functools.reduce(operation("fmod" if mode == "mod" else mode), terms)
     y = call.result(shape, dtype if mode in ARITHMETIC else DType.BOOL, order)
     if activation and not y.dtype.is_float:
         raise TypeError(f"an activation needs a floating result, but {mode} gives {y.dtype} here")
@@ -78,7 +84,7 @@ def _where(call: Call, condition: Description, x: Description, y: Description) -
     if checks.array("condition", condition).dtype != DType.BOOL:
         raise TypeError(f"condition must be bool, got {checks.array('condition', condition).dtype}")
     (shape, order), dtype = _broadcast((x, y, condition)), _common_type("add", (x, y))
-    choices = (lift(each).to(DType.WEAK_FLOAT if dtype.is_float else dtype) for each in (x, y) if each)
+    choices = (converted(each, dtype) for each in (x, y) if each)
     return Loop(shape, ((call.result(shape, dtype, order), operation("where")(condition, *choices)),))
 
 

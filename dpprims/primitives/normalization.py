@@ -1,19 +1,22 @@
 """The formulas that all the normalisations share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from dpprims.core.primitive import Description
 from dpprims.selector import Tensor
-from dpprims.selector.expression import Expr, fma, lift, maximum, reduce_sum, runtime_scalar, sample_mean
+from dpprims.selector.expression import Expr, fma, lift, maximum, reduce_sum, runtime_scalar, sample_mean, where
 
 
 def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
     """The mean and the biased variance over the reduced axes, which hold `count` elements."""
     shift, weight = sample_mean(x), runtime_scalar(1 / max(count, 1))
     rest = reduce_sum(x - shift) * weight
-    return shift + rest, maximum(reduce_sum((x - shift) ** 2) * weight - rest * rest, 0.0)
+    mean_square = reduce_sum((x - shift) ** 2) * weight
+    # Squares that overflow give an infinite variance, as in the two-pass formula, and not inf - inf.
+    return shift + rest, where(mean_square == math.inf, math.inf, maximum(mean_square - rest * rest, 0.0))
 
 
 def input_gradient(g: Expr, x: Expr, mean: Expr, inv_std: Expr, gain: Expr, count: int, near: Expr) -> Any:

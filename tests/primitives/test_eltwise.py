@@ -104,3 +104,29 @@ def test_a_number_first_and_an_activation_after():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(device(random(2, 3)))
+
+
+@pytest.mark.parametrize("mode", ["eq", "le", "gt", "mod", "remainder"])
+def test_a_number_is_taken_in_the_arrays_type(mode):
+    host = np.float16([0.3, 0.9, 2048])
+    theirs = getattr(torch, "fmod" if mode == "mod" else mode)
+    for number in (0.3, 2049):
+        assert dp.eltwise(mode, device(host), number).asnumpy().tolist() == theirs(torch.tensor(host), number).tolist()
+
+
+def test_a_number_that_is_selected_is_rounded_inside_a_fused_kernel_too():
+    x = device(np.float16([0.1, 0.9]))
+    compiled = dp.compile(lambda x: (dp.where(x > 0.5, 0.3, x) - 0.3) * 1000)
+    assert compiled(x).asnumpy()[1] == pytest.approx((float(np.float16(0.3)) - 0.3) * 1000, rel=1e-2)
+
+
+def test_an_element_can_equal_a_bound_of_clamp():
+    x = device(np.float16([0.3, 0.9]))
+    assert dp.activation_grad(device(np.float16([1, 1])), x, "clamp", b=0.3).asnumpy().tolist() == [1, 0]
+
+
+def test_integer_padding_does_not_pass_through_float32():
+    assert dp.pad(device(np.int32([1])), (1, 0), value=16777217.0).asnumpy().tolist() == [16777217, 1]
+    for value, cause in ((2**40, "does not fit"), (float("inf"), "must be finite")):
+        with pytest.raises(ValueError, match=cause):
+            dp.pad(device(np.int32([1])), 1, value=value)

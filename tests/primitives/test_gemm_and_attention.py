@@ -97,3 +97,9 @@ def test_bad_attention():
         dp.attention(q, q[..., :2], q)
     with pytest.raises(ValueError, match="mask must broadcast"):
         dp.attention(q, q, q, mask=q)
+
+
+def test_an_integer_mask_is_told_to_become_bool():
+    q = device(random(1, 1, 2, 4))
+    with pytest.raises(TypeError, match=r"astype\(bool\)"):
+        dp.attention(q, q, q, mask=device(np.ones((2, 2), "int64")))

@@ -1,4 +1,4 @@
-"""Rewrites of a graph. Each keeps its meaning, and is a function of the graph's tracer."""
+"""Rewrites of a graph. None changes a result or a gradient beyond rounding, NaN and infinity included."""
 
 from dpprims.graph.constants import ConstantPool
 from dpprims.graph.passes.patterns import (
@@ -13,13 +13,15 @@ from dpprims.graph.passes.simplify import (
     expand_power,
     fold_constants,
     merge_duplicates,
+    merge_views,
     nest_concatenations,
     remove_dead_nodes,
     skip_identity,
 )
-from dpprims.graph.passes.weights import fold_into_weights, split_batch_norm
+from dpprims.graph.passes.weights import expand_batch_norm, fold_into_weights
 from dpprims.graph.tracer import Tracer
 
+# These also run before differentiation, so that the backward pass uses the fused gradients.
 PATTERNS = (expand_power, recognise_layer_norm, recognise_gelu, recognise_log_softmax, recognise_attention)
 
 
@@ -28,7 +30,7 @@ def optimise(tracer: Tracer, constants: ConstantPool) -> None:
     remove_dead_nodes(graph)
     merge_duplicates(graph)
     fold_constants(graph, constants)
-    for rules in ((skip_identity, *PATTERNS, split_batch_norm), (fold_into_weights,)):
+    for rules in ((skip_identity, merge_views, *PATTERNS), (fold_into_weights, expand_batch_norm)):
         rewrite(tracer, rules)
         remove_dead_nodes(graph)
     merge_projections(tracer)

@@ -1,151 +1,145 @@
-"""Layers that exporters write out in pieces, put back together."""
+"""Recognises layers that exporters write as several operations, and replaces them with one primitive."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-
-from dpprims.graph.passes.rewrite import Uses, activated, binary, either_way, is_number, made_by
+from dpprims.graph.passes.factors import factorise, is_movable, split_scale
+from dpprims.graph.passes.rewrite import Operand, Uses, activation_input, binary, commuted, is_number, made_by
 from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.activation import activation
-from dpprims.primitives.attention import attention
-from dpprims.primitives.eltwise import where
+from dpprims.primitives.attention import fused_softmax_attention
 from dpprims.primitives.layer_norm import layer_norm
 from dpprims.primitives.softmax import log_softmax
-from dpprims.selector import DType
+from dpprims.selector import DType, Shape
 
-MAX_FACTORS = 4
-BLINDING = -1e30  # a mask value so low that the score which it is added to no longer counts
-
-
-def _product(value: Any, depth: int = MAX_FACTORS) -> tuple[float, list[Any]]:
-    """As a number times arrays, however the multiplications were nested."""
-    if is_number(value):
-        return value, []
-    if depth and (pair := binary(value, "mul")):
-        (first, arrays), (second, more) = (_product(each, depth - 1) for each in pair)
-        return first * second, arrays + more
-    if depth and (pair := binary(value, "div")) and is_number(pair[1]) and pair[1]:
-        number, arrays = _product(pair[0], depth - 1)
-        return number / pair[1], arrays
-    return 1.0, [value]
-
-
-def _scaled(value: Any) -> tuple[float, Any]:
-    """As a number times one array."""
-    number, arrays = _product(value)
-    fits = len(arrays) == 1 and isinstance(arrays[0], TracedArray) and arrays[0].dtype == value.dtype
-    return (number, arrays[0]) if fits else (1.0, value)
+# How far a model's constant may be from the exact one: a few units in the last place of the model's type.
+CONSTANT_TOLERANCE = {DType.FLOAT16: 1e-3, DType.FLOAT32: 1e-6, DType.FLOAT64: 1e-15}
+GELU_CUBIC = 0.044715  # the coefficient of x**3 in GELU's tanh approximation
 
 
 def _is_near(number: float, exact: float, like: TracedArray) -> bool:
-    """As near as a constant of that type, or one written with five digits, can be."""
-    return math.isclose(number, exact, rel_tol={DType.FLOAT16: 1e-3, DType.FLOAT32: 1e-6}.get(like.tensor.dtype, 1e-15))
+    return math.isclose(number, exact, rel_tol=CONSTANT_TOLERANCE[like.tensor.dtype])
 
 
-def _is_multiple(value: Any, number: float, x: TracedArray, power: int = 1) -> bool:
-    (factor, arrays), (own, bases) = _product(value), _product(x)
-    return sorted(map(id, arrays)) == sorted(map(id, bases * power)) and _is_near(factor, number * own**power, x)
+def _is_monomial(value: Operand, coefficient: float, x: TracedArray, power: int = 1) -> bool:
+    """Whether `value` is coefficient * x**power."""
+    found, base = factorise(value), factorise(x)
+    same_arrays = sorted(map(id, found.arrays)) == sorted(map(id, base.arrays * power))
+    return same_arrays and _is_near(found.number, coefficient * base.number**power, x)
 
 
-def _gelu_of(gate: Any) -> tuple[Any, str] | None:
-    """The input and the activation, if `gate` is twice its gate."""
-    for curve, one in either_way(gate, "add"):
+def _gelu_kind(gate: Operand, x: TracedArray) -> str | None:
+    """The activation that 0.5 * x * gate is, if `gate` is 1 + erf(x / sqrt(2)) or its tanh approximation."""
+    for curve, one in commuted(gate, "add"):
         if not (is_number(one) and one == 1):
             continue
-        if (inner := activated(curve, "erf")) is not None:
-            pair = next((pair for pair in [binary(inner, "div"), *either_way(inner, "mul")] if pair), (None,))
-            candidates = [each for each in pair if isinstance(each, TracedArray)]
-            return next(((x, "gelu") for x in candidates if _is_multiple(inner, 0.5**0.5, x)), None)
-        if (inner := activated(curve, "tanh")) is not None:
-            number, cubic = _scaled(inner)
-            for x, cube in either_way(cubic, "add"):
-                if (
-                    isinstance(x, TracedArray)
-                    and _is_multiple(cube, 0.044715, x, 3)
-                    and _is_near(number, (2 / math.pi) ** 0.5, x)
-                ):
-                    return x, "gelu_tanh"
+        if _is_monomial(activation_input(curve, "erf"), 0.5**0.5, x):
+            return "gelu"
+        number, polynomial = split_scale(activation_input(curve, "tanh"))
+        for linear, cubic in commuted(polynomial, "add"):
+            if linear is x and _is_monomial(cubic, GELU_CUBIC, x, 3) and _is_near(number, (2 / math.pi) ** 0.5, x):
+                return "gelu_tanh"
     return None
 
 
-def recognise_gelu(value: TracedArray, uses: Uses) -> Any:
-    number, arrays = _product(value)
-    for gate in arrays if number == 0.5 and len(arrays) == 2 else ():
-        if (found := _gelu_of(gate)) and any(found[0] is each for each in arrays):
-            return activation(*found)
-    return None
+def recognise_gelu(value: TracedArray, uses: Uses) -> TracedArray | None:
+    number, arrays = factorise(value)
+    if number != 0.5 or len(arrays) != 2 or not value.tensor.dtype.is_float:
+        return None
+    return next((activation(x, kind) for x, gate in (arrays, arrays[::-1]) if (kind := _gelu_kind(gate, x))), None)
 
 
-def _mean_of(value: Any) -> tuple[Any, int]:
-    """The input of a mean over the last axes that keeps them, and the first of those."""
-    node = made_by(value, "reduce", "mean")
-    if node is None or not node.options[2] or not value.ndim:
-        return None, 0
-    listed = range(value.ndim) if node.options[1] is None else node.options[1]
-    axes = sorted(axis % value.ndim for axis in ((listed,) if isinstance(listed, int) else listed))
-    return (node.operands[0], axes[0]) if axes and axes == list(range(axes[0], value.ndim)) else (None, 0)
+def _reduced_axes(value: Operand, mode: str) -> tuple[TracedArray | None, Shape]:
+    """The input and the sorted axes of a reduction with keepdims, or (None, ())."""
+    if not (node := made_by(value, "reduce", mode=mode, keepdims=True)):
+        return None, ()
+    axis = node.arguments.axis
+    axes = range(value.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    return node.arguments.x, tuple(sorted(int(each) % value.ndim for each in axes))
 
 
-def recognise_layer_norm(value: TracedArray, uses: Uses) -> Any:
-    """Up to gamma and beta, which fuse into it like any other arithmetic."""
+def _is_square(value: Operand, x: TracedArray) -> bool:
+    factors = binary(value, "mul")
+    return (bool(factors) and all(each is x for each in factors)) or activation_input(value, "square") is x
+
+
+def recognise_layer_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """Without gamma and beta, which are later fused like any other elementwise arithmetic."""
     centred, deviation = binary(value, "div") or (None, None)
     x, mean = binary(centred, "sub") or (None, None)
-    source, axis = _mean_of(mean)
-    for variance, eps in either_way(activated(deviation, "sqrt"), "add") if x is not None and source is x else ():
-        squares, same_axis = _mean_of(variance)
-        squared = list(map(id, binary(squares, "mul"))) == [id(centred)] * 2 or activated(squares, "square") is centred
-        if squared and same_axis == axis and is_number(eps) and 0 <= eps < math.inf:
-            return layer_norm(x, axis=axis, eps=eps)
+    source, axes = _reduced_axes(mean, "mean")
+    if not axes or source is not x or axes != tuple(range(axes[0], value.ndim)):
+        return None
+    for variance, eps in commuted(activation_input(deviation, "sqrt"), "add"):
+        squares, variance_axes = _reduced_axes(variance, "mean")
+        if variance_axes == axes and _is_square(squares, centred) and is_number(eps) and 0 < eps < math.inf:
+            return layer_norm(x, axis=axes[0], eps=eps)  # type: ignore[no-any-return]
     return None
 
 
-def recognise_log_softmax(value: TracedArray, uses: Uses) -> Any:
-    x, logarithm = binary(value, "sub") or (None, None)
-    summing = made_by(activated(logarithm, "log"), "reduce", "sum")
-    if summing and summing.options[2] and activated(summing.operands[0], "exp") is x:
-        axes = np.atleast_1d(summing.options[1]).tolist()
-        return log_softmax(x, axes[0]) if len(axes) == 1 and axes[0] is not None else None
+def recognise_log_softmax(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """Only the form that subtracts the maximum first. Without that, exp can overflow where log_softmax does not."""
+    shifted, logarithm = binary(value, "sub") or (None, None)
+    x, maximum = binary(shifted, "sub") or (None, None)
+    source, axes = _reduced_axes(maximum, "max")
+    exponentials, sum_axes = _reduced_axes(activation_input(logarithm, "log"), "sum")
+    if len(axes) == 1 and source is x and sum_axes == axes and activation_input(exponentials, "exp") is shifted:
+        return log_softmax(x, axes[0])  # type: ignore[no-any-return]
     return None
 
 
-def _without_guard(weights: Any) -> Any:
-    """PyTorch's exporters turn the NaN of a row that is all masked into 0, which `attention` gives there."""
+def _without_nan_guard(weights: TracedArray) -> TracedArray:
+    """The x of where(x != x, 0, x), with which PyTorch's exporters zero a fully masked row; or else `weights`."""
     if node := made_by(weights, "where"):
-        is_nan, zero, plain = node.operands
-        if is_number(zero) and zero == 0 and list(map(id, binary(is_nan, "ne"))) == [id(plain)] * 2:
-            return plain
+        is_nan, zero, x = node.operands
+        compared = binary(is_nan, "ne")
+        if is_number(zero) and zero == 0 and compared and all(each is x for each in compared):
+            return x  # type: ignore[no-any-return]
     return weights
 
 
-def _maskings(logits: TracedArray) -> list[tuple[Any, Any]]:
-    """Each way to see them as scores and a mask, with the mask not yet traced."""
-    ways: list[tuple[Any, Any]] = [(logits, lambda: None)]
-    for scores, mask in either_way(logits, "add"):
-        if isinstance(mask, TracedArray) and mask.dtype.kind == "f":
-            ways.append((scores, lambda mask=mask: mask))
+class _Masking(NamedTuple):
+    """One way to read a softmax's input as masked scores."""
+
+    scores: Operand
+    mask: TracedArray | None = None  # added to the scores, or with `fill` the condition of a where
+    fill: float | None = None
+    fills_where_true: bool = False
+
+
+def _maskings(logits: TracedArray) -> Iterator[_Masking]:
+    yield _Masking(logits)
+    for scores, mask in commuted(logits, "add"):
+        if isinstance(mask, TracedArray) and mask.tensor.dtype.is_float:
+            yield _Masking(scores, mask)
     if node := made_by(logits, "where"):
-        condition, first, second = node.operands
-        if is_number(first) and first <= BLINDING:
-            ways.append((second, lambda: where(condition, first, 0.0)))
-        if is_number(second) and second <= BLINDING:
-            ways.append((first, lambda: where(condition, 0.0, second)))
-    return ways
+        condition, if_true, if_false = node.operands
+        if is_number(if_true):
+            yield _Masking(if_false, condition, float(if_true), fills_where_true=True)
+        if is_number(if_false):
+            yield _Masking(if_true, condition, float(if_false))
 
 
-def recognise_attention(value: TracedArray, uses: Uses) -> Any:
-    outer = made_by(value, "gemm")
-    softmax = outer and made_by(_without_guard(outer.operands[0]), "softmax")
-    if not outer or not softmax or value.ndim not in (3, 4) or softmax.options[0] not in (-1, value.ndim - 1):
+def recognise_attention(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """softmax(mask(q @ k.T * scale)) @ v, with one or two batch axes."""
+    if not (outer := made_by(value, "gemm")) or value.ndim not in (3, 4) or value.dtype == DType.FLOAT64:
         return None
-    v, logits = outer.operands[1], softmax.operands[0]
-    for scores, mask in _maskings(logits) if uses[outer.operands[0]] == 1 and value.dtype != DType.FLOAT64 else ():
-        scale, product = _scaled(scores)
-        if not (inner := made_by(product, "gemm")) or product.shape != logits.shape:
+    weights, v = outer.arguments.a, outer.arguments.b
+    unguarded = _without_nan_guard(weights)
+    softmax = made_by(unguarded, "softmax")
+    if not softmax or softmax.arguments.axis not in (-1, weights.ndim - 1) or uses[weights] != 1 or not weights.size:
+        return None
+    for masking in _maskings(softmax.arguments.x):
+        scale, product = split_scale(masking.scores)
+        if not (inner := made_by(product, "gemm")) or product.shape != weights.shape:
             continue
-        (q_scale, q), (k_scale, keys) = map(_scaled, inner.operands[:2])
+        (q_scale, q), (k_scale, k_transposed) = split_scale(inner.arguments.a), split_scale(inner.arguments.b)
         scale *= q_scale * k_scale
-        if {each.shape[:-2] for each in (q, keys, v)} == {value.shape[:-2]} and abs(scale) < 1e38:
-            heads = [each[None] if each.ndim == 3 else each for each in (q, keys.mT, v)]
-            return attention(*heads, mask=mask(), scale=scale).reshape(value.shape)
+        same_batch = all(each.shape[:-2] == value.shape[:-2] for each in (q, k_transposed, v))
+        if same_batch and q.dtype == value.dtype and is_movable(scale):
+            q, k, v = (each[None] if each.ndim == 3 else each for each in (q, k_transposed.mT, v))
+            mask = ~masking.mask if masking.mask is not None and masking.fills_where_true else masking.mask
+            y = fused_softmax_attention(q, k, v, mask, scale, masking.fill, zeroes_nan=unguarded is not weights)
+            return y.reshape(value.shape)  # type: ignore[no-any-return]
     return None

@@ -1,44 +1,55 @@
-"""Products of one input with several constant matrices, such as attention's three projections, as one product."""
+"""Merges the products of one input with several constant matrices, such as attention's three projections."""
 
 import itertools
 from collections import defaultdict
-from typing import Any
+from typing import NamedTuple
 
-from dpprims.graph.passes.rewrite import Uses, either_way, made_by, rewrite
+from dpprims.graph.passes.rewrite import Uses, commuted, made_by, rewrite
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
+from dpprims.graph.views import SLICE
 from dpprims.primitives.concatenate import concatenate
+from dpprims.selector import DType
 
 
-def _projection(value: TracedArray, uses: Uses) -> tuple[TracedArray, TracedArray, TracedArray] | None:
-    """The input, matrix and bias of `x @ matrix + bias`."""
-    for product, bias in either_way(value, "add"):
-        if (
-            (node := made_by(product, "gemm"))
-            and uses[product] == 1
-            and isinstance(bias, TracedArray)
-            and bias.constant
-        ):
-            x, matrix, *_ = node.operands
+class _Projection(NamedTuple):
+    """x @ matrix + bias"""
+
+    x: TracedArray
+    matrix: TracedArray
+    bias: TracedArray
+
+
+def _projection(value: TracedArray, uses: Uses) -> _Projection | None:
+    for product, bias in commuted(value, "add"):
+        node = made_by(product, "gemm")
+        if node and uses[product] == 1 and isinstance(bias, TracedArray) and bias.constant:
+            x, matrix = node.arguments.a, node.arguments.b
             if matrix.constant and matrix.ndim == 2 and bias.shape == matrix.shape[1:] and bias.dtype == matrix.dtype:
-                return x, matrix, bias
+                return _Projection(x, matrix, bias)
     return None
 
 
 def merge_projections(tracer: Tracer) -> None:
-    uses, siblings = tracer.graph.uses(), defaultdict[Any, dict[TracedArray, Any]](dict)
+    uses = tracer.graph.uses()
+    by_input = defaultdict[tuple[TracedArray, DType], dict[TracedArray, _Projection]](dict)
     for value in (each for node in tracer.graph.nodes for each in node.outputs):
         if found := _projection(value, uses):
-            siblings[found[0], found[1].dtype][value] = found[1:]
-    groups = {value: group for group in siblings.values() if len(group) > 1 for value in group}
-    parts: dict[TracedArray, TracedArray] = {}
+            by_input[found.x, found.matrix.tensor.dtype][value] = found
+    siblings_of = {value: siblings for siblings in by_input.values() if len(siblings) > 1 for value in siblings}
+    columns_of: dict[TracedArray, tuple[TracedArray, slice]] = {}
 
-    def part_of(value: TracedArray, uses: Uses) -> TracedArray | None:
-        if value in groups and value not in parts and (found := _projection(value, uses)):
-            matrices, biases = zip(*groups[value].values(), strict=True)
-            whole = found[0] @ concatenate(matrices, 1) + concatenate(biases)
+    def slice_of_merged(value: TracedArray, uses: Uses) -> TracedArray | None:
+        if value not in siblings_of:
+            return None
+        if value not in columns_of:
+            siblings = siblings_of[value]
+            matrices, biases = [each.matrix for each in siblings.values()], [each.bias for each in siblings.values()]
+            merged = siblings[value].x @ concatenate(matrices, 1) + concatenate(biases)
             edges = itertools.pairwise(itertools.accumulate(map(len, biases), initial=0))
-            parts.update(zip(groups[value], (whole[..., start:end] for start, end in edges), strict=True))
-        return parts.get(value)
+            columns_of.update(zip(siblings, ((merged, slice(*each)) for each in edges), strict=True))
+        merged, columns = columns_of[value]
+        # Slicing all the columns would give `merged` itself, which the other siblings still need.
+        return merged.view(SLICE, (*map(range, merged.shape[:-1]), range(columns.start, columns.stop)))
 
-    rewrite(tracer, [part_of])
+    rewrite(tracer, [slice_of_merged])

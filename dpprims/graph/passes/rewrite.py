@@ -1,59 +1,71 @@
-"""Applies rules that each look at one result, and may trace something better in its place."""
+"""Applies rewrite rules, and holds the matchers that rules are written with.
+
+A rule looks at one value. If it recognises how that was computed, it traces a replacement and returns it.
+The matchers never look through an in-place write, a type conversion, an alias or `stop_gradient`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 from dpprims.graph.graph import Node
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.kernels.activations import FORMULAS
 
+Operand: TypeAlias = Any  # a TracedArray, a run-time Scalar, a Python number or None
 Uses = Counter[TracedArray]
-Rule = Callable[[TracedArray, Uses], Any]
+Rule = Callable[[TracedArray, Uses], TracedArray | None]
 
 
-def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> dict[TracedArray, TracedArray]:
-    """What a rule replaces stays in the graph, for `remove_dead_nodes` to take if nothing else needs it."""
+def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> None:
+    """Applies the first rule that matches to each node. `remove_dead_nodes` then drops what is no longer needed."""
     graph, replacements = tracer.graph, dict[TracedArray, TracedArray]()
-    uses = graph.uses()
-    label = tracer.label
+    uses, label = graph.uses(), tracer.label
     with tracer.active():
         for node in graph.walk(replacements):
-            graph.nodes.append(node)
-            if not node.pure or len(node.results) != 1:
+            new, count = None, len(graph.nodes)
+            if node.pure and len(node.results) == 1:
+                (old,), tracer.label = node.outputs, node.label
+                new = next((found for rule in rules if (found := rule(old, uses)) is not None), None)
+            if new is None:
+                graph.nodes.append(node)
                 continue
-            (old,), tracer.label = node.outputs, node.label
-            new = next((found for rule in rules if (found := rule(old, uses)) is not None), None)
-            if new is not None:
-                replacements[old] = new.astype(old.dtype)
-                uses[replacements[old]] += uses[old]
+            assert (new.shape, new.dtype) == (old.shape, old.dtype), f"{old} was rewritten to {new}"
+            if len(graph.nodes) > count and new.node is graph.nodes[-1]:
+                # The new node takes over the old value, which a function that is still being traced may hold.
+                old.node, new.node.results = new.node, (old,)
+            else:
+                replacements[old] = new
+                uses[new] += uses[old] - 1
     tracer.label = label
-    return replacements
 
 
-def made_by(value: Any, name: str, *options: Any) -> Node | None:
-    """The node that `value` is the first result of, if it is `name` and its options begin so."""
+def made_by(value: Operand, name: str, **options: object) -> Node | None:
+    """The node whose first result is `value`, if it is the operation `name` with these options."""
     node = value.node if isinstance(value, TracedArray) else None
-    fits = node and node.op.name == name and node.options[: len(options)] == options and node.results[0] is value
-    return node if node and fits and node.pure else None
+    if node is None or node.op.name != name or node.results[0] is not value or not node.pure:
+        return None
+    return node if all(getattr(node.arguments, option) == wanted for option, wanted in options.items()) else None
 
 
-def binary(value: Any, mode: str) -> tuple[Any, ...]:
-    """The two inputs of an `eltwise`, or nothing."""
-    node = made_by(value, "eltwise", mode)
-    return node.operands[2:] if node and len(node.operands) == 4 else ()
+def binary(value: Operand, mode: str) -> tuple[Operand, ...]:
+    """The two inputs of an `eltwise` of this mode, or an empty tuple."""
+    node = made_by(value, "eltwise", mode=mode)
+    inputs = node.arguments.inputs if node else ()
+    return inputs if len(inputs) == 2 else ()
 
 
-def either_way(value: Any, mode: str) -> list[tuple[Any, ...]]:
+def commuted(value: Operand, mode: str) -> list[tuple[Operand, ...]]:
+    """The two inputs of a commutative `eltwise` in both orders, or an empty list."""
     return [pair, pair[::-1]] if (pair := binary(value, mode)) else []
 
 
-def activated(value: Any, function: str) -> TracedArray | None:
+def activation_input(value: Operand, function: str) -> TracedArray | None:
     """The input of a built-in activation."""
-    node = made_by(value, "activation", FORMULAS[function])
-    return node.operands[0] if node else None
+    node = made_by(value, "activation", function=FORMULAS[function])
+    return node.arguments.x if node else None
 
 
-def is_number(operand: Any) -> bool:
+def is_number(operand: Operand) -> TypeGuard[float]:
     return isinstance(operand, int | float)

@@ -1,12 +1,13 @@
-"""Passes that take work away."""
+"""Passes that remove unused, repeated, constant and trivial operations."""
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 from dpprims.graph.constants import ConstantPool
 from dpprims.graph.graph import Graph, Node
-from dpprims.graph.passes.rewrite import Uses, activated, binary, either_way, is_number, made_by
+from dpprims.graph.passes.rewrite import Uses, activation_input, binary, commuted, is_number, made_by
 from dpprims.graph.traced_array import TracedArray
 
 
@@ -20,7 +21,8 @@ def remove_dead_nodes(graph: Graph) -> None:
 
 
 def merge_duplicates(graph: Graph) -> None:
-    seen: dict[Any, Node] = {}
+    """Common subexpression elimination. It skips nodes whose operands or results are ever written in place."""
+    seen: dict[Hashable, Node] = {}
     replacements: dict[TracedArray, TracedArray] = {}
     for node in graph.walk(replacements):
         first = seen.setdefault(node.key, node) if node.pure else node
@@ -31,51 +33,75 @@ def merge_duplicates(graph: Graph) -> None:
 
 
 def fold_constants(graph: Graph, constants: ConstantPool) -> None:
-    """Their nodes leave the graph. Each is worked out when a program first needs its contents."""
+    """Removes the nodes that depend only on constants. Each is evaluated when a program first needs its contents."""
     replacements: dict[TracedArray, TracedArray] = {}
     for node in graph.walk(replacements):
+        constant = node.constant
         for result in node.outputs:
-            result.constant = node.constant
-        if node.constant:
+            result.constant = constant
+        if constant:
             replacements.update(zip(node.outputs, constants.shared(node).outputs, strict=True))
         else:
             graph.nodes.append(node)
 
 
-def expand_power(value: TracedArray, uses: Uses) -> Any:
-    """Those that take only a multiplication or two, or a division."""
+def expand_power(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """x**2 and x**3 as multiplications, and x**-1 as a division."""
     base, power = binary(value, "pow") or (None, None)
     if not is_number(power) or not isinstance(base, TracedArray) or base.dtype != value.dtype:
         return None
-    if power == -1 and value.dtype.kind == "f":
-        return 1 / base
-    return functools.reduce(operator.mul, [base] * int(power)) if power in (1, 2, 3) else None
+    if power == -1 and value.tensor.dtype.is_float:
+        return 1 / base  # type: ignore[no-any-return]
+    return functools.reduce(operator.mul, [base] * int(power)) if power in (2, 3) else None
 
 
-def skip_identity(value: TracedArray, uses: Uses) -> Any:
-    for name, options in (("alias", ()), ("stop_gradient", ()), ("reorder", (None, None))):
-        if (node := made_by(value, name, *options)) and not value.constant:
-            return node.operands[0]
-    if (node := made_by(value, "concatenate")) and len(node.operands) == 1:
-        return node.operands[0]
-    for x, other in either_way(value, "mul"):
-        if is_number(other) and other == 1 and x.dtype == value.dtype:
-            return x
-    if (node := made_by(value, "reshape")) and (earlier := made_by(node.operands[0], "reshape")):
-        return earlier.operands[0].reshape(value.shape)
-    if (node := made_by(value, "transpose")) and (earlier := made_by(node.operands[0], "transpose")):
-        return earlier.operands[0].transpose([earlier.options[0][axis] for axis in node.options[0]])
-    return activated(value, "identity")
+def skip_identity(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """Removes operations that return their input. It runs after differentiation, for which aliases matter."""
+    node = (
+        made_by(value, "alias")
+        or made_by(value, "stop_gradient")
+        or made_by(value, "reorder", layout=None, dtype=None)
+        or made_by(value, "concatenate")
+    )
+    if node and len(node.inputs) == 1:
+        return node.inputs[0]
+    for x, one in filter(None, [*commuted(value, "mul"), binary(value, "pow")]):
+        if is_number(one) and one == 1 and x.dtype == value.dtype:
+            return x  # type: ignore[no-any-return]
+    return activation_input(value, "identity")
+
+
+def merge_views(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """Two reshapes or two transposes in a row as one."""
+    if (node := made_by(value, "reshape")) and (earlier := made_by(node.arguments.x, "reshape")):
+        return earlier.inputs[0].reshape(value.shape)
+    if (node := made_by(value, "transpose")) and (earlier := made_by(node.arguments.x, "transpose")):
+        earlier_axes = earlier.arguments.option
+        return earlier.inputs[0].transpose([earlier_axes[axis] for axis in node.arguments.option])
+    return None
+
+
+@dataclass
+class _Prefix:
+    """A node of a trie of the concatenations' lists of inputs."""
+
+    extensions: dict[TracedArray, "_Prefix"] = field(default_factory=dict)
+    result: TracedArray | None = None  # of the concatenation of exactly these inputs, if there is one
 
 
 def nest_concatenations(graph: Graph) -> None:
-    """Where one begins with all the inputs of an earlier one, as in DenseNet, it extends that one in place."""
-    seen: dict[Any, TracedArray] = {}
+    """A concatenation that starts with all the inputs of an earlier one, as in DenseNet, extends that one in place."""
+    tries: dict[int, _Prefix] = {}  # by axis
     for node in graph.nodes:
-        if node.op.name == "concatenate" and node.pure:
-            inputs = node.operands
-            seen[node.options, *map(id, inputs)] = node.outputs[0]
-            for count in range(len(inputs) - 1, 1, -1):
-                if (start := seen.get((node.options, *map(id, inputs[:count])))) is not None:
-                    node.operands = start, *inputs[count:]
-                    break
+        if node.op.name != "concatenate" or not node.pure:
+            continue
+        inputs, prefix = node.inputs, tries.setdefault(node.arguments.axis, _Prefix())
+        longest: tuple[TracedArray, int] | None = None
+        for count, each in enumerate(inputs):
+            if count > 1 and prefix.result is not None:
+                longest = prefix.result, count
+            prefix = prefix.extensions.setdefault(each, _Prefix())
+        (prefix.result,) = node.outputs
+        if longest:
+            earlier, count = longest
+            node.operands = earlier, *inputs[count:]

@@ -1,86 +1,169 @@
-"""Constant arithmetic on each feature, folded into the weights and bias of the layer before it."""
+"""Folds constant per-feature arithmetic, such as batch norm, into the weights and bias of the layer before it."""
 
-from typing import Any
+from typing import NamedTuple
+
+import dpnp
+import numpy as np
+from numpy.typing import NDArray
 
 from dpprims.core.apply import apply
+from dpprims.core.modes import PLAIN, changed_mode
 from dpprims.core.primitive import PRIMITIVES
-from dpprims.graph.graph import Node
-from dpprims.graph.passes.rewrite import Uses, binary, either_way, is_number, made_by
+from dpprims.graph.evaluate import evaluate
+from dpprims.graph.graph import Node, ancestors
+from dpprims.graph.passes.factors import MAX_FACTOR, is_movable
+from dpprims.graph.passes.rewrite import Operand, Uses, binary, commuted, is_number, made_by
 from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.batch_norm import batch_norm
 from dpprims.primitives.eltwise import eltwise
-from dpprims.selector import DType
 
-# For each layer, the axis of its weights that runs along its outputs.
-LAYERS = {"convolution": 0, "fully_connected": 0, "deconvolution": 1}
-
-
-def _along_features(parameter: Any, like: TracedArray, axis: int = 1) -> Any:
-    is_flat = isinstance(parameter, TracedArray) and parameter.ndim == 1
-    return parameter.reshape(-1, *(1,) * (like.ndim - 1 - axis % like.ndim)) if is_flat else parameter
+# For each layer, the axis of its weights that runs along its output features.
+OUTPUT_AXIS = {"convolution": 0, "fully_connected": 0, "deconvolution": 1}
+# Weights and biases up to this size stay finite after any factor that is folded.
+MAX_WEIGHT = float(np.finfo(np.float32).max) / MAX_FACTOR / 4
+# Each fold evaluates the nodes behind the parameters again, so a long chain of folds is cut off. A batch norm adds 15.
+MAX_PARAMETER_NODES = 100
 
 
-def _is_constant(operand: Any) -> bool:
+class _Update(NamedTuple):
+    """y = eltwise(mode, y, operand), where the operand is a number or a constant with one value a feature."""
+
+    mode: str
+    operand: Operand
+
+
+def _is_constant(operand: Operand) -> bool:
     return operand is None or is_number(operand) or (isinstance(operand, TracedArray) and operand.constant)
 
 
-def _wide(value: Any) -> Any:
-    return value.astype(DType.FLOAT32) if value.dtype == DType.FLOAT16 else value
+def _along_features(operand: Operand, like: TracedArray, axis: int = 1) -> Operand:
+    """A flat array reshaped to broadcast along `axis` of `like`. Numbers stay as they are."""
+    is_flat = isinstance(operand, TracedArray) and operand.ndim == 1
+    return operand.reshape(operand.size, *(1,) * (like.ndim - 1 - axis % like.ndim)) if is_flat else operand
 
 
-def _flat(parameter: Any) -> Any:
-    return None if parameter is None else _wide(parameter).reshape(-1)
+def _widened(operand: Operand, like: TracedArray) -> Operand:
+    """In the type that `like` is computed in, so that folding adds no float16 rounding."""
+    return operand.astype(like.tensor.dtype.compute_type) if isinstance(operand, TracedArray) else operand
 
 
-def split_batch_norm(value: TracedArray, uses: Uses) -> Any:
-    """A constant batch norm or scale as plain arithmetic, for the next rule. The square root is taken once."""
-    if (node := made_by(value, "batch_norm")) and all(map(_is_constant, node.operands[1:])):
-        x, mean, var, gamma, beta, eps, *_ = node.operands
-        mean, var, gamma, beta = map(_flat, (mean, var, gamma, beta))
-        zeros = (mean < mean).astype(mean.dtype)
-        factor = batch_norm(zeros[None] + 1, zeros, var, gamma, eps=eps)[0]
-        x, bias, axis = x - _along_features(mean, x), beta, 1
-    elif (node := made_by(value, "scale")) and all(map(_is_constant, node.operands[1:])):
-        (x, factor, bias, *_), axis = node.operands, node.options[0]
-    else:
+def _flattened(operand: Operand, like: TracedArray) -> Operand:
+    return _widened(operand, like).flatten() if isinstance(operand, TracedArray) else operand
+
+
+def _constant_batch_norm(value: TracedArray) -> Node | None:
+    node = made_by(value, "batch_norm")
+    return node if node and all(each is node.arguments.x or _is_constant(each) for each in node.operands) else None
+
+
+def _batch_norm_updates(node: Node) -> list[_Update]:
+    given = node.arguments
+    mean, var, gamma, beta = (_flattened(each, given.x) for each in (given.mean, given.var, given.gamma, given.beta))
+    zeros = (mean < mean).astype(mean.dtype)
+    factor = batch_norm(zeros[None] + 1, zeros, var, gamma, eps=given.eps)[0]
+    return [_Update("sub", mean), _Update("mul", factor), *([] if beta is None else [_Update("add", beta)])]
+
+
+def expand_batch_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """A constant batch norm that was not folded, as arithmetic whose square root is taken at compile time."""
+    if not (node := _constant_batch_norm(value)):
         return None
-    y = x * _along_features(factor, x, axis)
-    return y if bias is None else y + _along_features(bias, x, axis)
+    y: TracedArray = node.arguments.x
+    for mode, operand in _batch_norm_updates(node):
+        y = eltwise(mode, y, _along_features(operand, y))
+    return y.astype(value.dtype)
 
 
-def _foldable_layer(value: Any, uses: Uses) -> Node | None:
-    node = next((found for name in LAYERS if (found := made_by(value, name))), None)
-    if node is None or uses[value] != 1 or not all(map(_is_constant, node.operands[1:3])):
+def _foldable_layer(value: Operand, uses: Uses) -> Node | None:
+    """The layer that computes `value`, if its parameters are constant and nothing else reads its result."""
+    node = next((found for name in OUTPUT_AXIS if (found := made_by(value, name))), None)
+    if node is None or uses[value] != 1 or not value.size:
         return None
-    _, _, bias, *rest = node.operands
-    grouped = node.op.name == "deconvolution" and node.options[0][-1] != 1
-    return None if grouped or any(each is not None for each in rest) or (bias is not None and bias.ndim > 1) else node
+    given = node.arguments
+    if not _is_constant(given.weights) or not _is_constant(given.bias):
+        return None
+    if len(ancestors(each for each in (given.weights, given.bias) if each is not None)) > MAX_PARAMETER_NODES:
+        return None
+    has_residual = node.op.name == "convolution" and given.residual is not None
+    is_grouped = node.op.name == "deconvolution" and given.geometry.groups != 1  # no one axis holds its outputs
+    return None if has_residual or is_grouped or (given.bias is not None and given.bias.ndim > 1) else node
 
 
-def _one_a_feature(operand: Any, y: TracedArray) -> Any:
-    """As a number or a flat array, if it is a constant that varies along nothing but the features of `y`."""
-    if is_number(operand) or not _is_constant(operand):
-        return operand if is_number(operand) else None
+def _is_per_feature(operand: Operand, y: TracedArray) -> bool:
+    """Whether it is a number, or a constant that varies along no axis of `y` but the features."""
+    if not isinstance(operand, TracedArray):
+        return is_number(operand)
     shape = (1,) * (y.ndim - operand.ndim) + operand.shape
-    fits = len(shape) == y.ndim and operand.size == shape[1] in (1, y.shape[1])
-    return _flat(operand) if fits else None
+    return operand.constant and len(shape) == y.ndim and operand.size == shape[1] in (1, y.shape[1])
 
 
-def fold_into_weights(value: TracedArray, uses: Uses) -> Any:
-    mode = value.node.options[0] if value.node and value.node.op.name == "eltwise" else ""
-    pairs = (
-        either_way(value, mode) if mode in ("add", "mul") else [binary(value, mode)] if mode in ("sub", "div") else []
-    )
-    for y, other in filter(None, pairs):
-        if (layer := _foldable_layer(y, uses)) and (factor := _one_a_feature(other, y)) is not None:
-            x, weights, bias, *rest = layer.operands
-            if mode in ("mul", "div"):
-                weights = eltwise(mode, _wide(weights), _along_features(factor, weights, LAYERS[layer.op.name]))
-            if bias is not None:
-                bias = eltwise(mode, _wide(bias), factor)
-            elif mode in ("add", "sub") and not is_number(factor):
-                bias = (factor if mode == "add" else -factor).broadcast_to(y.shape[1:2])
-            elif mode in ("add", "sub"):
-                return None
-            return apply(PRIMITIVES[layer.op.name], (x, weights, bias, *rest), layer.options)
+def _layer_and_updates(value: TracedArray, uses: Uses) -> tuple[Node, list[_Update]] | None:
+    """`value` as a layer's result after per-feature arithmetic."""
+    if (node := _constant_batch_norm(value)) and (layer := _foldable_layer(node.arguments.x, uses)):
+        return layer, _batch_norm_updates(node)
+    candidates: list[tuple[Operand, list[_Update]]] = []
+    if (node := made_by(value, "scale")) and _foldable_layer(node.arguments.x, uses):
+        given = node.arguments
+        terms = [("mul", given.scale), ("add", given.bias)]
+        aligned = [_Update(mode, _along_features(each, value, given.axis)) for mode, each in terms if each is not None]
+        candidates.append((given.x, aligned))
+    for mode in ("add", "mul", "sub", "div"):
+        pairs = commuted(value, mode) if mode in ("add", "mul") else filter(None, [binary(value, mode)])
+        candidates += [(y, [_Update(mode, operand)]) for y, operand in pairs]
+    for y, updates in candidates:
+        layer = _foldable_layer(y, uses)
+        if layer and y.dtype == value.dtype and all(_is_per_feature(each.operand, y) for each in updates):
+            return layer, [_Update(mode, _flattened(operand, y)) for mode, operand in updates]
     return None
+
+
+def _contents(operand: Operand) -> NDArray[np.generic]:
+    """A number or a constant, on the host."""
+    if not isinstance(operand, TracedArray):
+        return np.asarray(float(operand))
+    with changed_mode(lambda _: vars(PLAIN)):  # not traced, profiled or tuned
+        return np.asarray(dpnp.asnumpy(evaluate(operand).get_array()))
+
+
+def _is_bounded(operand: Operand) -> bool:
+    if operand is None:
+        return True
+    contents = _contents(operand)
+    return float(contents.min(initial=0)) >= -MAX_WEIGHT and float(contents.max(initial=0)) <= MAX_WEIGHT
+
+
+def _keeps_results(layer: Node, updates: list[_Update]) -> bool:
+    """Whether folding changes only the rounding.
+
+    It does not if a factor is extreme: (3 - 1) / 0 is infinite, but 3 / 0 - 1 / 0 is NaN.
+    """
+    at_risk = [layer.arguments.bias]
+    for mode, operand in updates:
+        if mode in ("add", "sub"):
+            at_risk.append(operand)
+            continue
+        with np.errstate(all="ignore"):
+            factors = np.abs(_contents(operand)).astype(np.float64) ** (1 if mode == "mul" else -1)
+        if not is_movable(factors.min()) or not is_movable(factors.max()):
+            return False
+        if factors.max() > 1:
+            at_risk.append(layer.arguments.weights)
+    return all(map(_is_bounded, at_risk))
+
+
+def fold_into_weights(value: TracedArray, uses: Uses) -> TracedArray | None:
+    if not (found := _layer_and_updates(value, uses)) or not _keeps_results(*found):
+        return None
+    layer, updates = found
+    x, weights, bias, *absent = layer.operands
+    for mode, operand in updates:
+        if mode in ("mul", "div"):
+            factor = _along_features(operand, weights, OUTPUT_AXIS[layer.op.name])
+            weights = eltwise(mode, _widened(weights, value), factor)
+        if bias is not None:
+            bias = eltwise(mode, _widened(bias, value), operand)
+        elif mode in ("add", "sub") and is_number(operand):
+            return None  # a bias must be an array, and the epilogue adds a number at no cost
+        elif mode in ("add", "sub"):
+            bias = (operand if mode == "add" else -operand).broadcast_to(value.shape[1:2])
+    return apply(PRIMITIVES[layer.op.name], (x, weights, bias, *absent), layer.options)  # type: ignore[no-any-return]

@@ -1,9 +1,9 @@
-"""Arithmetic, comparisons, logic and choice on any number of broadcast operands."""
+"""Elementwise arithmetic, comparisons, logic and selection on any number of broadcast operands."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, optional
@@ -18,6 +18,8 @@ from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.dtype import DType, promote
 from dpprims.selector.expression import Expr, lift, operation
 
+ArrayOrNumber: TypeAlias = Array | float
+
 ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "pow", "mod", "remainder", "trunc_div")
 MODES = (*ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge", "and", "or")
 MAX_INPUTS = 16
@@ -26,7 +28,7 @@ UNROUNDED = ("add", "sub", "mul", "div", "pow")
 
 
 def _broadcast(inputs: Sequence[Description]) -> tuple[Shape, Shape | None]:
-    """The result's shape and layout."""
+    """The result's shape, and its axis order: that of the first input of the full shape."""
     arrays = [each for each in inputs if isinstance(each, Tensor)]
     if not arrays or None in inputs:
         raise TypeError("inputs must be dpnp arrays and numbers, with at least one array")
@@ -73,7 +75,9 @@ def _eltwise(
     return Loop(shape, ((y, Fused(y, activation, a, b)(value)),))
 
 
-def eltwise(mode: str, *inputs: Any, activation: ActivationLike | None = None, out: Array | None = None) -> Array:
+def eltwise(
+    mode: str, *inputs: ArrayOrNumber, activation: ActivationLike | None = None, out: Array | None = None
+) -> Array:
     """activation(inputs[0] <mode> inputs[1] <mode> ...), folded from the left, with NumPy's broadcasting."""
     formula, a, b = optional("eltwise", activation)
     return apply(_eltwise, (a, b, *inputs), (mode, formula), out)
@@ -88,70 +92,90 @@ def _where(call: Call, condition: Description, x: Description, y: Description) -
     return Loop(shape, ((call.result(shape, dtype, order), operation("where")(condition, *choices)),))
 
 
-def where(condition: Array, x: Any, y: Any, *, out: Array | None = None) -> Array:
+def where(condition: Array, x: ArrayOrNumber, y: ArrayOrNumber, *, out: Array | None = None) -> Array:
     """`x` where `condition` holds and else `y`, with NumPy's broadcasting. Either may be a number."""
     return apply(_where, (condition, x, y), (), out)
 
 
-def _share(dy: Array, wins: Array, ties: Array) -> Array:
+def _is_array(operand: ArrayOrNumber) -> bool:
+    return hasattr(operand, "shape")
+
+
+def _zeros_like(x: Array) -> Array:
+    return where(x == x, 0.0, 0.0)
+
+
+def _log(x: ArrayOrNumber) -> ArrayOrNumber:
+    return activation(x, "log") if _is_array(x) else math.log(x) if x > 0 else math.nan if x else -math.inf
+
+
+def _zeroed_where(condition: Array | bool, gradient: Array) -> Array:
+    """`condition` is a plain bool if it was computed from numbers alone."""
+    if _is_array(condition):
+        return where(condition, 0, gradient)
+    return _zeros_like(gradient) if condition else gradient
+
+
+def _extreme_gradient(dy: Array, wins: Array, ties: Array) -> Array:
+    """As in PyTorch, equal extremes share the gradient."""
     return where(wins, dy, where(ties, dy * 0.5, 0))
 
 
-def _log(x: Any) -> Any:
-    return activation(x * 1.0, "log") if hasattr(x, "shape") else math.log(x) if x > 0 else math.nan if x else -math.inf
+class _Partials(NamedTuple):
+    """The gradients of y = a <mode> b. Each is a function of (dy, a, b, y)."""
+
+    of_a: Callable[..., Array]
+    of_b: Callable[..., Array]
 
 
-def _unless(condition: Any, gradient: Array) -> Any:
-    """`condition` is an array, or a plain bool where the operand was a number."""
-    return where(condition, 0, gradient) if hasattr(condition, "shape") else _zero(gradient) if condition else gradient
-
-
-def _zero(dy: Array) -> Array:
-    return where(dy == dy, 0.0, 0.0)
-
-
-# Of y = a <mode> b with respect to a and to b. As in PyTorch, equal extremes share the gradient.
-_SLOPES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "add": (lambda dy, a, b, y: dy, lambda dy, a, b, y: dy),
-    "sub": (lambda dy, a, b, y: dy, lambda dy, a, b, y: -dy),
-    "mul": (lambda dy, a, b, y: dy * b, lambda dy, a, b, y: dy * a),
-    "div": (lambda dy, a, b, y: dy / b, lambda dy, a, b, y: -dy * y / b),
-    "max": (lambda dy, a, b, y: _share(dy, a > b, a == b), lambda dy, a, b, y: _share(dy, b > a, a == b)),
-    "min": (lambda dy, a, b, y: _share(dy, a < b, a == b), lambda dy, a, b, y: _share(dy, b < a, a == b)),
-    "pow": (
-        lambda dy, a, b, y: _unless(b == 0, dy * b * a ** (b - 1)),
-        lambda dy, a, b, y: _unless((a == 0) & (b >= 0), dy * y * _log(a)),
+_MODULO_PARTIALS = _Partials(lambda dy, a, b, y: dy, lambda dy, a, b, y: dy * (y - a) / b)
+_PARTIALS = {
+    "add": _Partials(lambda dy, a, b, y: dy, lambda dy, a, b, y: dy),
+    "sub": _Partials(lambda dy, a, b, y: dy, lambda dy, a, b, y: -dy),
+    "mul": _Partials(lambda dy, a, b, y: dy * b, lambda dy, a, b, y: dy * a),
+    "div": _Partials(lambda dy, a, b, y: dy / b, lambda dy, a, b, y: -dy * y / b),
+    "max": _Partials(
+        lambda dy, a, b, y: _extreme_gradient(dy, a > b, a == b),
+        lambda dy, a, b, y: _extreme_gradient(dy, b > a, a == b),
     ),
-    "mod": (lambda dy, a, b, y: dy, lambda dy, a, b, y: dy * (y - a) / b),
-    "remainder": (lambda dy, a, b, y: dy, lambda dy, a, b, y: dy * (y - a) / b),
-    "trunc_div": (lambda dy, a, b, y: _zero(dy), lambda dy, a, b, y: _zero(dy)),
+    "min": _Partials(
+        lambda dy, a, b, y: _extreme_gradient(dy, a < b, a == b),
+        lambda dy, a, b, y: _extreme_gradient(dy, b < a, a == b),
+    ),
+    "pow": _Partials(
+        lambda dy, a, b, y: _zeroed_where(b == 0, dy * b * a ** (b - 1)),
+        lambda dy, a, b, y: _zeroed_where((a == 0) & (b >= 0), dy * y * _log(a)),
+    ),
+    "mod": _MODULO_PARTIALS,
+    "remainder": _MODULO_PARTIALS,
+    "trunc_div": _Partials(lambda dy, a, b, y: _zeros_like(dy), lambda dy, a, b, y: _zeros_like(dy)),
 }
 
 
 @_eltwise.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> list[Any]:
-    inputs, wanted, (mode, _) = forward.operands[2:], forward.wanted[2:], forward.options
-    gradients, y = [None] * len(inputs), forward.results[0]
-    if not any(hasattr(each, "shape") for each in inputs[:2]):  # a fold of numbers alone would be no array
-        inputs = (_zero(dy) + inputs[0], *inputs[1:])
+def _gradient(dy: Array, forward: Forward) -> list[Array | None]:
+    """Undoes the fold from the right, and recomputes its partial results."""
+    mode, originals = forward.arguments.mode, forward.arguments.inputs
+    wanted, y = forward.needs_grad.inputs, forward.result
+    # The fold ran in the result's type throughout, so the partial results must too.
+    inputs = [each.astype(y.dtype) if _is_array(each) else each for each in originals]
+    if not any(map(_is_array, inputs[:2])):  # eltwise needs an array
+        inputs[0] = _zeros_like(dy).astype(y.dtype) + inputs[0]
+    gradients: list[Array | None] = [None] * len(inputs)
     for last in range(len(inputs) - 1, 0, -1):
-        before = inputs[0] if last == 1 else eltwise(mode, *inputs[:last])
+        partial = inputs[0] if last == 1 else eltwise(mode, *inputs[:last])
         if wanted[last]:
-            gradients[last] = summed_to(_SLOPES[mode][1](dy, before, inputs[last], y), inputs[last])
+            gradients[last] = summed_to(_PARTIALS[mode].of_b(dy, partial, inputs[last], y), originals[last])
         if not any(wanted[:last]):
-            return [None, None, *gradients]
-        dy, y = _SLOPES[mode][0](dy, before, inputs[last], y), before
-    return [None, None, summed_to(dy, inputs[0]), *gradients[1:]]
+            break
+        dy, y = _PARTIALS[mode].of_a(dy, partial, inputs[last], y), partial
+    else:
+        gradients[0] = summed_to(dy, originals[0])
+    return [None, None, *gradients]  # the activation's two parameters come first
 
 
 @_where.differentiate_by
-def _where_gradient(dy: Array, forward: Forward) -> list[Any]:
-    condition, *choices = forward.operands
-    parts = where(condition, dy, 0), where(condition, 0, dy)
-    return [
-        None,
-        *(
-            summed_to(*pair) if wanted else None
-            for *pair, wanted in zip(parts, choices, forward.wanted[1:], strict=True)
-        ),
-    ]
+def _where_gradient(dy: Array, forward: Forward) -> list[Array | None]:
+    (condition, x, y), needs_grad = forward.operands, forward.needs_grad
+    dx = summed_to(where(condition, dy, 0), x) if needs_grad.x else None
+    return [None, dx, summed_to(where(condition, 0, dy), y) if needs_grad.y else None]

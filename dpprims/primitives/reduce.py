@@ -68,7 +68,8 @@ def _reduce_grad(call: Call, dy: Description, x: Description, *, mode: str, axis
     elif mode != "sum":
         wins = (value == MODES[mode](value)).to(DType.WEAK_FLOAT)
         dx = wins * (dx / reduce_sum(wins))
-    return Loop(x.shape, ((call.result_like(x), dx),), r.axes)
+    # With no axes to reduce, only a sum of one term tells the variants that this is a reduction.
+    return Loop(x.shape, ((call.result_like(x), dx if r.axes else reduce_sum(dx)),), r.axes)
 
 
 def reduce_grad(

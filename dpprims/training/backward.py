@@ -1,9 +1,12 @@
-"""Reverse-mode differentiation: traces each node's gradient rule into the graph that holds the forward pass."""
+"""Reverse-mode differentiation: traces each node's gradient rule into the graph that holds the forward pass.
+
+Memory that is written in place holds different values at different times. Its gradient is kept for the root array, not
+for each view, and always belongs to the contents at the node that the reverse sweep has reached.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -14,9 +17,10 @@ from dpprims.graph.graph import Node, Scalar
 from dpprims.graph.passes import PATTERNS
 from dpprims.graph.passes.rewrite import rewrite
 from dpprims.graph.traced_array import TracedArray
-from dpprims.graph.tracer import Tracer
+from dpprims.graph.tracer import ASSIGN, Tracer
 from dpprims.kernels import elementwise
 from dpprims.primitives.concatenate import copies
+from dpprims.primitives.eltwise import where
 from dpprims.primitives.reduce import summed_to
 from dpprims.selector import DType, Loop, Shape, Tensor
 
@@ -29,13 +33,34 @@ def _slice_grad(call: Call, *parts: Tensor, shape: Shape, order: Shape, cuts: tu
 
 
 _SLICE_GRAD = Primitive("slice_grad", _slice_grad, elementwise.VARIANTS)
-# Each takes the view's gradient, its input and its option.
-_VIEW_GRADIENTS: dict[views.ViewOp, Callable[[TracedArray, TracedArray, Any], TracedArray]] = {
-    views.RESHAPE: lambda dy, x, _: dy.reshape(x.shape),
-    views.TRANSPOSE: lambda dy, x, axes: dy.transpose(np.argsort(axes).tolist()),
-    views.BROADCAST: lambda dy, x, _: summed_to(dy, x),
-    views.ALIAS: lambda dy, x, _: dy,
-}
+
+
+def _view_gradient(node: Node, dy: TracedArray) -> TracedArray:
+    """The gradient of a view's input."""
+    x, option = node.arguments.x, node.arguments.option
+    gradient: TracedArray = dy
+    if node.op is views.SLICE:
+        gradient = apply(_SLICE_GRAD, (dy,), (x.shape, x.tensor.order, (option,)))
+    elif node.op is views.TRANSPOSE:
+        gradient = dy.transpose(np.argsort(option).tolist())
+    elif node.op is views.BROADCAST:
+        gradient = summed_to(dy, x)
+    return gradient.reshape(x.shape)
+
+
+def _view_chain(value: TracedArray) -> list[Node]:
+    """The views that lead from `value` back to its root, if that is written in place; otherwise none."""
+    chain = []
+    while value.root.volatile and value is not value.root and value.node:
+        chain.append(value.node)
+        (value,) = value.node.inputs
+    return chain
+
+
+def _to_root(chain: Iterable[Node], gradient: TracedArray) -> TracedArray:
+    for node in chain:
+        gradient = _view_gradient(node, gradient)
+    return gradient
 
 
 def _ranges_are_disjoint(ranges: Collection[range]) -> bool:
@@ -67,14 +92,16 @@ class _Accumulator:
         self._slice_sums = defaultdict[TracedArray, dict[views.Cuts, TracedArray]](dict)
 
     def add(self, value: TracedArray, gradient: TracedArray) -> None:
+        if chain := _view_chain(value):
+            value, gradient = value.root, _to_root(chain, gradient)
         self._sums[value] = self._sums[value] + gradient if value in self._sums else gradient
 
     def add_to_slice(self, value: TracedArray, cuts: views.Cuts, gradient: TracedArray) -> None:
         sums = self._slice_sums[value]
         sums[cuts] = sums[cuts] + gradient if cuts in sums else gradient
 
-    def total(self, value: TracedArray | None) -> TracedArray | None:
-        """The gradient of `value`, once all the nodes that read it have been visited."""
+    def pop(self, value: TracedArray | None) -> TracedArray | None:
+        """Removes and returns the gradient of `value`, once all the nodes that read it have been visited."""
         if value is None:
             return None
         if parts := self._slice_sums.pop(value, None):
@@ -82,63 +109,108 @@ class _Accumulator:
             for cuts in [tuple(parts)] if together else [(each,) for each in parts]:
                 operands = tuple(parts[each].astype(value.dtype) for each in cuts)
                 self.add(value, apply(_SLICE_GRAD, operands, (value.shape, value.tensor.order, cuts)))
-        gradient = self._sums.get(value)
+        gradient = self._sums.pop(value, None)
         # The gradient of a scaled loss would overflow float16 before a mean has divided it among the samples.
         stays_wide = value.size == 1 and value.dtype == DType.FLOAT16
         return gradient if gradient is None or stays_wide else gradient.astype(value.dtype)
 
 
-def _differentiated_nodes(tracer: Tracer, parameters: Iterable[TracedArray]) -> list[Node]:
-    """The nodes from the earliest parameter's on, after layers that were written in pieces have been recognised."""
+def _recognise_layers(tracer: Tracer, parameters: Iterable[TracedArray]) -> int:
+    """Applies the patterns from the earliest parameter's node on, and returns the position of that node."""
     graph, unseen = tracer.graph, {each.node for each in parameters}
     start = len(graph.nodes)
     while start and unseen:
         start -= 1
         unseen.discard(graph.nodes[start])
-    earlier, graph.nodes = graph.nodes, graph.nodes[start:]
+    nodes, graph.nodes = graph.nodes, graph.nodes[start:]
     rewrite(tracer, PATTERNS)
-    nodes, graph.nodes = graph.nodes, earlier
-    graph.nodes[start:] = nodes
-    return nodes
+    nodes[start:], graph.nodes = graph.nodes, nodes
+    return start
 
 
-def _requiring_grad(
-    caller: str, nodes: Sequence[Node], parameters: Iterable[TracedArray], loss: TracedArray
-) -> set[TracedArray]:
-    """The values that depend on the parameters. Raises if the loss depends on them through an in-place write."""
-    dependent, written, untracked = set(parameters), set[TracedArray](), set[TracedArray]()
+def _wanted_gradients(nodes: Sequence[Node], parameters: Iterable[TracedArray]) -> dict[Node, tuple[bool, ...]]:
+    """For each assignment, and each node that reads a value that depends on the parameters: which operands do."""
+    dependent, wanted = set(parameters), dict[Node, tuple[bool, ...]]()
+
+    def depends(operand: object) -> bool:
+        if not isinstance(operand, TracedArray):
+            return False
+        chain = _view_chain(operand)
+        return (operand.root if chain else operand) in dependent and all(each.op is not views.STOP for each in chain)
+
     for node in nodes:
-        if node.op is views.STOP:
-            continue
-        floats = [each for each in node.outputs if each.tensor.dtype.is_float]
-        read = set(node.inputs).difference(node.writes)
-        if any(each in untracked or each.root in written for each in read):
-            untracked.update(floats)
-        if not dependent.isdisjoint(read):
-            dependent.update(floats)
-            written.update(each.root for each in node.writes if node.op.name == "assign")
-    if loss in untracked or loss.root in written:
-        raise ValueError(f"{caller}: there is no gradient through out=: use the result of a call without it")
-    return dependent
+        if node.op is ASSIGN:
+            target, source = node.operands
+            keeps_old_contents = target.root in dependent and target.size < target.root.size
+            wanted[node] = keeps_old_contents, depends(source)
+            (dependent.add if any(wanted[node]) else dependent.discard)(target.root)
+        elif node.op is not views.STOP and any(flags := tuple(map(depends, node.operands))):
+            wanted[node] = flags
+            dependent.update(each for each in node.outputs if each.tensor.dtype.is_float)
+    return wanted
 
 
-def _propagate(caller: str, node: Node, dy: TracedArray, dependent: set[TracedArray], sums: _Accumulator) -> None:
-    """Adds the gradients of the node's operands to `sums`."""
-    op = node.op
-    if isinstance(op, views.ViewOp):
-        x, option = node.arguments.x, node.arguments.option
+class _ReverseSweep:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self.sums = tracer, _Accumulator()
+        self._overwritten = set[TracedArray]()  # the roots that the nodes after the present one write
+        self.saves = dict[Node, list[Node]]()  # the copies that must run straight after a forward node
+
+    def visit(self, node: Node, wanted: tuple[bool, ...] | None) -> None:
+        if wanted and node.op is ASSIGN:
+            self._through_assignment(node, *wanted)
+        elif wanted:
+            self._through_call(node, wanted)
+        self._overwritten.update(each.root for each in node.writes)
+
+    def _through_assignment(self, node: Node, wants_old_contents: bool, wants_source: bool) -> None:
+        target, source = node.operands
+        if (whole := self.sums.pop(target.root)) is None:
+            return
+        chain, part = _view_chain(target), whole
+        for view in reversed(chain):
+            assert isinstance(view.op, views.ViewOp)
+            part = part.view(view.op, view.arguments.option)
+        if wants_old_contents:
+            is_written = _to_root(chain, (part < part).astype(part.dtype) + 1) > 0
+            self.sums.add(target.root, where(is_written, 0, whole))
+        if wants_source:
+            self.sums.add(source, summed_to(part, source))
+
+    def _through_call(self, node: Node, wanted: tuple[bool, ...]) -> None:
+        op, caller = node.op, self._tracer.caller
+        dy, *others = map(self.sums.pop, node.results or [None])
+        if any(each is not None for each in others):
+            raise ValueError(
+                f"{caller}: only the first result of {op.name} has a gradient: use stop_gradient on the others"
+            )
+        updated = set(itertools.compress(node.operands, wanted)).intersection(node.writes)
+        if any(self.sums.pop(each.root) is not None for each in updated):
+            raise ValueError(f"{caller}: there is no gradient through an array that {op.name} updates in place")
+        if dy is None:
+            return
         if op is views.SLICE:
-            sums.add_to_slice(x, option, dy)
+            self.sums.add_to_slice(node.arguments.x, node.arguments.option, dy)
+        elif isinstance(op, views.ViewOp):
+            self.sums.add(node.arguments.x, _view_gradient(node, dy))
         else:
-            sums.add(x, _VIEW_GRADIENTS[op](dy, x, option))
-        return
-    wanted = tuple(isinstance(each, TracedArray) and each in dependent for each in node.operands)
-    gradients = op.gradient(dy, Forward(op, node.operands, node.options, node.results, wanted)) if op.gradient else ()
-    for slot in itertools.compress(range(len(wanted)), wanted):
-        if slot >= len(gradients) or gradients[slot] is None:
-            name = op.operand_name(slot, len(wanted))
-            raise ValueError(f"{caller}: {op.name} has no gradient with respect to {name}: use stop_gradient on it")
-        sums.add(node.operands[slot], gradients[slot])
+            operands, results = (tuple(self._saved(x, node) for x in each) for each in (node.operands, node.results))
+            gradients = op.gradient(dy, Forward(op, operands, node.options, results, wanted)) if op.gradient else ()
+            for slot in itertools.compress(range(len(wanted)), wanted):
+                if slot >= len(gradients) or gradients[slot] is None:
+                    name = op.operand_name(slot, len(wanted))
+                    raise ValueError(
+                        f"{caller}: {op.name} has no gradient with respect to {name}: use stop_gradient on it"
+                    )
+                self.sums.add(node.operands[slot], gradients[slot])
+
+    def _saved(self, value: object, node: Node) -> object:
+        """An operand or result of `node` as it was then. The copy is a dead node unless a gradient rule reads it."""
+        if not isinstance(value, TracedArray) or value.root not in self._overwritten:
+            return value
+        copy = value.copy()
+        self.saves.setdefault(node, []).append(self._tracer.graph.nodes.pop())
+        return copy
 
 
 def _checked_loss(caller: str, loss: object) -> TracedArray:
@@ -154,22 +226,15 @@ def backward(
     tracer: Tracer, loss: object, parameters: Sequence[TracedArray], seed: float | Scalar = 1.0
 ) -> list[TracedArray | None]:
     """The gradient of `seed * loss` for each parameter, or None where the loss does not depend on it."""
-    caller, leaves = tracer.caller, set(parameters)
-    loss = _checked_loss(caller, tracer.value_of(loss))
-    nodes, sums, overwritten = _differentiated_nodes(tracer, leaves), _Accumulator(), set[TracedArray]()
-    dependent = _requiring_grad(caller, nodes, leaves, loss)
-    zero = (loss < loss).astype(loss.tensor.dtype.compute_type)  # even where the loss is NaN
-    sums.add(loss, zero + seed)
-    for node in reversed(nodes):
-        first, *others = node.results or [None]
-        if any(sums.total(each) is not None for each in others):
-            raise ValueError(
-                f"{caller}: only the first result of {node.op.name} has a gradient: use stop_gradient on the others"
-            )
-        if first in dependent and first not in leaves and (dy := sums.total(first)) is not None:
-            saved = {*node.inputs, *node.outputs}.difference(node.writes) if isinstance(node.op, Primitive) else ()
-            if any(each.root in overwritten for each in saved):
-                raise ValueError(f"{caller}: the gradient of {node.op.name} needs an array that is overwritten later")
-            _propagate(caller, node, dy, dependent, sums)
-        overwritten.update(each.root for each in node.writes)
-    return [None if (gradient := sums.total(each)) is None else gradient.astype(each.dtype) for each in parameters]
+    loss = _checked_loss(tracer.caller, tracer.value_of(loss))
+    graph, start = tracer.graph, _recognise_layers(tracer, parameters)
+    forward, sweep = graph.nodes[start:], _ReverseSweep(tracer)
+    wanted = _wanted_gradients(forward, parameters)
+    if all(each.op is not views.STOP for each in _view_chain(loss)):
+        zero = (loss < loss).astype(loss.tensor.dtype.compute_type)  # even where the loss is NaN
+        sweep.sums.add(loss, zero + seed)
+    for node in reversed(forward):
+        sweep.visit(node, wanted.get(node))
+    graph.nodes[start : start + len(forward)] = [x for node in forward for x in (node, *sweep.saves.get(node, ()))]
+    gradients = {each: sweep.sums.pop(each) for each in dict.fromkeys(parameters)}
+    return [None if (gradient := gradients[each]) is None else gradient.astype(each.dtype) for each in parameters]

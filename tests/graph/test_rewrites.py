@@ -138,6 +138,20 @@ def test_a_value_that_was_rewritten_for_the_gradient_keeps_its_views():
     assert dp.compile(function)(device(np.float32([1, 2, 3]))).asnumpy().tolist() == [5, 10]
 
 
+def test_gradients_pass_through_writes_in_place():
+    def loss(x, scratch):
+        y = dp.activation(x, "exp")
+        tail = y[1:]  # a view that is made before the writes and read after them
+        dp.eltwise("mul", y, y, out=y)  # the gradient needs the contents that this overwrites
+        dp.eltwise("mul", x[:1], 3, out=y[2:])
+        dp.eltwise("add", dp.reorder(tail, out=scratch), 1, out=scratch)
+        return scratch.sum()
+
+    for function in (dp.value_and_grad(loss), dp.compile(dp.value_and_grad(loss))):
+        _, gradient = function(device(np.float32([0, 1, 2])), device(np.zeros(2, "float32")))
+        assert_close(gradient, [3, 2 * math.e**2, 0])
+
+
 def many_slices(x, count):
     return dp.concatenate([x[row : row + 1] for row in range(count)])
 

@@ -130,7 +130,6 @@ def test_python_values_are_read_at_every_call():
         (lambda x: dp.activation(x, lambda v: v * v).sum(), "no derivative"),
         (lambda x: dp.softmax_grad(x, x).sum(), "softmax_grad has no gradient with respect to dy"),
         (lambda x: dp.batch_norm_train(x).mean.sum(), "only the first result of batch_norm_train"),
-        (lambda x: dp.softmax(x, out=dpnp.empty(x.shape, dtype=x.dtype)).sum(), "through out="),
         (lambda x: dp.scatter(x, places, x[:, :3], mode="max").sum(), "scatter has no gradient"),
     ],
 )

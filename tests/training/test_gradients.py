@@ -1,6 +1,5 @@
 """Each rule against PyTorch's autograd in float64."""
 
-import dpnp
 import numpy as np
 import pytest
 import torch

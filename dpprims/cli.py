@@ -2,31 +2,34 @@
 
 import argparse
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
-from dpprims import __version__
 from dpprims.commands import devices, models
 from dpprims.graph.explanation import printable
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dpprims", description="Deep-learning primitives for oneAPI devices.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=version("dpprims"))
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("devices", help="list the devices that dpprims can run on").set_defaults(run=devices.show)
 
-    on_model = {}
+    model_commands = {}
     for function in (models.run, models.bench, models.explain, models.tune):
-        command = on_model[function] = commands.add_parser(
+        command = model_commands[function] = commands.add_parser(
             function.__name__, help=function.__doc__, description=function.__doc__
         )
         command.set_defaults(run=function)
         command.add_argument("model", type=Path, help="an .onnx file")
         command.add_argument(
-            "inputs", nargs="*", metavar="INPUT", help="FILE.npy (in the model's order), NAME=FILE.npy or FILE.npz"
+            "inputs",
+            nargs="*",
+            metavar="INPUT",
+            help="FILE.npy (in the model's order), NAME=FILE.npy, FILE.npz or FILE.safetensors",
         )
         command.add_argument(
-            "-i", "--input", action="append", default=[], dest="more_inputs", metavar="INPUT", help="the same"
+            "-i", "--input", action="append", default=[], dest="more_inputs", metavar="INPUT", help="the same as INPUT"
         )
         command.add_argument("--device", help="such as cpu, gpu or level_zero:gpu:0")
         if function is not models.run:
@@ -35,16 +38,18 @@ def _parser() -> argparse.ArgumentParser:
                 action="append",
                 default=[],
                 metavar="NAME=SIZES",
-                help="of an input with no file (x=8,3,224,224), or of a free size (batch=8); others are 1",
+                help="of an input that has no file (x=8,3,224,224), or of a free size (batch=8); others are 1",
             )
-    on_model[models.run].add_argument(
+    model_commands[models.run].add_argument(
         "-o", "--output", type=Path, help="a .npz file, or a .npy file for a model with one output"
     )
-    on_model[models.bench].add_argument("--seconds", type=float, default=2.0, help="how long to time for (default: 2)")
-    on_model[models.bench].add_argument(
+    model_commands[models.bench].add_argument(
+        "--seconds", type=float, default=2.0, help="how long to time for (default: 2)"
+    )
+    model_commands[models.bench].add_argument(
         "--trace", type=Path, metavar="FILE.json", help="write each launch, for Perfetto"
     )
-    on_model[models.explain].add_argument(
+    model_commands[models.explain].add_argument(
         "--dot", "--graphviz", type=Path, metavar="FILE.dot", help="write the graph, for Graphviz"
     )
     return parser

@@ -1,15 +1,16 @@
-"""The way in to `dpprims.onnx`, which is imported only when it is needed, as `onnx` is slow to load."""
+"""`load_onnx`. It imports `dpprims.onnx` on first use, because the `onnx` package is slow to import."""
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dpprims.onnx import Network
+    from dpprims.onnx.reading import ModelSource
 
 
-def load_onnx(path_or_model: Any, *, device: Any = None, optimize: bool = True) -> "Network":
+def load_onnx(path_or_model: "ModelSource", *, device: Any = None, optimize: bool = True) -> "Network":
     """An ONNX model from a path, a file's bytes or an `onnx.ModelProto`, on any `device` that dpnp takes.
 
-    Without `optimize`, each of its nodes keeps its own launches.
+    `optimize=False` turns off fusion and the other graph optimisations, for comparison.
     """
     from dpprims.onnx import Network
 

@@ -31,6 +31,11 @@ class Device:
     item_registers: int = ITEM_REGISTERS  # floats that a GPU's work-item can hold without spilling
 
     @property
+    def prefers_wide_storage(self) -> bool:
+        """Whether a model's float16 intermediates are best kept as float32, which spares each kernel two conversions."""
+        return Capability.CPU in self.capabilities
+
+    @property
     def is_cpu(self) -> bool:
         return Capability.CPU in self.capabilities
 

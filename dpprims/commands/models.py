@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import json
 import statistics
+import sys
 import time
 from argparse import Namespace
-from collections import Counter
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from dpprims.commands.arrays import Arrays, check_output, made_up_inputs, read_inputs, write_outputs
+from dpprims.commands.files import Arrays, check_output, write_outputs
+from dpprims.commands.inputs import generate_inputs, read_inputs
 from dpprims.control import Record, autotune, profile
 from dpprims.core.transfers import downloaded
 from dpprims.graph.explanation import printable
@@ -21,12 +23,32 @@ from dpprims.models import load_onnx
 if TYPE_CHECKING:
     from dpprims.onnx import Network
 
-PROFILED_RUNS = 5
+PROFILED_RUNS = 5  # each launch is reported at its best time over these
+MIN_TIMED_RUNS = 3
+TUNING_COMPARISON_SECONDS = 0.5
 
 
-def _with_inputs(arguments: Namespace) -> tuple[Network, Arrays]:
+class _Layer(NamedTuple):
+    primitive: str
+    kernel: str
+    name: str
+
+
+def _load_with_inputs(arguments: Namespace) -> tuple[Network, Arrays]:
+    """Generates the inputs that have no file. A size of 1 suits a batch but seldom an image, so others are reported."""
     network = load_onnx(arguments.model, device=arguments.device)
-    return network, made_up_inputs(network.inputs, arguments.shape, read_inputs(network.inputs, arguments.inputs))
+    inputs, guessed = generate_inputs(network.inputs, arguments.shape, read_inputs(network, arguments.inputs))
+    if guessed:
+        port = guessed[0]
+        example = ",".join(str(size if isinstance(size, int) else size or "SIZE") for size in port.shape or ())
+        advice = f"the free sizes of {port} were taken as 1: give them with --shape {port.name}={example}"
+        try:
+            network.explain(inputs)
+        except ValueError as error:
+            raise ValueError(f"{advice} ({error})") from None
+        if any(not isinstance(size, int) for each in guessed for size in (each.shape or ())[1:]):
+            print(f"dpprims: {printable(advice)}", file=sys.stderr)
+    return network, inputs
 
 
 def _outputs(network: Network, inputs: Arrays) -> Arrays:
@@ -34,10 +56,10 @@ def _outputs(network: Network, inputs: Arrays) -> Arrays:
 
 
 def _latencies(network: Network, inputs: Arrays, seconds: float) -> list[float]:
-    """From NumPy to NumPy, after a run that compiles."""
+    """The time of each run from NumPy inputs to NumPy outputs, after one warm-up run."""
     _outputs(network, inputs)
     moments = [time.perf_counter()]
-    while len(moments) < 4 or moments[-1] - moments[0] < seconds:
+    while len(moments) <= MIN_TIMED_RUNS or moments[-1] - moments[0] < seconds:
         _outputs(network, inputs)
         moments.append(time.perf_counter())
     return [end - start for start, end in itertools.pairwise(moments)]
@@ -48,7 +70,7 @@ def run(arguments: Namespace) -> None:
     network = load_onnx(arguments.model, device=arguments.device)
     if arguments.output:
         check_output(arguments.output, len(network.outputs))
-    outputs = _outputs(network, read_inputs(network.inputs, arguments.inputs))
+    outputs = _outputs(network, read_inputs(network, arguments.inputs))
     if arguments.output:
         write_outputs(arguments.output, outputs)
     for name, array in outputs.items():
@@ -59,7 +81,7 @@ def run(arguments: Namespace) -> None:
 
 def bench(arguments: Namespace) -> None:
     """time a model, and each of its layers"""
-    network, inputs = _with_inputs(arguments)
+    network, inputs = _load_with_inputs(arguments)
     latencies = _latencies(network, inputs, arguments.seconds)
     median, batch = statistics.median(latencies), next((len(x) for x in inputs.values() if x.ndim), 1)
     print("inputs     ", ", ".join(f"{printable(name)}: {x.dtype}{list(x.shape)}" for name, x in inputs.items()))
@@ -72,18 +94,20 @@ def bench(arguments: Namespace) -> None:
             network.run(inputs)
     count = len(profiled.records) // PROFILED_RUNS
     launches = [min(profiled.records[n::count], key=lambda record: record.seconds) for n in range(count)]
-    layers = Counter[tuple[str, str, str]]()
+    layers = defaultdict[_Layer, float](float)
     for each in launches:
-        layers[each.primitive, each.kernel, each.layer] += each.seconds  # type: ignore[assignment]
+        layers[_Layer(each.primitive, each.kernel, each.layer)] += each.seconds
+    total = sum(layers.values())
     print(f"\n{'ms':>9} {'share':>6}  {'primitive':18} {'kernel':18} layer, with each launch waited for")
-    for (primitive, kernel, layer), seconds in layers.most_common():
-        print(f"{1e3 * seconds:9.3f} {seconds / layers.total():6.1%}  {primitive:18} {kernel:18} {printable(layer)}")
+    for layer in sorted(layers, key=layers.__getitem__, reverse=True):
+        timing = f"{1e3 * layers[layer]:9.3f} {layers[layer] / total:6.1%}"
+        print(f"{timing}  {layer.primitive:18} {layer.kernel:18} {printable(layer.name)}")
     if arguments.trace:
-        arguments.trace.write_text(json.dumps({"traceEvents": _events(launches), "displayTimeUnit": "ms"}))
+        arguments.trace.write_text(json.dumps({"traceEvents": _trace_events(launches), "displayTimeUnit": "ms"}))
 
 
-def _events(launches: list[Record]) -> list[dict[str, object]]:
-    """In Chrome's trace format, end to end."""
+def _trace_events(launches: list[Record]) -> list[dict[str, object]]:
+    """The launches in Chrome's trace format, laid end to end."""
     starts = itertools.accumulate((each.seconds for each in launches), initial=0.0)
     return [
         {"name": each.layer or each.primitive, "cat": each.primitive, "ph": "X", "pid": 0, "tid": 0}
@@ -94,7 +118,7 @@ def _events(launches: list[Record]) -> list[dict[str, object]]:
 
 def explain(arguments: Namespace) -> None:
     """show the kernel and the fusions of each node"""
-    network, inputs = _with_inputs(arguments)
+    network, inputs = _load_with_inputs(arguments)
     explanation = network.explain(inputs)
     print(explanation)
     if arguments.dot:
@@ -103,9 +127,9 @@ def explain(arguments: Namespace) -> None:
 
 def tune(arguments: Namespace) -> None:
     """time the variants of each layer, and store the best for later runs"""
-    network, inputs = _with_inputs(arguments)
-    before = statistics.median(_latencies(network, inputs, 0.5))
+    network, inputs = _load_with_inputs(arguments)
+    before = statistics.median(_latencies(network, inputs, TUNING_COMPARISON_SECONDS))
     with autotune():
         network.run(inputs)
-    after = statistics.median(_latencies(network, inputs, 0.5))
+    after = statistics.median(_latencies(network, inputs, TUNING_COMPARISON_SECONDS))
     print(f"latency {1e3 * before:.3f} ms before tuning, {1e3 * after:.3f} ms after")

@@ -1,4 +1,4 @@
-"""ONNX models. Each operator is written with the primitives, so that a model is one more function to trace."""
+"""ONNX models. Each operator is written with the primitives, so a model is traced like any other function."""
 
 from dpprims.onnx import backend
 from dpprims.onnx.errors import UnsupportedModelError

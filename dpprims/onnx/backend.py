@@ -17,7 +17,7 @@ class PreparedModel(base.BackendRep):
         self.network = network
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
-        """`inputs` are one array, a list of them or a dict. The outputs can be looked up by place and by name."""
+        """`inputs` are one array, a list of them or a dict. The outputs can be looked up by position and by name."""
         if isinstance(inputs, Mapping):
             results = self.network(**inputs)
         else:

@@ -1,5 +1,6 @@
-"""A loaded model. It has one program for each shape of its inputs, and all of them share its weights and memory."""
+"""A loaded model. It compiles one graph for each shape of its inputs, and they all share its weights and memory."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,159 +12,156 @@ from dpprims.core.modes import current_mode
 from dpprims.core.operands import Array, description_of, signature_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import BorrowedBuffer, Staging, can_borrow, row_major
+from dpprims.frontend.values import AnyArray, on_device, uploading_to
 from dpprims.graph.cache import GraphCache
 from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.passes.precision import store_in_compute_types
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
-from dpprims.onnx.operators.context import ContentsNeeded, Context, on_device, tracing, widened
 from dpprims.onnx.parsing import Parser
-from dpprims.onnx.reading import Port, read_model
+from dpprims.onnx.reading import ModelSource, Port, check_shapes, read_model
 from dpprims.runtime.stream import refuse_if_forked, stream_on
 from dpprims.selector import DType, Tensor
 from dpprims.selector.tensor import Slots
 
-MAX_STEERING = 64  # elements of an input that decides shapes
+MAX_INPUT_SETS = 8  # how many different choices of optional inputs keep their compiled graphs
 
 
 class Network:
-    """Made by `load_onnx`. `inputs` and `outputs` are its `Port`s."""
+    """Made by `load_onnx`. `inputs`, `optional_inputs` and `outputs` are tuples of `Port`.
 
-    def __init__(self, source: Any, device: Any = None, optimize: bool = True) -> None:
-        self._stream = stream_on(device)
+    An optional input is an initializer that the model also lists as an input. It can be given by name.
+    """
+
+    def __init__(self, source: ModelSource, device: Any = None, optimize: bool = True) -> None:
+        self._stream, self._optimize = stream_on(device), optimize
         try:
-            model, path = read_model(source)
-            self._body = Parser(self._stream, path, model.functions).model(model)
+            proto, path = read_model(source)
+            self._model = Parser(proto, path, self._stream).parse()
         except (ValueError, TypeError) as error:
-            raise (type(error) if type(error) in (TypeError, UnsupportedModelError) else ValueError)(
-                f"load_onnx: {error}"
-            ) from None
-        self.inputs = tuple(Port.of(info) for info in model.graph.input if info.name in self._body.inputs)
-        self.outputs = tuple(map(Port.of, model.graph.output))
-        self._programs = GraphCache(freeze=False, optimises=optimize)
-        self._steering: frozenset[int] = frozenset()  # inputs that decide shapes, so their contents choose the program
-        self._staging = [Staging(self._stream) for _ in self.inputs]
+            kind = type(error) if type(error) in (TypeError, UnsupportedModelError) else ValueError
+            raise kind(f"load_onnx: {error}") from None
+        ports = list(map(Port.of, proto.graph.input))
+        self.optional_inputs = tuple(port for port in ports if self._model.inputs[port.name].contents is not None)
+        self.outputs = tuple(map(Port.of, proto.graph.output))
+        self._set_inputs([port for port in ports if self._model.inputs[port.name].contents is None])
+
+    def _set_inputs(self, ports: Sequence[Port]) -> None:
+        self.inputs, self._input_names = tuple(ports), dict.fromkeys(port.name for port in ports)
+        self._shape_inputs = [number for number, port in enumerate(ports) if port.name in self._model.shape_inputs]
+        self._graphs = GraphCache(freeze=False, optimises=self._optimize)
+        self._staging = [Staging(self._stream) for _ in ports]
+        self._with_optional: dict[tuple[Port, ...], Network] = {}
 
     def __repr__(self) -> str:
         return f"Network({', '.join(map(str, self.inputs))}) -> {', '.join(map(str, self.outputs))}"
 
-    def __call__(self, *arrays: Any, **named: Any) -> Any:
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """The one output, or a tuple of them. The inputs come in the model's order, or by name."""
         if len(arrays) > len(self.inputs) or any(port.name in named for port in self.inputs[: len(arrays)]):
             raise TypeError(f"the network takes {self._listed()}, got {len(arrays)} arrays and the names {list(named)}")
-        results = self._run(
-            self._in_order({port.name: x for port, x in zip(self.inputs, arrays, strict=False)} | named)
-        )
+        network, ordered = self._bind(dict(zip(self._input_names, arrays, strict=False)) | named)
+        results = network._run(ordered)
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, as dpnp arrays. NumPy inputs are not needed once this returns."""
-        return {port.name: y for port, y in zip(self.outputs, self._run(self._in_order(inputs)), strict=True)}
+        network, ordered = self._bind(inputs)
+        return {port.name: y for port, y in zip(self.outputs, network._run(ordered), strict=True)}
 
     def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Compile for dense inputs of these shapes now. An input whose shape the model fixes may be left out."""
-        self._for_shapes(shapes).reserve()
+        self._compiled_for_shapes(shapes).reserve()
 
     def explain(self, shapes: Mapping[str, Any] | None = None) -> GraphExplanation:
         """The kernel and the fusions of each step, for the shapes of `prepare` or for the inputs of `run`."""
         if shapes and all(hasattr(each, "dtype") for each in shapes.values()):
-            arrays = self._in_order(shapes)
-            return GraphExplanation.of(self._program(list(map(self._describe, self.inputs, arrays)), arrays)[0])
-        return GraphExplanation.of(self._for_shapes(shapes))
+            network, arrays = self._bind(shapes)
+            return GraphExplanation.of(network._compiled(list(map(self._describe, network.inputs, arrays)), arrays))
+        return GraphExplanation.of(self._compiled_for_shapes(shapes))
 
     def _listed(self) -> str:
         return ", ".join(map(str, self.inputs)) or "no inputs"
 
-    def _in_order(self, given: Any) -> list[Any]:
+    def _bind(self, given: Any) -> tuple["Network", list[Any]]:
+        """The network that takes exactly the given inputs, and their values in its order."""
         if not isinstance(given, Mapping):
             raise TypeError(f"the inputs must be a dict by name, got {type(given).__name__}")
-        names = [port.name for port in self.inputs]
-        if unknown := [name for name in given if name not in names]:
+        if given.keys() == self._input_names.keys():
+            return self, [given[name] for name in self._input_names]
+        if unknown := [name for name in given if name not in self._model.inputs]:
             raise ValueError(f"the network has no input {unknown[0]!r}: it takes {self._listed()}")
-        if missing := [name for name in names if name not in given]:
+        if missing := [name for name in self._input_names if name not in given]:
             raise ValueError(f"the input {missing[0]!r} is missing: the network takes {self._listed()}")
-        return [given[name] for name in names]
+        return self._also_taking(tuple(port for port in self.optional_inputs if port.name in given))._bind(given)
 
-    def _for_shapes(self, shapes: Any) -> CompiledGraph:
-        known = {
-            p.name: p.shape for p in self.inputs if p.shape is not None and all(isinstance(n, int) for n in p.shape)
-        }
-        given = self._in_order(known | dict(shapes or {}) if isinstance(shapes, Mapping | None) else shapes)
-        sizes = [checks.integers("prepare", port.name, shape) for port, shape in zip(self.inputs, given, strict=True)]
-        tensors = [Slots(0).new(shape, DType(str(port.dtype))) for port, shape in zip(self.inputs, sizes, strict=True)]
-        return self._program(tensors, None)[0]
+    def _also_taking(self, optional: tuple[Port, ...]) -> "Network":
+        """Initializers are folded into a graph as constants, so a network that takes them has graphs of its own."""
+        network = self._with_optional.get(optional)
+        if network is None:
+            network = copy.copy(self)
+            network._set_inputs([*self.inputs, *optional])
+            self._with_optional = dict([*self._with_optional.items(), (optional, network)][-MAX_INPUT_SETS:])
+        return network
+
+    def _compiled_for_shapes(self, shapes: Any) -> CompiledGraph:
+        if isinstance(shapes, Mapping | None):
+            shapes = {port.name: port.shape for port in self.inputs if port.is_static} | dict(shapes or {})
+        network, ordered = self._bind(shapes)
+        if network._shape_inputs:
+            name = network.inputs[network._shape_inputs[0]].name
+            raise ValueError(
+                f"the contents of {name!r} decide the model's shapes, so it cannot be compiled ahead: run it"
+            )
+        tensors = [
+            Slots(0).new(checks.integers("prepare", port.name, shape), DType(str(port.dtype)))
+            for port, shape in zip(network.inputs, ordered, strict=True)
+        ]
+        return network._compiled(tensors, ())
 
     def _describe(self, port: Port, array: Any) -> Tensor:
         if not isinstance(array, np.ndarray | dpnp.ndarray | TracedArray):
             raise TypeError(f"the input {port.name!r} must be a dpnp or NumPy array, got {type(array).__name__}")
         if array.dtype != port.dtype:
             raise TypeError(f"the input {port.name!r} must be {port.dtype}, got {array.dtype}")
+        if isinstance(array, np.ndarray):
+            return row_major(array.shape, array.dtype)
         if isinstance(array, dpnp.ndarray) and array.sycl_queue != self._stream.queue:
             raise ValueError(f"the input {port.name!r} is on another queue than the network: move it with .to_device")
-        return (
-            row_major(array.shape, array.dtype)
-            if isinstance(array, np.ndarray)
-            else description_of("run", port.name, array)
-        )
+        return description_of("run", port.name, array)
 
     def _check_shapes(self, tensors: Sequence[Tensor]) -> None:
-        named: dict[str, tuple[int, Port]] = {}
         for port, tensor in zip(self.inputs, tensors, strict=True):
             check_limits(f"the input {port.name!r}", tensor)
-            pairs = list(zip(port.shape or (), tensor.shape, strict=False))
-            fits = port.shape is None or len(port.shape) == tensor.rank
-            if not fits or min(tensor.shape, default=0) < 0 or any(isinstance(n, int) and n != m for n, m in pairs):
-                raise ValueError(f"the input {port} cannot have shape {tensor.shape}")
-            free = {name: size for name, size in pairs if isinstance(name, str) and name.isidentifier()}
-            for name, size in free.items() if len(free) == sum(isinstance(n, str) for n, _ in pairs) else ():
-                if (first := named.setdefault(name, (size, port)))[0] != size:
-                    raise ValueError(
-                        f"{name} is {first[0]} in the input {first[1].name!r}, but {size} in {port.name!r}"
-                    )
+        check_shapes(self.inputs, [tensor.shape for tensor in tensors])
 
-    def _traced(self, tracer: Tracer, inputs: Sequence[Any]) -> list[TracedArray]:
-        is_widened = self._stream.device.is_cpu and any(port.dtype == "float16" for port in self.inputs)
-        context = Context(tracer, self._programs.constants, self._stream, "float32" if is_widened else "float16")
-        with tracer.active(), tracing(context):
-            results = interpreter.run(self._body, [widened(each, self._stream) for each in inputs], {}, {})
-            typed = (
-                on_device(y).astype("float16") if port.dtype == "float16" else on_device(y)
-                for port, y in zip(self.outputs, results, strict=True)
-            )
-            return [each.flatten().reshape(each.shape) for each in typed]  # row-major, as ONNX has them
+    def _traced(self, tracer: Tracer, inputs: Sequence[AnyArray]) -> list[TracedArray]:
+        """Adds the model to a trace, and returns its outputs in row-major order."""
+        arrays = {self._model.inputs[name]: x for name, x in zip(self._input_names, inputs, strict=True)}
+        first_node, label = len(tracer.graph.nodes), tracer.label
+        with tracer.active(), uploading_to(self._graphs.constants, self._stream):
+            outputs = list(map(on_device, interpreter.trace(self._model.body, arrays, tracer)))
+            if self._stream.device.prefers_wide_storage:
+                outputs = store_in_compute_types(tracer, first_node, outputs)
+            outputs = [each.flatten().reshape(each.shape) for each in outputs]
+        tracer.label = label
+        return outputs
 
-    def _program(self, tensors: Sequence[Tensor], arrays: Sequence[Any] | None) -> tuple[CompiledGraph, frozenset[int]]:
-        """Also gives the inputs that the program has built in."""
-        steering = self._steering
-        if steering and arrays is None:
-            name = self.inputs[min(steering)].name
-            raise ValueError(
-                f"the contents of {name!r} decide the model's shapes, so it cannot be compiled ahead: run it"
-            )
-        contents = {number: np.array(dpnp.asnumpy(arrays[number])) for number in steering} if arrays else {}
-        inputs: list[Any] = []
+    def _compiled(self, tensors: Sequence[Tensor], arrays: Sequence[Any]) -> CompiledGraph:
+        """The graph for these inputs. The shape inputs are constants in it, so their contents are part of its key."""
+        contents = {number: np.array(dpnp.asnumpy(arrays[number])) for number in self._shape_inputs}
 
         def trace() -> tuple[Tracer, None]:
             self._check_shapes(tensors)
             tracer = Tracer("run", self._stream.queue)
-            inputs.extend(contents[n] if n in contents else tracer.input(each) for n, each in enumerate(tensors))
+            inputs = [contents[n] if n in contents else tracer.input(each) for n, each in enumerate(tensors)]
             tracer.graph.outputs = self._traced(tracer, inputs)
             return tracer, None
 
-        try:
-            key = *tensors, *((number, each.tobytes()) for number, each in sorted(contents.items()))
-            return self._programs.get(key, (), trace).program, steering
-        except ContentsNeeded as needed:
-            numbers = {number for number, each in enumerate(inputs) if any(each is leaf for leaf in needed.leaves)}
-            if large := [self.inputs[number].name for number in numbers if tensors[number].size > MAX_STEERING]:
-                raise UnsupportedModelError(
-                    f"at {needed.label!r} a shape depends on the contents of {large[0]!r}, "
-                    f"which may then have at most {MAX_STEERING} elements"
-                ) from None
-            self._steering |= numbers
-        return self._program(tensors, arrays)
+        return self._graphs.get((*tensors, *(each.tobytes() for each in contents.values())), (), trace).program
 
     def _run(self, arrays: list[Any]) -> list[Any]:
         refuse_if_forked()
@@ -172,8 +170,8 @@ class Network:
         if tracer := current_mode.get().tracer:
             self._check_shapes(tensors)
             return self._traced(tracer, list(map(tracer.value_of, arrays)))
-        program, steering = self._program(tensors, arrays)
-        fed = {number: each for number, each in enumerate(arrays) if number not in steering}
+        program = self._compiled(tensors, arrays)
+        fed = {number: each for number, each in enumerate(arrays) if number not in self._shape_inputs}
         values: dict[int, Any] = {}
         with self._stream.lock:
             for slot, (number, array) in enumerate(fed.items()):

@@ -1,201 +1,293 @@
-"""A model as plain Python: its nodes checked and in order, and its weights on the device."""
+"""Turns a ModelProto into a `Model`: inlines its functions, infers its types and uploads its weights.
+
+Everything that dpprims does not support is found here, so a model that loads is never refused later.
+"""
 
 from __future__ import annotations
 
-import graphlib
-import heapq
+import math
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 
+from dpprims.core.primitive import MAX_RANK
 from dpprims.core.transfers import uploaded
+from dpprims.frontend.values import MAX_HOST_ELEMENTS
 from dpprims.graph.constants import constant_of
+from dpprims.onnx import schemas
 from dpprims.onnx.errors import UnsupportedModelError
+from dpprims.onnx.model import Body, Edge, Model, Operation
 from dpprims.onnx.operators import BY_DEFINITION, OPERATORS
-from dpprims.onnx.operators.context import widened
-from dpprims.onnx.operators.on_host import SMALL
-from dpprims.onnx.reading import DTYPES, read_tensor, type_name
+from dpprims.onnx.ordering import in_execution_order, subgraphs
+from dpprims.onnx.reading import DTYPES, Port, read_tensor, type_name
+from dpprims.onnx.shape_inputs import needed_while_tracing
 from dpprims.runtime.stream import Stream
 
-MAX_NODES = 100_000  # with every function written out
-MAX_DEPTH = 32  # of functions that call functions
+MAX_NODES = 100_000  # with the model's functions inlined
+MAX_CALL_DEPTH = 32
+MAX_SHAPE_INPUT_ELEMENTS = 64  # each new value of a shape input compiles the model again, which suits no bulk data
 OLDEST_OPSET = 7
+_STANDARD_DOMAINS = ("", "ai.onnx")
 
 
-class Reference(NamedTuple):
-    """In a function's body, the value of one of the function's own attributes."""
-
+class _FunctionName(NamedTuple):
+    domain: str
     name: str
+    overload: str
+
+    @classmethod
+    def called_by(cls, node: onnx.NodeProto) -> _FunctionName:
+        return cls(node.domain, node.op_type, node.overload)
+
+
+class _Attribute(NamedTuple):
+    proto: onnx.AttributeProto
+    scope: _Scope  # where it was written, which gives the names in a subgraph their meaning
 
 
 @dataclass(frozen=True)
-class Operation:
-    op_type: str
-    name: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: Mapping[str, Any]
+class _Scope:
+    """What the nodes of one graph, or of one call of a function, can refer to."""
+
     opset: int
-    function: Body | None = None  # if the model defines the operator itself
+    edges: ChainMap[str, Edge | None] = field(default_factory=ChainMap)
+    attributes: Mapping[str, _Attribute] = field(default_factory=dict)  # of the function's call
+    label: str = ""  # inside an operator's definition, the label of the node that it defines
 
-    @property
-    def branches(self) -> list[Body]:
-        return [each for each in (*self.attributes.values(), self.function) if isinstance(each, Body)]
+    def define(self, name: str, edge: Edge | None) -> None:
+        if name in self.edges.maps[0]:
+            raise ValueError(f"the value {name!r} is defined twice")
+        if name:
+            self.edges[name] = edge
 
-
-@dataclass(eq=False)
-class Body:
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-    operations: list[Operation]
-    constants: Mapping[str, Any] = field(default_factory=dict)
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # of a function's attributes
-
-    def __post_init__(self) -> None:
-        self.size: int = sum(1 + sum(each.size for each in op.branches) for op in self.operations)
-        if self.size > MAX_NODES:
-            raise ValueError(f"a model may have at most {MAX_NODES} nodes, with its functions written out")
-        made = [name for op in self.operations for name in op.outputs if name]
-        known = {*self.inputs, *self.constants}
-        if len(set(made)) < len(made) or not known.isdisjoint(made):
-            twice = next(name for name in made if name in known or known.add(name))  # type: ignore[func-returns-value]
-            raise ValueError(f"the value {twice!r} is defined twice")
-        needed = {*self.outputs, *(name for op in self.operations for name in _needs(op))}
-        self.outside: set[str] = needed - known - {"", *made}
-        self.operations = _in_order(self.operations)
+    def attributes_of(self, node: onnx.NodeProto) -> dict[str, _Attribute]:
+        """With references to the function's attributes resolved. One that the caller omitted is omitted too."""
+        found = {
+            each.name: self.attributes.get(each.ref_attr_name) if each.ref_attr_name else _Attribute(each, self)
+            for each in node.attribute
+        }
+        return {name: attribute for name, attribute in found.items() if attribute}
 
 
-def _needs(operation: Operation) -> list[str]:
-    return [*operation.inputs, *(name for body in operation.branches for name in body.outside)]
+def _standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return next((each.version for each in imports if each.domain in _STANDARD_DOMAINS), 0)
 
 
-def _in_order(operations: list[Operation]) -> list[Operation]:
-    """As near to the file's order as their inputs allow."""
-    maker = {name: number for number, op in enumerate(operations) for name in op.outputs if name}
-    sorter = graphlib.TopologicalSorter(
-        {number: [maker[name] for name in _needs(op) if name in maker] for number, op in enumerate(operations)}
-    )
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        names = " -> ".join(repr(operations[number].outputs[0]) for number in error.args[1][:8])
-        raise ValueError(f"the graph has a cycle: {names}") from None
-    ready, ordered = list[int](), []
-    while sorter.is_active():
-        for number in sorter.get_ready():
-            heapq.heappush(ready, number)
-        sorter.done(ready[0])
-        ordered.append(operations[heapq.heappop(ready)])
-    return ordered
+def _resolved_node(
+    node: onnx.NodeProto, inputs: Sequence[Edge | None], attributes: Mapping[str, _Attribute]
+) -> onnx.NodeProto:
+    """A copy that makes sense outside its function, for the `onnx` package to analyse."""
+    names = [name if edge else "" for name, edge in zip(node.input, inputs, strict=True)]
+    resolved = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output)
+    for name, attribute in attributes.items():
+        resolved.attribute.append(attribute.proto)
+        resolved.attribute[-1].name = name
+    return resolved
 
 
-def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    return next((each.version for each in imports if each.domain in ("", "ai.onnx")), 0)
+def _type_of_either(first: Edge, second: Edge) -> onnx.TypeProto:
+    """The type of an If's output, from those in its two branches."""
+    shape = [None] * first.rank if first.rank is not None and first.rank == second.rank else None
+    return onnx.helper.make_tensor_type_proto(first.type.tensor_type.elem_type, shape)
 
 
 class Parser:
-    """Goes on past whatever is unsupported, so that one error can list it all."""
+    """Continues past anything unsupported, so that one error can list it all."""
 
-    def __init__(self, stream: Stream, path: Path | None = None, functions: Iterable[onnx.FunctionProto] = ()) -> None:
-        self._stream, self._path = stream, path
-        self._functions = {(each.domain, each.name, each.overload): each for each in functions}
-        self._bodies: dict[Any, Body] = {}
-        self._calling: list[Any] = []
-        self.missing: dict[str, None] = {}
+    def __init__(self, model: onnx.ModelProto, path: Path | None, stream: Stream) -> None:
+        self._model, self._path, self._stream = model, path, stream
+        self._functions = {_FunctionName(each.domain, each.name, each.overload): each for each in model.functions}
+        self._function_sizes: dict[_FunctionName, int] = {}
+        self._unsupported: set[str] = set()
+        self._undefined: set[str] = set()
 
-    def model(self, model: onnx.ModelProto) -> Body:
-        opset, newest = _opsets(model.opset_import), onnx.defs.onnx_opset_version()
-        if opset and not OLDEST_OPSET <= opset <= newest:
-            self.missing[f"opset {opset} (it must be from {OLDEST_OPSET} to {newest})"] = None
-        for info in (*model.graph.input, *model.graph.output):
-            if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type"):
-                self.missing[f"{str(kind).removesuffix('_type')} inputs and outputs"] = None
-            elif info.type.tensor_type.elem_type:
-                self._supports(info.type.tensor_type.elem_type)
-        body = self._graph(model.graph, opset)
-        if body.outside and not self.missing:
-            raise ValueError(f"the graph reads values that nothing defines: {sorted(body.outside)[:8]}")
-        return self.finished(body)
+    def parse(self) -> Model:
+        graph, opset = self._model.graph, _standard_opset(self._model.opset_import)
+        if opset and not OLDEST_OPSET <= opset <= schemas.NEWEST_OPSET:
+            self._unsupported.add(f"opset {opset} (it must be from {OLDEST_OPSET} to {schemas.NEWEST_OPSET})")
+        self._inlined_size(graph.node, ())
+        for info in (*graph.input, *graph.output):
+            self._check_type(info.type)
+        scope, initializers = _Scope(opset or schemas.NEWEST_OPSET), {each.name for each in graph.initializer}
+        for info in (each for each in graph.input if each.name not in initializers):
+            if not info.type.tensor_type.elem_type and not self._unsupported:
+                raise ValueError(f"the input {info.name!r} has no element type")
+            scope.define(info.name, Edge(info.type))
+        body = self._graph(graph, scope)
+        inputs = {info.name: self._edge(info.name, scope) or Edge() for info in graph.input}
+        if self._undefined and not self._unsupported:
+            raise ValueError(f"the graph reads values that nothing defines: {sorted(self._undefined)[:8]}")
+        model = Model(body, inputs, self._shape_inputs(body, inputs))
+        if self._unsupported:
+            listed = "; ".join(sorted(self._unsupported))
+            raise UnsupportedModelError(f"the model needs what dpprims does not have: {listed}")
+        return model
 
-    def finished(self, body: Body) -> Body:
-        if self.missing:
-            raise UnsupportedModelError(
-                f"the model needs what dpprims does not have: {'; '.join(sorted(self.missing))}"
-            )
-        return body
+    def _inlined_size(self, nodes: Sequence[onnx.NodeProto], callers: tuple[_FunctionName, ...]) -> int:
+        """Counts nodes before any is inlined, as a small file can describe exponentially many."""
+        size = len(nodes)
+        for node in nodes:
+            size += sum(self._inlined_size(graph.node, callers) for graph in subgraphs(node))
+            if (name := _FunctionName.called_by(node)) not in self._functions:
+                continue
+            if name in callers or len(callers) > MAX_CALL_DEPTH:
+                raise ValueError(f"the function {name.name!r} calls itself, or is over {MAX_CALL_DEPTH} calls deep")
+            if name not in self._function_sizes:
+                self._function_sizes[name] = self._inlined_size(self._functions[name].node, (*callers, name))
+            size += self._function_sizes[name]
+        if size > MAX_NODES:
+            raise ValueError(f"a model may have at most {MAX_NODES} nodes, with its functions inlined")
+        return size
 
-    def function(self, function: onnx.FunctionProto, opset: int) -> Body:
-        operations = self._operations(function.node, _opsets(function.opset_import) or opset)
-        defaults = {each.name: self._attribute(each, opset) for each in function.attribute_proto}
-        body = Body(list(function.input), list(function.output), operations, defaults=defaults)
-        if body.outside:
-            raise ValueError(
-                f"the function {function.name!r} reads values that nothing defines: {sorted(body.outside)[:8]}"
-            )
-        return body
+    def _shape_inputs(self, body: Body, inputs: Mapping[str, Edge]) -> frozenset[str]:
+        needed = needed_while_tracing(body)
+        ports = [Port.of(info) for info in self._model.graph.input if inputs[info.name] in needed]
+        for port in (each for each in ports if inputs[each.name].contents is None):
+            if math.prod(size for size in port.shape or () if isinstance(size, int)) > MAX_SHAPE_INPUT_ELEMENTS:
+                self._unsupported.add(
+                    f"a shape or an If that depends on the contents of {port.name!r}, "
+                    f"an input of over {MAX_SHAPE_INPUT_ELEMENTS} elements"
+                )
+        return frozenset(port.name for port in ports)
 
-    def _supports(self, code: int) -> bool:
-        if code not in DTYPES:
-            self.missing[f"{type_name(code)} tensors"] = None
-        return code in DTYPES
+    def _check_type(self, type_: onnx.TypeProto) -> None:
+        tensor = type_.tensor_type
+        if (kind := type_.WhichOneof("value")) not in (None, "tensor_type"):
+            self._unsupported.add(f"{str(kind).removesuffix('_type')} inputs and outputs")
+        if tensor.elem_type and tensor.elem_type not in DTYPES:
+            self._unsupported.add(f"{type_name(tensor.elem_type)} tensors")
+        if len(tensor.shape.dim) > MAX_RANK:
+            self._unsupported.add(f"tensors of over {MAX_RANK} axes")
 
-    def _tensor(self, tensor: onnx.TensorProto) -> Any:
-        """Small ones stay on the host, where shapes are worked out."""
-        if not self._supports(tensor.data_type) or self.missing:
-            return None
-        host = widened(read_tensor(tensor, self._path), self._stream)
-        return host.copy() if host.size <= SMALL else constant_of(uploaded(host, self._stream), tensor.name)
+    def _constant(self, tensor: onnx.TensorProto) -> Edge:
+        """Small constants stay on the host, for shape arithmetic. A model that will be refused uploads no weights."""
+        edge = Edge(onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+        self._check_type(edge.type)
+        is_small = math.prod(tensor.dims) <= MAX_HOST_ELEMENTS
+        if not tensor.data_type:
+            raise ValueError(f"the tensor {tensor.name!r} has no element type")
+        if edge.dtype is not None and (is_small or not self._unsupported):
+            host = read_tensor(tensor, self._path)
+            edge.contents = host.copy() if is_small else constant_of(uploaded(host, self._stream), tensor.name)
+        return edge
 
-    def _graph(self, graph: onnx.GraphProto, opset: int) -> Body:
+    def _edge(self, name: str, scope: _Scope) -> Edge | None:
+        if name and name not in scope.edges:
+            self._undefined.add(name)
+            return Edge()
+        return scope.edges.get(name)
+
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> Body:
         if graph.sparse_initializer:
-            self.missing["sparse tensors"] = None
-        operations = self._operations(graph.node, opset)
-        constants = {tensor.name: self._tensor(tensor) for tensor in graph.initializer}
-        inputs = [info.name for info in graph.input if info.name not in constants]
-        return Body(inputs, [info.name for info in graph.output], operations, constants)
+            self._unsupported.add("sparse tensors")
+        scope.edges.update((tensor.name, self._constant(tensor)) for tensor in graph.initializer)
+        operations = self._operations(graph.node, scope)
+        outputs = [self._edge(info.name, scope) for info in graph.output]
+        if None in outputs:
+            raise ValueError(f"an output of the graph {graph.name!r} has no value")
+        return Body(operations, list(filter(None, outputs)))
 
-    def _operations(self, nodes: Sequence[onnx.NodeProto], opset: int) -> list[Operation]:
-        if len(nodes) > MAX_NODES:
-            raise ValueError(f"a model may have at most {MAX_NODES} nodes, got {len(nodes)}")
-        return [self._operation(node, opset) for node in nodes]
+    def _operations(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> list[Operation]:
+        operations: list[Operation] = []
+        for node in in_execution_order(nodes):
+            inlined = self._node(node, scope)
+            operations += inlined.operations
+            for position, name in enumerate(node.output):
+                scope.define(name, inlined.outputs[position] if position < len(inlined.outputs) else Edge())
+        return operations
 
-    def _attribute(self, attribute: onnx.AttributeProto, opset: int) -> Any:
-        if attribute.ref_attr_name:
-            return Reference(attribute.ref_attr_name)
-        match value := onnx.helper.get_attribute_value(attribute):
+    def _attribute_value(self, attribute: _Attribute) -> Any:
+        match value := onnx.helper.get_attribute_value(attribute.proto):
             case bytes():
                 return value.decode(errors="replace")
             case onnx.TensorProto():
-                return self._tensor(value)
+                return self._constant(value).contents
             case onnx.GraphProto():
-                return self._graph(value, opset)
+                scope = replace(attribute.scope, edges=attribute.scope.edges.new_child())
+                scope.edges.update((info.name, Edge()) for info in value.input)
+                return self._graph(value, scope)
         return value
 
-    def _called(self, key: Any, opset: int) -> Body:
-        if key in self._calling or len(self._calling) > MAX_DEPTH:
-            raise ValueError(f"the function {key[1]!r} calls itself in a cycle, or lies over {MAX_DEPTH} calls deep")
-        if key not in self._bodies:
-            self._calling.append(key)
-            self._bodies[key] = self.function(self._functions[key], opset)
-            self._calling.pop()
-        return self._bodies[key]
+    def _node(self, node: onnx.NodeProto, scope: _Scope) -> Body:
+        """The operations that a node stands for, and its outputs. An unsupported node has neither."""
+        inputs, attributes = [self._edge(name, scope) for name in node.input], scope.attributes_of(node)
+        if function := self._functions.get(_FunctionName.called_by(node)):
+            return self._inline(function, node, inputs, _Scope(scope.opset, attributes=attributes))
+        op_type = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        label = scope.label or node.name or next(iter(node.output), "")
+        values = {name: self._attribute_value(each) for name, each in attributes.items()}
+        if op_type not in OPERATORS and op_type not in BY_DEFINITION:
+            self._unsupported.add(op_type)
+            return Body((), ())
+        count = max((position for position, name in enumerate(node.output, 1) if name), default=0)
+        operation = Operation(op_type, label, inputs, [Edge() for _ in range(count)], values, scope.opset)
+        if not count:
+            return Body((), ())
+        try:
+            if op_type in BY_DEFINITION:
+                return self._by_definition(operation, _resolved_node(node, inputs, attributes), attributes)
+            if reasons := list(OPERATORS[op_type].refusals(operation)):
+                self._unsupported.update(f"{op_type} {reason}" for reason in reasons)
+                return Body((), ())
+            if self._has_typed_inputs(operation) and all(each is not None for each in values.values()):
+                OPERATORS[op_type].check_arguments(operation)
+                self._infer(operation, node, attributes)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{op_type} node {label!r}: {error}") from None
+        return Body([operation], operation.outputs)
 
-    def _operation(self, node: onnx.NodeProto, opset: int) -> Operation:
-        attributes = {each.name: self._attribute(each, opset) for each in node.attribute}
-        op_type = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        outputs, function = list(node.output), None
-        while outputs and not outputs[-1]:
-            outputs.pop()
-        if (key := (node.domain, node.op_type, node.overload)) in self._functions:
-            function = self._called(key, opset)
-        elif op_type not in OPERATORS:
-            self.missing |= {} if op_type in BY_DEFINITION else {str(op_type): None}
+    def _has_typed_inputs(self, operation: Operation) -> bool:
+        """A type is unknown only downstream of something that is unsupported or undefined."""
+        return not (self._unsupported or self._undefined) or all(e.dtype is not None for e in operation.inputs if e)
+
+    def _infer(self, operation: Operation, node: onnx.NodeProto, attributes: Mapping[str, _Attribute]) -> None:
+        """Fills in the types of the operation's outputs, and the contents of constants."""
+        first = operation.outputs[0]
+        if operation.op_type == "Constant":
+            (contents,) = OPERATORS["Constant"](operation, ())
+            first.type, first.contents = Edge.of_constant(contents).type, contents
+        elif operation.op_type == "Identity" and (source := operation.input(0)):
+            first.type, first.contents = source.type, source.contents
+        elif operation.branches:
+            if any(len(branch.outputs) != len(operation.outputs) for branch in operation.branches):
+                raise ValueError(f"both branches must have {len(operation.outputs)} outputs")
+            for edge, *choices in zip(operation.outputs, *(each.outputs for each in operation.branches), strict=True):
+                edge.type = _type_of_either(*choices)
         else:
-            stated = {name: value for name, value in attributes.items() if not isinstance(value, Reference)}
-            self.missing |= {
-                f"{op_type} {reason}": None for reason in OPERATORS[op_type].refusals(stated, len(outputs))
-            }
-        return Operation(op_type, node.name, tuple(node.input), tuple(outputs), attributes, opset, function)
+            resolved = _resolved_node(node, operation.inputs, attributes)
+            types = schemas.output_types(resolved, operation.inputs, operation.opset)
+            for name, edge in zip(node.output, operation.outputs, strict=False):
+                edge.type = types.get(name, edge.type)
+                self._check_type(edge.type)
+
+    def _by_definition(self, operation: Operation, node: onnx.NodeProto, attributes: Mapping[str, _Attribute]) -> Body:
+        op_type, opset = operation.op_type, operation.opset
+        if unknown := attributes.keys() - schemas.attribute_names(op_type, opset):
+            self._unsupported.update(f"{op_type} with the attribute {name!r}" for name in unknown)
+        elif self._has_typed_inputs(operation):
+            schemas.output_types(node, operation.inputs, opset)  # rejects an invalid node
+            if (function := schemas.definition(node, operation.inputs, opset)).node:
+                scope = _Scope(opset, attributes=attributes, label=operation.label)
+                return self._inline(function, node, operation.inputs, scope)
+            self._unsupported.add(f"{op_type} with inputs and attributes for which ONNX gives no definition")
+        return Body((), ())
+
+    def _inline(
+        self, function: onnx.FunctionProto, call: onnx.NodeProto, inputs: Sequence[Edge | None], scope: _Scope
+    ) -> Body:
+        if len(inputs) > len(function.input) or any(call.output[len(function.output) :]):
+            raise ValueError(f"the function {function.name!r} is called with too many inputs or outputs")
+        scope = replace(scope, opset=_standard_opset(function.opset_import) or scope.opset)
+        defaults = {each.name: _Attribute(each, scope) for each in function.attribute_proto}
+        scope = replace(scope, attributes={**defaults, **scope.attributes})
+        for position, name in enumerate(function.input):
+            scope.define(name, inputs[position] if position < len(inputs) else None)
+        operations = self._operations(function.node, scope)
+        outputs = [self._edge(name, scope) for name in function.output]
+        if any(name and not edge for name, edge in zip(call.output, outputs, strict=False)):
+            raise ValueError(f"the function {function.name!r} does not compute an output that its caller needs")
+        return Body(operations, [edge or Edge() for edge in outputs])

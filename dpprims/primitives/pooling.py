@@ -26,15 +26,25 @@ from dpprims.selector.expression import (
 )
 from dpprims.selector.window import WindowAxis, sliding
 
+# The loops run over (batch, feature, y, x, tap y, tap x). A tap is one position of the window.
 SPATIAL, TAPS = (2, 3), (4, 5)
+MAX_TAPS = 1 << 24  # the gradient of max pooling numbers the taps in float32
 
 
-def _placed(tensor: Tensor) -> Tensor:
-    """Among (batch, feature, y, x, tap y, tap x)."""
+def _in_loop_axes(tensor: Tensor) -> Tensor:
     return windows.as_image(tensor).along(range(4), 6)
 
 
+def _output_count(length: int, axis: WindowAxis, after: int, ceil_mode: bool) -> int:
+    """With `ceil_mode` the last window may overhang the padded input, but no window starts in the end padding."""
+    slack = axis.before + length + after - axis.size
+    steps = ceil_div(slack, axis.stride) if ceil_mode else slack // axis.stride
+    return min(steps + 1, ceil_div(axis.before + length, axis.stride))
+
+
 class _Pool:
+    """The checked geometry of one call, shared by the forward pass and the gradient."""
+
     def __init__(
         self, x: Tensor, mode: str, geometry: tuple[Any, ...], ceil_mode: bool, count_include_pad: bool
     ) -> None:
@@ -44,55 +54,57 @@ class _Pool:
         rank = windows.spatial_rank("x", x.shape)
         if 0 in x.shape[2:]:
             raise ValueError(f"x must have something to pool, got shape {x.shape}")
-        self.x, self.is_max, self.counts_padding = _placed(x), mode == "max", count_include_pad
-        self.padding = windows.paddings(padding, rank)
-        sizes = self.x.shape[2:4] if size is None else windows.per_axis("size", size, rank)
-        strides = sizes if stride is None else windows.per_axis("stride", stride, rank)
-        self.window_axes = [
-            WindowAxis(k, s, 1, pair[0]) for k, s, pair in zip(sizes, strides, self.padding, strict=True)
-        ]
-        counts = []
-        for length, window_axis, pair in zip(self.x.shape[2:4], self.window_axes, self.padding, strict=True):
-            if max(pair) >= window_axis.size or length + sum(pair) < window_axis.size:
+        self.x, self.is_max, self.counts_padding = _in_loop_axes(x), mode == "max", count_include_pad
+        self.input_sizes, self.padding = self.x.shape[2:4], windows.paddings(padding, rank)
+        self.window = self.input_sizes if size is None else windows.per_axis("size", size, rank)
+        strides = self.window if stride is None else windows.per_axis("stride", stride, rank)
+        self.window_axes, counts = list[WindowAxis](), []
+        for length, taps, step, (before, after) in zip(
+            self.input_sizes, self.window, strides, self.padding, strict=True
+        ):
+            self.window_axes.append(WindowAxis(taps, step, before=before))
+            counts.append(_output_count(length, self.window_axes[-1], after, ceil_mode))
+            if max(before, after) >= taps or counts[-1] < 1:
                 raise ValueError(
                     f"size {size} must be more than the padding, {padding}, and fit x of shape {x.shape} with it"
                 )
-            count = (
-                length + sum(pair) - window_axis.size + (window_axis.stride - 1 if ceil_mode else 0)
-            ) // window_axis.stride + 1
-            counts.append(
-                min(count, ceil_div(length + window_axis.before, window_axis.stride))
-            )  # none starts in the last padding
+        self.output_sizes, self.tap_count = tuple(counts), math.prod(self.window)
         self.y_shape = (*x.shape[:2], *counts[-rank:])
-        self.shape = (*x.shape[:2], *counts, *sizes)
+        self.shape = (*x.shape[:2], *counts, *self.window)
 
     def taps(self) -> tuple[Expr, Expr]:
-        """The input under each tap, and whether it is there. If not, the nearest stands in: the window has it too."""
-        x, inside, indices = self.x, lift(True), {}
+        """The input under each tap, and whether the tap lies inside the image.
+
+        A tap outside reads the nearest element. That is in the same window, so it cannot change a maximum.
+        """
+        geometry = zip(self.window_axes, self.output_sizes, self.input_sizes, strict=True)
+        if all(not axis.before and axis.reach(outputs) <= length for axis, outputs, length in geometry):
+            return lift(sliding(self.x.transpose(range(4)), self.window_axes, self.output_sizes)), lift(True)
+        inside, indices = lift(True), {}
         for window_axis, axis, tap in zip(self.window_axes, SPATIAL, TAPS, strict=True):
             indices[axis] = window_axis.input_index(self.shape, axis, tap)
-            inside &= within(indices[axis], x.shape[axis])
-        if all(
-            not s.before and s.reach(self.shape[a]) <= x.shape[a]
-            for s, a in zip(self.window_axes, SPATIAL, strict=True)
-        ):
-            return lift(sliding(x.transpose(range(4)), self.window_axes, self.shape[2:4])), lift(True)
-        return take(x, indices), inside
+            inside &= within(indices[axis], self.x.shape[axis])
+        return take(self.x, indices), inside
 
     def weight(self, outputs: list[Expr]) -> Expr:
-        """Of each tap in the average at `outputs`. What hangs over the padding in ceil_mode never counts."""
+        """One over the divisor of the average at `outputs`. The overhang of `ceil_mode` is never counted."""
         area = lift(1)
         for index, window_axis, length, (before, after) in zip(
-            outputs, self.window_axes, self.x.shape[2:4], self.padding, strict=True
+            outputs, self.window_axes, self.input_sizes, self.padding, strict=True
         ):
             low, high = (-before, length + after) if self.counts_padding else (0, length)
             start = index * window_axis.stride - before
             area *= minimum(start + window_axis.size, runtime_scalar(high)) - maximum(start, runtime_scalar(low))
         return 1.0 / area.to(DType.WEAK_FLOAT)
 
+    def tap_number(self, row: Expr, column: Expr) -> Expr:
+        """The row-major position of a tap in its window, as a float."""
+        _, width = self.window
+        return (row * runtime_scalar(width) + column).to(DType.WEAK_FLOAT)
+
     @property
     def is_global(self) -> bool:
-        return self.shape[2:] == (1, 1, *self.x.shape[2:4]) and not any(map(sum, self.padding))
+        return self.output_sizes == (1, 1) and self.window == self.input_sizes and not any(map(sum, self.padding))
 
 
 @primitive(reduction.VARIANTS, windowed=True)
@@ -103,10 +115,10 @@ def _pooling(call: Call, x: Description, *, mode: str, geometry: Any, ceil_mode:
     if pool.is_max:
         value = reduce_max(value)
     elif inside is lift(True):
-        value = reduce_sum(value) * runtime_scalar(1 / math.prod(pool.shape[4:]))
+        value = reduce_sum(value) * runtime_scalar(1 / pool.tap_count)
     else:
         value = reduce_sum(where(inside, value, 0.0)) * pool.weight([affine(pool.shape, {axis: 1}) for axis in SPATIAL])
-    return Loop(pool.shape, ((_placed(call.result(pool.y_shape, x.dtype, x.order)), value),), TAPS)
+    return Loop(pool.shape, ((_in_loop_axes(call.result(pool.y_shape, x.dtype, x.order)), value),), TAPS)
 
 
 def _options(caller: str, mode: str, size: Any, stride: Any, padding: Any, *flags: bool) -> tuple[Any, ...]:
@@ -128,48 +140,53 @@ def pooling(
     return apply(_pooling, (x,), _options("pooling", mode, size, stride, padding, ceil_mode, count_include_pad), out)
 
 
-def _tap_number(pool: _Pool, row: Expr, column: Expr) -> Expr:
-    return (row * runtime_scalar(pool.window_axes[1].size) + column).to(DType.WEAK_FLOAT)
-
-
 @primitive(reduction.VARIANTS, windowed=True)
 def _pooling_grad(
     call: Call, dy: Description, x: Description, *, mode: str, geometry: Any, ceil_mode: bool, count_include_pad: bool
 ) -> Loop:
-    """Each input gathers from the windows over it, so nothing is added to twice."""
+    """Each input element sums over the windows that cover it, so no two work-items write to the same place."""
     x = checks.floats("x", x)
     pool = _Pool(x, mode, geometry, ceil_mode, count_include_pad)
     dy = checks.shaped("dy", dy, pool.y_shape, x)
-    if pool.is_max and math.prod(pool.shape[4:]) > 1 << 24:
-        raise ValueError(f"a window may have at most 2**24 elements, got {pool.shape[4:]}")
+    if pool.is_max and pool.tap_count > MAX_TAPS:
+        raise ValueError(f"a window may have at most 2**24 elements, got {pool.window}")
     shape: Shape = (
         *pool.x.shape[:4],
-        *(min(ceil_div(s.size, s.stride), n) for s, n in zip(pool.window_axes, pool.shape[2:4], strict=True)),
+        *(
+            min(ceil_div(axis.size, axis.stride), n)
+            for axis, n in zip(pool.window_axes, pool.output_sizes, strict=True)
+        ),
     )
+    # Here the last two axes count the covering windows, backwards from the last one.
     outputs, taps, covered = [], [], lift(True)
-    for window_axis, axis, back in zip(pool.window_axes, SPATIAL, TAPS, strict=True):
+    for window_axis, axis, covering in zip(pool.window_axes, SPATIAL, TAPS, strict=True):
         padded = affine(shape, {axis: 1}, window_axis.before)
         last = minimum(quotient(padded, window_axis.stride), runtime_scalar(pool.shape[axis] - 1))
-        outputs.append(last - affine(shape, {back: 1}))
+        outputs.append(last - affine(shape, {covering: 1}))
         taps.append(padded - outputs[-1] * window_axis.stride)
         covered &= (outputs[-1] >= 0) & (taps[-1] < window_axis.size)
 
-    def above(tensor: Tensor) -> Expr:
+    def at_outputs(tensor: Tensor) -> Expr:
         return (
-            lift(_placed(tensor)) if pool.is_global else take(_placed(tensor), dict(zip(SPATIAL, outputs, strict=True)))
+            lift(_in_loop_axes(tensor))
+            if pool.is_global
+            else take(_in_loop_axes(tensor), dict(zip(SPATIAL, outputs, strict=True)))
         )
 
-    dx = _placed(call.result_like(x))
+    dx = _in_loop_axes(call.result_like(x))
     if pool.is_global and not pool.is_max:
-        return Loop(shape, ((dx, above(dy) * runtime_scalar(1 / math.prod(pool.shape[4:]))),), TAPS)
+        return Loop(shape, ((dx, at_outputs(dy) * runtime_scalar(1 / pool.tap_count)),), TAPS)
     if not pool.is_max:
-        return Loop(shape, ((dx, reduce_sum(where(covered, above(dy) * pool.weight(outputs), 0.0))),), TAPS)
+        return Loop(shape, ((dx, reduce_sum(where(covered, at_outputs(dy) * pool.weight(outputs), 0.0))),), TAPS)
+    # A first pass finds the winning tap of each window.
     winners, (value, inside) = call.slots.new(dy.shape, x.dtype.compute_type, x.order), pool.taps()
-    number = where(inside, _tap_number(pool, *(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
+    number = where(inside, pool.tap_number(*(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
     first = reduce_min(where((value == reduce_max(value)) | (value != value), number, math.inf))
-    gathered = reduce_sum(where(above(winners) == where(covered, _tap_number(pool, *taps), -1.0), above(dy), 0.0))
+    gathered = reduce_sum(
+        where(at_outputs(winners) == where(covered, pool.tap_number(*taps), -1.0), at_outputs(dy), 0.0)
+    )
     call.then(Loop(shape, ((dx, gathered),), TAPS), reduction.VARIANTS)
-    return Loop(pool.shape, ((_placed(winners), first),), TAPS)
+    return Loop(pool.shape, ((_in_loop_axes(winners), first),), TAPS)
 
 
 def pooling_grad(
@@ -184,7 +201,7 @@ def pooling_grad(
     count_include_pad: bool = True,
     out: Array | None = None,
 ) -> Array:
-    """The gradient of `pooling`. Of equal maxima, the first takes it all."""
+    """The gradient of `pooling`. Of several equal maxima in a window, the first gets the whole gradient."""
     options = _options("pooling_grad", mode, size, stride, padding, ceil_mode, count_include_pad)
     return apply(_pooling_grad, (dy, x), options, out)
 

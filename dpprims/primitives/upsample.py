@@ -1,4 +1,4 @@
-"""Enlarging the spatial axes, by the nearest element or linearly."""
+"""Nearest-neighbour and linear resizing of the spatial axes, and its gradient."""
 
 import functools
 import itertools
@@ -6,7 +6,9 @@ import math
 import numbers
 import operator
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dpprims.core import checks, windows
 from dpprims.core.apply import apply, through
@@ -29,57 +31,72 @@ from dpprims.selector.expression import (
 
 MODES = ("nearest", "bilinear", "linear")
 MAX_SCALE = 1 << 10
+MAX_DENOMINATOR = 1 << 16  # of the fraction that stands for a scale, which keeps index products within int64
+FLOAT32_DRIFT = 2**-22  # bounds the relative error of a position that is computed in float32
+
+
+class _Source(NamedTuple):
+    position: Expr
+    weight: Expr | int
 
 
 class _Axis:
-    """Positions are fractions of integers, so that no rounding moves an output to another input."""
+    """Maps outputs to inputs along one axis. The scale is the fraction up / down, so positions are exact.
 
-    def __init__(self, size: int, scale: float, linear: bool) -> None:
-        self.size, self.outputs, self.linear = size, math.floor(size * scale), linear and scale != 1
-        self.up, self.down = Fraction(scale).limit_denominator(1 << 16).as_integer_ratio()
-        self._divisor = (
-            lift if self.down == 1 else runtime_scalar
-        )  # whole scales are few, and dividing by a literal is cheap
+    The exception is nearest-neighbour resizing of float32 or float16 by a fractional scale. PyTorch computes those
+    positions in float32, and where that picks another neighbour than exact arithmetic would, so does this.
+    """
 
-    def sources(self, output: Expr) -> list[tuple[Expr, Any]]:
-        """The inputs of an output, with their weights."""
+    def __init__(self, size: int, scale: float, linear: bool, x: Tensor) -> None:
+        self.size, self.outputs = size, math.floor(size * scale)
+        # PyTorch ignores the scale if the size stays the same or, for the nearest pixel of an image, doubles.
+        whole_scales = (1,) if linear else (1, 2) if x.rank == 4 else ()
+        scale = next((each for each in whole_scales if self.outputs == each * size), scale)
+        self.linear = linear and scale != 1
+        self.up, self.down = Fraction(scale).limit_denominator(MAX_DENOMINATOR).as_integer_ratio()
+        in_float32 = not linear and x.dtype.compute_type == DType.FLOAT32 and scale != math.floor(scale)
+        self._float32_step = float(np.float32(1 / scale)) if in_float32 else None
+        self._margin = math.ceil(self.outputs * FLOAT32_DRIFT + abs(size * (scale - self.up / self.down))) * in_float32
+
+    def _divisor(self, value: int) -> Expr:
+        """Whole scales are few, so each gets its own kernel, where dividing by a literal is cheap."""
+        return lift(value) if self.down == 1 else runtime_scalar(value)
+
+    def sources(self, output: Expr) -> list[_Source]:
+        last = runtime_scalar(self.size - 1)
+        if self._float32_step is not None:
+            position = output.to(DType.WEAK_FLOAT) * runtime_scalar(self._float32_step)
+            return [_Source(minimum(position.to(DType.INT64), last), 1)]
         if not self.linear:
-            return [
-                (
-                    minimum(
-                        quotient(output * runtime_scalar(self.down), self._divisor(self.up)),
-                        runtime_scalar(self.size - 1),
-                    ),
-                    1,
-                )
-            ]
+            return [_Source(minimum(quotient(output * runtime_scalar(self.down), self._divisor(self.up)), last), 1)]
         # (output + 1/2) / scale - 1/2, in units of 1 / (2 * up)
-        place, unit = (
-            maximum(output * runtime_scalar(2 * self.down) + runtime_scalar(self.down - self.up), 0),
-            self._divisor(2 * self.up),
-        )
-        low = quotient(place, unit)
-        weight = (place - low * unit).to(DType.WEAK_FLOAT) * runtime_scalar(0.5 / self.up)
-        return [(low, 1.0 - weight), (minimum(low + 1, runtime_scalar(self.size - 1)), weight)]
+        position = maximum(output * runtime_scalar(2 * self.down) + runtime_scalar(self.down - self.up), 0)
+        unit = self._divisor(2 * self.up)
+        low = quotient(position, unit)
+        weight = (position - low * unit).to(DType.WEAK_FLOAT) * runtime_scalar(0.5 / self.up)
+        return [_Source(low, 1.0 - weight), _Source(minimum(low + 1, last), weight)]
 
     @property
     def span(self) -> int:
-        """The most outputs that one input feeds."""
-        return math.ceil((1 + self.linear) * self.up / self.down)
+        """How many outputs, from `first_output` on, include all that read one input."""
+        return math.ceil((1 + self.linear) * self.up / self.down) + 2 * self._margin
 
     def first_output(self, index: Expr) -> Expr:
-        start = index * runtime_scalar(2 * self.up) - runtime_scalar((self.up + self.down) * self.linear)
-        return quotient(maximum(start, 0) + runtime_scalar(2 * self.down - 1), runtime_scalar(2 * self.down))  # type: ignore[no-any-return]
+        earlier = (self.up + self.down) * self.linear + 2 * self.down * self._margin
+        start = maximum(index * runtime_scalar(2 * self.up) - runtime_scalar(earlier), 0)
+        first: Expr = quotient(start + runtime_scalar(2 * self.down - 1), runtime_scalar(2 * self.down))
+        return first
 
 
 def _axes(x: Tensor, scale: tuple[float, ...], mode: str) -> tuple[list[_Axis], tuple[int, ...]]:
+    """The spatial axes, and the shape of the result."""
     rank = windows.spatial_rank("x", x.shape)
     if mode not in MODES:
         raise ValueError(f"there is no mode {mode!r}: choose from {', '.join(MODES)}")
     if len(scale) not in (1, rank) or not all(0 < each <= MAX_SCALE for each in scale):
         raise ValueError(f"scale must be above 0 and at most {MAX_SCALE}, once or for each of {rank} axes, got {scale}")
     axes = [
-        _Axis(size, each, mode != "nearest")
+        _Axis(size, each, mode != "nearest", x)
         for size, each in zip(x.shape[2:], scale * (rank // len(scale)), strict=True)
     ]
     if not all(axis.outputs and axis.up for axis in axes):
@@ -106,7 +123,7 @@ def _upsample(call: Call, x: Description, *, scale: tuple[float, ...], mode: str
 
 
 def upsample(x: Array, scale: Any, mode: str = "nearest", *, out: Array | None = None) -> Array:
-    """Each spatial axis at floor(size * scale), by the "nearest" input or "bilinear", with pixels as squares."""
+    """Resizes each spatial axis to floor(size * scale). `mode` is "nearest" or "bilinear" (align_corners=False)."""
     return apply(_upsample, (x,), (_scales("upsample", scale), mode), out)
 
 

@@ -13,8 +13,18 @@ def parsed(text, opset=18, **weights):
     return model
 
 
+def model_of(body, *inputs, opset=18, **weights):
+    """A graph from the inputs a, b, ... to the output y. It states the inputs' types, and no shapes."""
+    model = parsed(f"g () => (y) {{ {body} }}", opset, **weights)
+    for name, x in zip("abc", inputs, strict=False):
+        model.graph.input.append(
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), None)
+        )
+    return model
+
+
 def assert_matches_onnx_runtime(model, *feeds, tolerance=1e-4):
-    """In relative norm."""
+    """`tolerance` bounds the norm of the error, relative to the norm of the output."""
     net = dp.load_onnx(model)
     session = onnxruntime.InferenceSession(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
     for inputs in feeds:

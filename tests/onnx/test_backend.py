@@ -1,4 +1,4 @@
-"""ONNX's own suite. Each case passes or is refused."""
+"""ONNX's own suite. Each case passes, or is refused at load time."""
 
 import functools
 import warnings
@@ -9,9 +9,10 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from dpprims.onnx import UnsupportedModelError, backend
+from dpprims.onnx import backend
 
 PARTS = 4
+PASSING = set(Path(__file__).with_name("passing_node_cases.txt").read_text().split())
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 
@@ -25,22 +26,26 @@ def arrays(items):
     return [onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in items]
 
 
-def passes(case):
-    for inputs, outputs in case.data_sets:
-        try:
-            results = backend.run_model(case.model, arrays(inputs))
-        except UnsupportedModelError:
-            return False
-        for got, expected in zip(results, arrays(outputs), strict=True):
-            np.testing.assert_allclose(got, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
-    return True
+@functools.cache
+def loadable_cases():
+    return [case for case in cases() if backend.is_compatible(case.model)]
+
+
+@pytest.mark.exhaustive
+def test_no_listed_case_is_refused():
+    listed = PASSING & {case.name for case in cases()}  # other versions of onnx have other cases
+    assert len(listed) > len(PASSING) / 2
+    assert listed - {case.name for case in loadable_cases()} == set()
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("part", range(PARTS))
-def test_node_cases(part):
-    count = len(cases())
-    assert sum(map(passes, cases()[count * part // PARTS : count * (part + 1) // PARTS])) >= 600 / PARTS
+def test_every_case_that_loads_passes(part):
+    count = len(loadable_cases())
+    for case in loadable_cases()[count * part // PARTS : count * (part + 1) // PARTS]:
+        for inputs, outputs in case.data_sets:
+            for got, expected in zip(backend.run_model(case.model, arrays(inputs)), arrays(outputs), strict=True):
+                np.testing.assert_allclose(got, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
 
 
 @pytest.mark.exhaustive

@@ -1,9 +1,12 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
+import torch
 
 from dpprims import cli
 from tests.onnx.models import parsed
@@ -24,6 +27,16 @@ def command(tmp_path, monkeypatch, capsys):
     np.save("x.npy", np.asfortranarray(X.astype("float64")))
     np.save("b.npy", B)
     np.savez_compressed("both.npz", b=B, x=X)
+    np.savez("unnamed.npz", X, B)
+    np.savez("spare.npz", b=B, x=X, labels=np.array([{"not": "numbers"}]))
+    np.savez("other.npz", images=X)
+    safetensors.numpy.save_file({"x": X, "b": B, "labels": B}, "both.safetensors")
+    torch.save(torch.tensor(X), "x.pt")
+    Path("x.jpg").write_bytes(b"\xff\xd8\xff\xe0" + bytes(100))
+    for name in ("x.npy", "both.npz", "both.safetensors"):
+        content = Path(name).read_bytes()
+        Path(f"short {name}").write_bytes(content[:-50])
+        Path(f"garbled {name}").write_bytes(content[:20] + b"(" * 150 + content[170:])
 
     def run(name, *arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["dpprims", name, "my model.onnx", *arguments])
@@ -33,7 +46,18 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("inputs", [["x.npy", "b.npy"], ["b=b.npy", "x.npy"], ["both.npz"], ["-i", "both.npz"]])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ["x.npy", "b.npy"],
+        ["b=b.npy", "x.npy"],
+        ["both.npz"],
+        ["-i", "both.npz"],
+        ["unnamed.npz"],
+        ["spare.npz"],
+        ["both.safetensors"],
+    ],
+)
 def test_run(command, inputs):
     assert "file: float32[6, 32]" in command("run", "-o", "y.npy", *inputs)
     command("run", *inputs, "-o", "y.npz")
@@ -47,6 +71,14 @@ def test_run(command, inputs):
         (["run", "x.npy"], "'b' is missing"),
         (["run", "b.npy", "x.npy"], "cannot have shape"),
         (["run", "my model.onnx"], "not a .npy or .npz file"),
+        (["run", "x.pt"], "is a PyTorch file"),
+        (["run", "x.jpg"], "is a JPEG image"),
+        *[
+            (["run", f"{fault} {name}"], "is damaged")
+            for fault in ("short", "garbled")
+            for name in ("x.npy", "both.npz", "both.safetensors")
+        ],
+        (["bench", "other.npz"], "holds images, but no input"),
         (["run", "none.npy"], "No such file"),
         (["run", "both.npz", "-o", "y.txt"], "must end in .npz or .npy"),
         (["run", "both.npz", "--device", "quantum"], "no device 'quantum'"),
@@ -56,6 +88,19 @@ def test_run(command, inputs):
 def test_mistakes_get_one_line(command, arguments, words):
     (line,) = command(*arguments, status=1).splitlines()
     assert words in line
+
+
+def test_unnamed_arrays_may_not_decide_between_similar_inputs(command):
+    onnx.save(parsed("g (float[n] x, float[n] b) => (float[n] y) { y = Sub(x, b) }"), "my model.onnx")
+    np.savez("unnamed.npz", B, 2 * B)
+    assert "ambiguous" in command("run", "unnamed.npz", status=1)
+
+
+def test_a_free_image_size_asks_for_a_shape(command):
+    text = "g (float[n, 3, h, w] x) => (float[] y) { y = MaxPool<kernel_shape=[2, 2]>(x) }"
+    onnx.save(parsed(text), "my model.onnx")
+    (line,) = command("bench", status=1).splitlines()
+    assert "--shape x=n,3,h,w" in line
 
 
 def test_bench(command, tmp_path):

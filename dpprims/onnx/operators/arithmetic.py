@@ -1,191 +1,164 @@
-"""Operators that work element by element."""
+"""Elementwise operators."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
+import numpy as np
+
+from dpprims.core.activations import ActivationLike
+from dpprims.core.operands import Array
+from dpprims.frontend.arithmetic import cast, combine, compute_on_host, is_float, power, select
+from dpprims.frontend.values import AnyArray, HostArray, fit_on_host, on_device
 from dpprims.graph.traced_array import TracedArray
-from dpprims.onnx.errors import UnsupportedModelError
-from dpprims.onnx.operators.context import Host, context, on_device, on_host, operands
-from dpprims.onnx.operators.registry import operator
+from dpprims.onnx.model import Operation
+from dpprims.onnx.operators.registry import Template, operator
 from dpprims.onnx.reading import DTYPES, type_name
 from dpprims.primitives.activation import activation
 from dpprims.primitives.eltwise import eltwise, where
 
-ACTIVATIONS: dict[str, Any] = {
-    **{
-        name: name.lower()
-        for name in [
-            "Sigmoid",
-            "Tanh",
-            "Softplus",
-            "Sqrt",
-            "Exp",
-            "Log",
-            "Sin",
-            "Asin",
-            "Sinh",
-            "Cos",
-            "Acos",
-            "Cosh",
-            "Erf",
-        ]
-    },
-    **{
-        name: getattr(math, name.lower())
-        for name in ["Tan", "Atan", "Asinh", "Acosh", "Atanh", "Floor", "Ceil", "Log1p", "Expm1"]
-    },
-    "Mish": "mish",
-    "HardSwish": "hardswish",
-    "Round": round,
-    "Softsign": lambda x: x / (1 + abs(x)),
-}
-MODES = {
+ACTIVATIONS: dict[str, ActivationLike] = {
+    "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "Mish": "mish", "HardSwish": "hardswish",
+    "Softsign": lambda x: x / (1 + abs(x)), "Erf": "erf", "Sqrt": "sqrt", "Exp": "exp", "Expm1": math.expm1,
+    "Log": "log", "Log1p": math.log1p, "Floor": math.floor, "Ceil": math.ceil, "Round": round,
+    "Sin": "sin", "Cos": "cos", "Tan": math.tan, "Asin": "asin", "Acos": "acos", "Atan": math.atan,
+    "Sinh": "sinh", "Cosh": "cosh", "Asinh": math.asinh, "Acosh": math.acosh, "Atanh": math.atanh,
+}  # fmt: skip
+# The functions of one input that exporters apply to shapes.
+SHAPE_FUNCTIONS: dict[str, np.ufunc] = {
+    "Sqrt": np.sqrt, "Floor": np.floor, "Ceil": np.ceil, "Neg": np.negative, "Abs": np.abs,
+    "Reciprocal": np.reciprocal, "Not": np.logical_not,
+}  # fmt: skip
+ELTWISE_MODES = {
     "Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or",
     "Xor": "ne", "Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge",
 }  # fmt: skip
 
 
-def _unary(function: Any) -> Callable[[TracedArray], Any]:
-    def apply(x: TracedArray) -> Any:
-        return activation(x, function)
+def _register_unary(name: str, function: Callable[[TracedArray], Array]) -> None:
+    @operator(name)
+    def apply(x: AnyArray) -> Array:
+        if name in SHAPE_FUNCTIONS and fit_on_host(x):
+            return compute_on_host(SHAPE_FUNCTIONS[name], x)
+        return function(on_device(x))
 
-    return apply
+
+def _register_activation(name: str, function: Any) -> None:
+    _register_unary(name, lambda x: activation(x, function))
 
 
-def _folded(mode: str, first: Any, *rest: Any) -> Any:
-    for each in rest:
-        first = eltwise(mode, *operands(first, each))
-    return first
+def _register_eltwise(name: str, mode: str) -> None:
+    @operator(name)
+    def apply(*inputs: AnyArray) -> Array:
+        return combine(mode, *inputs)
 
 
 for _name, _function in ACTIVATIONS.items():
-    operator(_name)(_unary(_function))
-for _name, _mode in MODES.items():
-    operator(_name)(lambda *inputs, _mode=_mode: _folded(_mode, *inputs))
+    _register_activation(_name, _function)
+for _name, _mode in ELTWISE_MODES.items():
+    _register_eltwise(_name, _mode)
+_register_unary("Neg", lambda x: -x)
+_register_unary("Abs", abs)
+_register_unary("Reciprocal", lambda x: 1 / x)
+_register_unary("Not", lambda x: ~x)
+_register_unary("IsNaN", lambda x: x != x)
+_register_unary("Sign", lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+_register_unary("Relu", lambda x: activation(x, "relu") if is_float(x) else eltwise("max", x, 0))
+operator("Pow")(power)
+operator("Where")(select)
 
 
 @operator("Mean")
-def _mean(*inputs: TracedArray) -> Any:
-    return _folded("add", *inputs) / len(inputs)
+def _mean(*inputs: TracedArray) -> Array:
+    return combine("add", *inputs) / len(inputs)
 
 
 @operator("Div")
-def _divide(a: Any, b: Any) -> Any:
-    return _folded("div" if a.dtype.kind == "f" else "trunc_div", a, b)
+def _divide(a: AnyArray, b: AnyArray) -> Array:
+    return combine("div" if is_float(a) else "trunc_div", a, b)
 
 
 @operator("Mod")
-def _modulo(a: Any, b: Any, *, fmod: int = 0) -> Any:
-    return _folded("mod" if fmod else "remainder", a, b)
-
-
-@operator("Pow")
-def _power(base: TracedArray, exponent: Any) -> Any:
-    return _folded("pow", base, exponent).astype(base.dtype)
-
-
-@operator("Neg")
-def _negative(x: TracedArray) -> Any:
-    return -x
-
-
-@operator("Abs")
-def _absolute(x: TracedArray) -> Any:
-    return abs(x)
-
-
-@operator("Sign")
-def _sign(x: TracedArray) -> Any:
-    return where(x > 0, 1, where(x < 0, -1, x))
-
-
-@operator("Reciprocal")
-def _reciprocal(x: TracedArray) -> Any:
-    return 1 / x
-
-
-@operator("Not")
-def _not(x: TracedArray) -> Any:
-    return ~x
-
-
-@operator("IsNaN")
-def _is_nan(x: TracedArray) -> Any:
-    return x != x
+def _modulo(a: AnyArray, b: AnyArray, *, fmod: int = 0) -> Array:
+    return combine("mod" if fmod else "remainder", a, b)
 
 
 @operator("IsInf")
-def _is_infinite(x: TracedArray, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+def _is_infinite(x: TracedArray, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return (x == (math.inf if detect_positive else math.nan)) | (x == (-math.inf if detect_negative else math.nan))
 
 
-@operator("Where")
-def _where(condition: TracedArray, x: Any, y: Any) -> Any:
-    exact = x.dtype != "float64"  # two numbers alone would be chosen between as float32
-    return where(*operands(condition, x if exact else on_device(x), y)).astype(x.dtype)
-
-
 @operator("Clip")
-def _clip(x: TracedArray, min: Any = None, max: Any = None) -> Any:
+def _clip(x: TracedArray, min: AnyArray | None = None, max: AnyArray | None = None) -> Array:
     for mode, bound in (("max", min), ("min", max)):
         if bound is not None:
-            x = eltwise(mode, x, bound) if isinstance(bound, float) else _folded(mode, x, bound)
+            x = combine(mode, x, bound.reshape(()))
     return x
 
 
-@operator("Relu")
-def _relu(x: TracedArray) -> Any:
-    return activation(x, "relu") if x.dtype.kind == "f" else eltwise("max", x, 0)
-
-
 @operator("LeakyRelu")
-def _leaky_relu(x: TracedArray, *, alpha: float = 0.01) -> Any:
+def _leaky_relu(x: TracedArray, *, alpha: float = 0.01) -> Array:
     return activation(x, "leaky_relu", alpha)
 
 
 @operator("PRelu")
-def _prelu(x: TracedArray, slope: TracedArray) -> Any:
+def _prelu(x: TracedArray, slope: TracedArray) -> Array:
     return where(x > 0, x, x * slope)
 
 
 @operator("Elu")
-def _elu(x: TracedArray, *, alpha: float = 1.0) -> Any:
+def _elu(x: TracedArray, *, alpha: float = 1.0) -> Array:
     return activation(x, "elu", alpha)
 
 
 @operator("Selu")
-def _selu(x: TracedArray, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
+def _selu(x: TracedArray, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
     return activation(x, "elu", alpha) * gamma
 
 
 @operator("HardSigmoid")
-def _hard_sigmoid(x: TracedArray, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+def _hard_sigmoid(x: TracedArray, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return activation(activation(x, "linear", alpha, beta), "clamp", 0, 1)
 
 
 @operator("Gelu")
-def _gelu(x: TracedArray, *, approximate: str = "none") -> Any:
+def _gelu(x: TracedArray, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return activation(x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
-def _unknown_type(attributes: Mapping[str, Any], outputs: int) -> str | None:
-    return f"to {type_name(attributes['to'])}" if attributes.get("to", 1) not in DTYPES else None
+def _unsupported_target(cast_node: Operation) -> Iterator[str]:
+    if "to" in cast_node.attributes and cast_node.attributes["to"] not in DTYPES:
+        yield f"to {type_name(cast_node.attributes['to'])}"
 
 
-@operator("Cast", refuses=_unknown_type)
-def _cast(x: TracedArray, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    """The other two attributes are for 8-bit floats."""
-    return x.astype(context().half if DTYPES[to] == "float16" else DTYPES[to])
+@operator("Cast", refuses=_unsupported_target)
+def _cast(x: AnyArray, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
+    """`saturate` and `round_mode` apply only to 8-bit floats."""
+    return cast(x, DTYPES[to])
 
 
 @operator("CastLike")
-def _cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
-    return x.astype(like.dtype)
+def _cast_like(x: AnyArray, like: Template, *, saturate: int = 1, round_mode: str = "up") -> Array:
+    return cast(x, like.dtype)
 
 
-@operator("Dropout")
-def _dropout(x: TracedArray, ratio: Any = 0.5, training_mode: Host | None = None, *, seed: int = 0) -> Any:
-    if training_mode is not None and training_mode and on_host(ratio):
-        raise UnsupportedModelError("it is in training mode")
-    return x, on_device(True).broadcast_to(x.shape)
+def _unseeded_training(dropout: Operation) -> Iterator[str]:
+    ratio, training_mode = dropout.input(1), dropout.input(2)
+    may_drop = training_mode and training_mode.number != 0 and not (ratio and ratio.number == 0)
+    if may_drop and "seed" not in dropout.attributes:
+        yield "that is, or can be put, in training mode"
+
+
+@operator("Dropout", refuses=_unseeded_training, max_outputs=2)
+def _dropout(
+    x: TracedArray, ratio: HostArray | None = None, training_mode: HostArray | None = None, *, seed: int | None = None
+) -> tuple[Array, Array]:
+    """A network is a function of its inputs, so training mode needs a seed. That fixes the mask for each shape."""
+    rate = 0.5 if ratio is None else ratio.item()
+    if training_mode is None or not training_mode.item() or not rate:
+        return x, on_device(np.True_).broadcast_to(x.shape)
+    if seed is None or not 0 < rate < 1:
+        raise ValueError(f"training mode needs a seed and a ratio from 0 to below 1, got {seed} and {rate}")
+    # The generator is that of ONNX's reference implementation.
+    mask = on_device(np.asarray(np.random.RandomState(seed % 2**32).uniform(size=x.shape) >= rate))
+    return where(mask, x / (1 - rate), 0), mask

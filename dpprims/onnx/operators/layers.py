@@ -1,26 +1,37 @@
-"""Matrix products and normalisations."""
+"""Matrix products, normalisations and rotary embeddings."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from dpprims.core import checks
+from dpprims.core.operands import Array
+from dpprims.frontend.einsum import einsum
+from dpprims.frontend.indexing import take
 from dpprims.graph.traced_array import TracedArray
-from dpprims.onnx.errors import UnsupportedModelError
+from dpprims.onnx.model import Operation
 from dpprims.onnx.operators.registry import operator
+from dpprims.onnx.reading import DTYPES
 from dpprims.primitives.activation import activation
 from dpprims.primitives.batch_norm import batch_norm
+from dpprims.primitives.concatenate import concatenate
 from dpprims.primitives.fully_connected import fully_connected
 from dpprims.primitives.layer_norm import group_norm, layer_norm
 from dpprims.primitives.lrn import lrn
+from dpprims.selector import DType
 
 
-@operator("MatMul")
-def _matmul(a: TracedArray, b: TracedArray) -> Any:
+def _integer_product(product: Operation) -> Iterator[str]:
+    factor = product.input(1)
+    if factor and factor.dtype is not None and not DType(factor.dtype.name).is_float:
+        yield f"of {factor.dtype} tensors"
+
+
+@operator("MatMul", refuses=_integer_product)
+def _matmul(a: TracedArray, b: TracedArray) -> Array:
     return a @ b
 
 
-@operator("Gemm")
+@operator("Gemm", refuses=_integer_product)
 def _gemm(
     a: TracedArray,
     b: TracedArray,
@@ -30,62 +41,33 @@ def _gemm(
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
-) -> Any:
+) -> Array:
     a, weights = a.mT if transA else a, b if transB else b.mT
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     y = fully_connected(rows, weights).reshape(*a.shape[:-1], len(weights)) * alpha
     return y if c is None or beta == 0 else y + c * beta
 
 
-def _labelled(x: TracedArray, labels: list[str], kept: set[str]) -> tuple[TracedArray, list[str]]:
-    """Summed over the labels that nothing else needs."""
-    if len(set(labels)) != len(labels):
-        raise UnsupportedModelError("an operand has a label twice")
-    gone = tuple(axis for axis, label in enumerate(labels) if label not in kept)
-    return x.sum(gone) if gone else x, [label for label in labels if label in kept]
+@operator("Einsum", refuses=_integer_product)
+def _einsum(*inputs: TracedArray, equation: str) -> Array:
+    return einsum(equation, inputs)
 
 
-def _grouped(x: TracedArray, labels: list[str], batch: list[str], *groups: list[str]) -> TracedArray:
-    """With the batch axes, and then one axis for each group."""
-    size = dict(zip(labels, x.shape, strict=True))
-    turned = x.transpose([labels.index(label) for group in (batch, *groups) for label in group])
-    return turned.reshape(*map(size.get, batch), *(math.prod(size[label] for label in group) for group in groups))
+def _negative_coefficients(norm: Operation) -> Iterator[str]:
+    for name in ("epsilon", "alpha", "beta", "bias"):
+        if not 0 <= norm.attributes.get(name, 0) < math.inf:
+            yield f"with {name}={norm.attributes[name]:g}"
 
 
-@operator("Einsum")
-def _einsum(*inputs: TracedArray, equation: str) -> Any:
-    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
-
-    def spelled(term: str, dots: int) -> list[str]:
-        return [label for each in term for label in ([str(n) for n in range(-dots, 0)] if each == "." else each)]
-
-    pairs = list(zip(inputs, left.split(","), strict=True))
-    terms = [spelled(term, x.ndim - len(term) + 1) for x, term in pairs]
-    implied = "." + "".join(sorted(each for each in left if each.isalpha() and left.count(each) == 1))
-    wanted = spelled(
-        right if arrow else implied, max(x.ndim - len(term) + 1 if "." in term else 0 for x, term in pairs)
-    )
-    y, labels = _labelled(inputs[0], terms[0], {*wanted}.union(*terms[1:]))
-    for number in range(1, len(inputs)):
-        later = {*wanted}.union(*terms[number + 1 :])
-        x, others = _labelled(inputs[number], terms[number], later | {*labels})
-        batch, depth = (
-            [each for each in labels if each in others and (each in later) == kept] for kept in (True, False)
-        )
-        rows, columns = [each for each in labels if each not in others], [each for each in others if each not in labels]
-        sizes = [*(y.shape[labels.index(each)] for each in rows), *(x.shape[others.index(each)] for each in columns)]
-        y = _grouped(y, labels, batch, rows, depth) @ _grouped(x, others, batch, depth, columns)
-        y, labels = y.reshape((*y.shape[:-2], *sizes)), batch + rows + columns
-    return y.transpose([labels.index(label) for label in wanted])
+def _unsupported_batch_norm(norm: Operation) -> Iterator[str]:
+    yield from _negative_coefficients(norm)
+    if norm.attributes.get("spatial", 1) != 1:
+        yield "with spatial=0"
+    if norm.attributes.get("training_mode") or len(norm.outputs) > 1:
+        yield "in training mode"
 
 
-def _in_training(attributes: Mapping[str, Any], outputs: int) -> str | None:
-    if attributes.get("spatial", 1) != 1:
-        return "with spatial=0"
-    return "in training mode" if attributes.get("training_mode") or outputs > 1 else None
-
-
-@operator("BatchNormalization", refuses=_in_training)
+@operator("BatchNormalization", refuses=_unsupported_batch_norm)
 def _batch_norm(
     x: TracedArray,
     gamma: TracedArray,
@@ -97,16 +79,20 @@ def _batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Any:
-    return batch_norm(x, mean, var, gamma, beta, eps=epsilon)
+) -> Array:
+    """A 1-D `x` has one feature. The parameters may differ from it in type, but float64 mixes with no other."""
+    operands = [x[:, None] if x.ndim == 1 else x, mean, var, gamma, beta]
+    if any(each.dtype == "float64" for each in operands):
+        operands = [each.astype("float64") for each in operands]
+    return batch_norm(*operands, eps=epsilon).astype(x.dtype).reshape(x.shape)
 
 
-@operator("InstanceNormalization")
-def _instance_norm(x: TracedArray, gamma: TracedArray, beta: TracedArray, *, epsilon: float = 1e-5) -> Any:
-    return group_norm(x, x.shape[1], gamma, beta, eps=epsilon)
+@operator("InstanceNormalization", refuses=_negative_coefficients)
+def _instance_norm(x: TracedArray, gamma: TracedArray, beta: TracedArray, *, epsilon: float = 1e-5) -> Array:
+    return group_norm(x, x.shape[1], gamma, beta, eps=epsilon) if x.size else x
 
 
-@operator("GroupNormalization")
+@operator("GroupNormalization", refuses=_negative_coefficients)
 def _group_norm(
     x: TracedArray,
     gamma: TracedArray,
@@ -115,13 +101,15 @@ def _group_norm(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Any:
-    """Before opset 21 the parameters hold one value a group."""
-    spread = (each[:, None].broadcast_to((each.size, x.shape[1] // each.size)).flatten() for each in (gamma, beta))
-    return group_norm(x, num_groups, *spread, eps=epsilon)
+) -> Array:
+    """Before opset 21 the parameters hold one value for each group, not for each feature."""
+    if not x.size:
+        return x
+    gamma, beta = (each[:, None].broadcast_to((each.size, x.shape[1] // each.size)).flatten() for each in (gamma, beta))
+    return group_norm(x, num_groups, gamma, beta, eps=epsilon)
 
 
-@operator("LayerNormalization")
+@operator("LayerNormalization", refuses=_negative_coefficients, max_outputs=3)
 def _layer_norm(
     x: TracedArray,
     gamma: TracedArray,
@@ -131,7 +119,8 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
     outputs: int,
-) -> Any:
+) -> Array:
+    """The optional outputs are the mean and the inverse standard deviation, in the type that `stash_type` names."""
     axes = tuple(range(checks.axis_of(axis, x.ndim), x.ndim))
     if all(each is None or each.shape == x.shape[axes[0] :] for each in (gamma, beta)):
         y = layer_norm(x, gamma, beta, axis=axis, eps=epsilon)
@@ -139,12 +128,43 @@ def _layer_norm(
         y = layer_norm(x, axis=axis, eps=epsilon) * gamma + (0 if beta is None else beta)
     if outputs == 1:
         return y
-    mean = x.astype("float32").mean(axes, keepdims=True)
-    return y, mean, 1 / activation(((x.astype("float32") - mean) ** 2).mean(axes, keepdims=True) + epsilon, "sqrt")
+    stashed = x.astype(DTYPES.get(stash_type, "float32"))
+    mean = stashed.mean(axes, keepdims=True)
+    return y, mean, 1 / activation(((stashed - mean) ** 2).mean(axes, keepdims=True) + epsilon, "sqrt")
 
 
-@operator("LRN")
-def _lrn(x: TracedArray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
-    """Of an even number of neighbours, ONNX has one more after where PyTorch has one more before."""
+@operator("LRN", refuses=_negative_coefficients)
+def _lrn(x: TracedArray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
+    """An even window has its extra neighbour after the feature in ONNX, and before it in the primitive."""
     features = slice(None, None, 1 if size % 2 else -1)
     return lrn(x[:, features], size, alpha=alpha, beta=beta, k=bias)[:, features]
+
+
+@operator("RotaryEmbedding")
+def _rotary_embedding(
+    x: TracedArray,
+    cos: TracedArray,
+    sin: TracedArray,
+    position_ids: TracedArray | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Array:
+    """`x` is (batch, head, position, feature), or (batch, position, head * feature)."""
+    heads = x.swapaxes(1, 2) if x.ndim == 4 else x.reshape(*x.shape[:2], num_heads, x.shape[2] // num_heads)
+    count = rotary_embedding_dim or heads.shape[-1]
+    if position_ids is not None:
+        cos, sin = take(cos, position_ids, 0), take(sin, position_ids, 0)
+    cos, sin = cos[:, :, None, : count // 2], sin[:, :, None, : count // 2]
+    if interleaved:
+        real, imaginary = heads[..., 0:count:2], heads[..., 1:count:2]
+    else:
+        real, imaginary = heads[..., : count // 2], heads[..., count // 2 : count]
+    parts = [cos * real - sin * imaginary, sin * real + cos * imaginary]
+    if interleaved:
+        parts = [concatenate([each[..., None] for each in parts], -1).reshape(*heads.shape[:-1], count)]
+    if count < heads.shape[-1]:
+        parts.append(heads[..., count:])
+    rotated = concatenate(parts, -1)
+    return rotated.swapaxes(1, 2) if x.ndim == 4 else rotated.reshape(x.shape)

@@ -1,59 +1,113 @@
-"""The table of operators. An operator's signature says what it takes, and so what a model is refused for."""
+"""The table of operators. An operator's signature states what it supports, so models can be checked at load time.
+
+The annotation of an input says in which form the function receives it:
+
+    TracedArray   as a value of the graph
+    HostArray     as a NumPy array, so its contents must be known while tracing
+    Ints          the same, as a list of integers
+    AnyArray      as it is, on the host or in the graph
+    Template      the same, but only its shape and type are used
+
+An attribute that is annotated with `Literal` takes only those values. Older opsets pass some inputs as attributes,
+which works if the parameter has the attribute's name. The parameters `opset` and `outputs` (their number) are
+filled in for a function that has them.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar, get_args
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args, get_origin
 
+import numpy as np
+
+from dpprims.frontend.values import AnyArray, HostArray, on_device, on_host
 from dpprims.graph.traced_array import TracedArray
-from dpprims.onnx.operators.context import Host, on_device, on_host
+from dpprims.onnx.model import Operation
 
 Ints: TypeAlias = list[int]
-Refusal = Callable[[Mapping[str, Any], int], str | None]  # from a node's attributes and its number of outputs
-F = TypeVar("F", bound=Callable[..., Any])
+Template: TypeAlias = Annotated[AnyArray, "only the shape and the type are used"]
+Refusals: TypeAlias = Callable[[Operation], Iterable[str]]  # yields phrases such as "with dilations"
+Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
 
-# An input's annotation says where it is wanted. Any other comes as it is, from the host or the graph.
-_CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
-    TracedArray: on_device,
-    Host: on_host,
-    Ints: lambda x: on_host(x).astype("int64").ravel().tolist(),
+
+class InputKind(NamedTuple):
+    convert: Callable[[Any], Any]
+    is_on_host: bool = False
+    reads_contents: bool = True
+
+
+def _as_array(x: Any) -> AnyArray:
+    return x if isinstance(x, TracedArray) else np.asarray(x)
+
+
+_INPUT_KINDS: dict[Any, InputKind] = {
+    TracedArray: InputKind(on_device),
+    HostArray: InputKind(on_host, is_on_host=True),
+    Ints: InputKind(lambda x: on_host(x).astype("int64").ravel().tolist(), is_on_host=True),
+    AnyArray: InputKind(_as_array),
+    Template: InputKind(_as_array, reads_contents=False),
 }
+_INPUT_KINDS |= {annotation | None: kind for annotation, kind in _INPUT_KINDS.items()}
 
 
 class Operator:
-    """A function may also ask for `opset`, and for the number of `outputs`. An input may come as an attribute."""
-
-    def __init__(self, function: Callable[..., Any], refuses: Refusal | None) -> None:
-        self._function, self._refuses = function, refuses
+    def __init__(self, function: Callable[..., Any], refuses: Refusals | None, max_outputs: int | None) -> None:
+        self._function, self._refuses, self._max_outputs = function, refuses, max_outputs
         self._signature = inspect.signature(function)
+        self._parameters = self._signature.parameters
+        inputs = [each for each in self._parameters.values() if each.kind != each.KEYWORD_ONLY]
+        self._input_kinds = {each.name: _INPUT_KINDS[each.annotation] for each in inputs}
+        self._is_variadic = any(each.kind == each.VAR_POSITIONAL for each in inputs)
 
-    def refusals(self, attributes: Mapping[str, Any], outputs: int) -> Iterator[str]:
-        yield from (f"with the attribute {name!r}" for name in attributes if name not in self._signature.parameters)
-        if self._refuses and (reason := self._refuses(attributes, outputs)):
-            yield reason
+    def match_inputs(self, inputs: Sequence[T]) -> Iterator[tuple[T, InputKind]]:
+        kinds = self._input_kinds.values()
+        return zip(inputs, itertools.cycle(kinds) if self._is_variadic else kinds, strict=False)
 
-    def __call__(self, inputs: Sequence[Any], attributes: Mapping[str, Any], opset: int, outputs: int) -> Any:
-        parameters = self._signature.parameters
-        extras = {name: value for name, value in (("opset", opset), ("outputs", outputs)) if name in parameters}
-        bound = self._signature.bind(*inputs, **{**attributes, **extras})
-        for name, given in list(bound.arguments.items()):
-            parameter = parameters[name]
-            kinds = (parameter.annotation, *get_args(parameter.annotation))
-            convert = next((_CONVERSIONS[kind] for kind in kinds if kind in _CONVERSIONS), lambda x: x)
-            if parameter.kind == parameter.VAR_POSITIONAL:
-                bound.arguments[name] = tuple(map(convert, given))
-            elif given is None and parameter.default is not parameter.empty:
-                bound.arguments[name] = parameter.default
-            elif parameter.kind != parameter.KEYWORD_ONLY:
-                bound.arguments[name] = convert(given)
-        return self._function(*bound.args, **bound.kwargs)
+    def refusals(self, operation: Operation) -> Iterator[str]:
+        """Everything about the operation that is not supported."""
+        for name, value in operation.attributes.items():
+            if name not in self._parameters:
+                yield f"with the attribute {name!r}"
+            elif get_origin(choices := self._parameters[name].annotation) is Literal and value not in get_args(choices):
+                yield f"with {name}={value!r}"
+        specific = list(self._refuses(operation)) if self._refuses else []
+        yield from specific
+        if not specific and self._max_outputs is not None and len(operation.outputs) > self._max_outputs:
+            yield f"with {len(operation.outputs)} outputs"
+
+    def _bind(self, operation: Operation, inputs: Sequence[Any]) -> inspect.BoundArguments:
+        extras = {"opset": operation.opset, "outputs": len(operation.outputs)}
+        extras = {name: value for name, value in extras.items() if name in self._parameters}
+        return self._signature.bind(*inputs, **{**operation.attributes, **extras})
+
+    def check_arguments(self, operation: Operation) -> None:
+        """Raises TypeError if the node has too many inputs, or lacks a required input or attribute."""
+        for name, given in self._bind(operation, operation.inputs).arguments.items():
+            is_omitted = None in given if isinstance(given, tuple) else given is None
+            if is_omitted and self._parameters[name].default is inspect.Parameter.empty:
+                raise TypeError(f"the input {name!r} is required")
+
+    def __call__(self, operation: Operation, inputs: Sequence[AnyArray | None]) -> Sequence[Any]:
+        bound = self._bind(operation, inputs)
+        for name, kind in self._input_kinds.items():
+            if (given := bound.arguments.get(name)) is not None:
+                bound.arguments[name] = tuple(map(kind.convert, given)) if self._is_variadic else kind.convert(given)
+        results = self._function(*bound.args, **bound.kwargs)
+        results = results if isinstance(results, list | tuple) else [results]
+        return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, refuses: Refusal | None = None) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, refuses)))
+def operator(
+    *names: str, refuses: Refusals | None = None, max_outputs: int | None = 1
+) -> Callable[[Function], Function]:
+    """Registers a function as these operators. `refuses` names what its signature cannot rule out."""
+
+    def register(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names, Operator(function, refuses, max_outputs)))
         return function
 
     return register

@@ -1,144 +1,73 @@
-"""Resize. Which inputs an output mixes, and how, depends on shapes alone, so it is worked out while planning."""
+"""Resize, and its predecessor Upsample."""
 
-import itertools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from dpprims.core import checks
+from dpprims.core.operands import Array
+from dpprims.frontend.resize import Filter, Mode, ResizedAxis, Rounding, Transform, resize
+from dpprims.frontend.values import HostArray
 from dpprims.graph.traced_array import TracedArray
-from dpprims.onnx.errors import UnsupportedModelError
-from dpprims.onnx.operators.context import Host, on_device, on_host
 from dpprims.onnx.operators.registry import Ints, operator
-from dpprims.onnx.operators.shapes import positions
-from dpprims.primitives.eltwise import where
-from dpprims.primitives.gather import gather
-from dpprims.primitives.upsample import MAX_SCALE, upsample
 
-MAX_TAPS = 256
-ROUNDINGS: dict[str, Callable[[Host], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
 
-@dataclass(frozen=True)
-class _Axis:
-    size: int
-    outputs: int
-    scale: float
-    window: tuple[float, float]
-
-    def sources(self, mapping: str) -> Any:
-        """Where each output lies among the inputs."""
-        y, last, (low, high) = positions(self.outputs, 0, 1), self.size - 1, self.window
-        centred = (y + 0.5) / self.scale - 0.5
-        match mapping:
-            case "half_pixel":
-                return centred
-            case "half_pixel_symmetric":
-                return centred + (self.size - self.outputs / self.scale) / 2
-            case "pytorch_half_pixel":
-                return centred * (self.outputs > 1)
-            case "asymmetric":
-                return y / self.scale
-            case "tf_half_pixel_for_nn":
-                return centred + 0.5
-            case "align_corners":
-                return y * last / max(self.outputs - 1, 1)
-            case "tf_crop_and_resize":
-                return low * last + (y if self.outputs > 1 else y + 0.5) * (high - low) * last / max(
-                    self.outputs - 1, 1
-                )
-        raise UnsupportedModelError(f"there is no coordinate_transformation_mode {mapping!r}")
-
-
-def _filtered(sources: Host, cubic: float | None, stretch: float) -> tuple[Host, Host]:
-    """The inputs around each source, (tap, output), and their weights under a tent or Keys's cubic."""
-    reach = math.ceil((1 if cubic is None else 2) * stretch)
-    if 2 * reach > MAX_TAPS:
-        raise UnsupportedModelError(f"antialiasing may mix at most {MAX_TAPS} inputs along an axis")
-    taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-    d = np.abs(taps - sources) / stretch
-    if cubic is None:
-        return taps, np.maximum(1 - d, 0)
-    return taps, np.select([d <= 1, d < 2], [(d - 1) * ((cubic + 2) * d * d - d - 1), cubic * (d - 1) * (d - 2) ** 2])
-
-
-def _axes(x: TracedArray, listed: list[int], roi: Any, scales: Any, sizes: Any, policy: str) -> dict[int, _Axis]:
-    old = [x.shape[axis] for axis in listed]
-    if not sizes and (scales is None or not scales.size or not (scales > 0).all()):
-        raise ValueError("it needs sizes, or scales above 0")
-    factors = [new / size for new, size in zip(sizes, old, strict=True)] if sizes else scales.tolist()
-    if sizes and policy != "stretch":
-        factors = [(min if policy == "not_larger" else max)(factors)] * len(old)
-        sizes = [int(size * factors[0] + 0.5) for size in old]
-    sizes = sizes or [int(np.float32(size) * np.float32(factor)) for size, factor in zip(old, factors, strict=True)]
-    windows = [(0, 1)] * len(old) if roi is None else zip(*roi.reshape(2, -1).tolist(), strict=True)
-    facts = zip(old, sizes, factors, windows, strict=True)
-    return dict(zip(listed, itertools.starmap(_Axis, facts), strict=True))
+def sizes_and_scales(
+    old: Sequence[int], scales: HostArray | None, sizes: Ints | None, policy: Policy
+) -> list[tuple[int, float]]:
+    """For each resized axis, from whichever of the two is given. The arithmetic is float32, the type of the scales."""
+    if not sizes:
+        if scales is None or scales.size != len(old) or not ((scales > 0) & np.isfinite(scales)).all():
+            raise ValueError(f"it needs sizes, or a finite scale above 0 for each of {len(old)} axes, got {scales}")
+        return [
+            (int(size * scale), float(scale))
+            for size, scale in zip(np.array(old, "f4"), scales.astype("f4"), strict=True)
+        ]
+    if len(sizes) != len(old) or min(sizes) < 0:
+        raise ValueError(f"it needs a size of at least 0 for each of {len(old)} axes, got {sizes}")
+    ratios = [
+        np.float32(new) / np.float32(size) if size else np.float32(1) for new, size in zip(sizes, old, strict=True)
+    ]
+    if policy == "stretch":
+        return list(zip(sizes, map(float, ratios), strict=True))
+    ratio = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(int(float(np.float32(size) * ratio) + 0.5), float(ratio)) for size in old]
 
 
 @operator("Resize", "Upsample")
 def _resize(
     x: TracedArray,
-    roi: Any = None,
-    scales: Host | None = None,
+    roi: HostArray | None = None,
+    scales: HostArray | None = None,
     sizes: Ints | None = None,
     *,
-    mode: str = "nearest",
+    mode: Mode = "nearest",
     antialias: int = 0,
-    axes: Any = None,
-    coordinate_transformation_mode: str = "half_pixel",
+    axes: Ints | None = None,
+    coordinate_transformation_mode: Transform = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    nearest_mode: str = "round_prefer_floor",
+    keep_aspect_ratio_policy: Policy = "stretch",
+    nearest_mode: Rounding = "round_prefer_floor",
     opset: int,
-) -> Any:
-    mapping, dtype = coordinate_transformation_mode, x.dtype
-    if opset < 11:
-        scales, mapping = on_host(roi) if scales is None else scales, "asymmetric"
-        nearest_mode = "floor" if (scales >= 1).all() else "ceil"
-    if mode not in ("nearest", "linear", "cubic") or nearest_mode not in ROUNDINGS:
-        raise UnsupportedModelError(f"there is no mode {mode!r} with nearest_mode {nearest_mode!r}")
-    window = on_host(roi) if mapping == "tf_crop_and_resize" and roi is not None and roi.size else None
+) -> Array:
+    transform = coordinate_transformation_mode
+    if opset < 11:  # the scales are the second input, or an attribute
+        scales, transform = roi if scales is None else scales, "asymmetric"
     listed = [checks.axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
-    every = _axes(x, listed, window, scales, sizes, keep_aspect_ratio_policy)
-    changed = {n: axis for n, axis in every.items() if not np.array_equal(axis.sources(mapping), np.arange(axis.size))}
-    is_upsampling = (mode, mapping, nearest_mode) == ("nearest", "asymmetric", "floor") or (
-        mode == "linear" and mapping.endswith("half_pixel")
-    )
-    if (
-        is_upsampling
-        and x.ndim == 4
-        and dtype.kind == "f"
-        and changed.keys() == {2, 3}
-        and all(a.scale > 1 and float(a.scale).is_integer() and a.scale <= MAX_SCALE for a in changed.values())
-    ):
-        return upsample(x, (changed[2].scale, changed[3].scale), mode)
-    for number, axis in changed.items():
-        sources, shape = axis.sources(mapping), [-1 if each == number else 1 for each in range(x.ndim)]
-        if mode == "nearest":
-            taps, weights = ROUNDINGS[nearest_mode](sources)[None], None
-        else:
-            stretch = max(1 / axis.scale, 1) if antialias else 1
-            taps, weights = _filtered(sources, cubic_coeff_a if mode == "cubic" else None, stretch)
-            weights = weights * ((taps >= 0) & (taps < axis.size) | (not exclude_outside))
-            weights = (weights / weights.sum(0)).astype("float64" if dtype == "float64" else "float32")
-        terms = [
-            gather(x, on_device(tap.clip(0, axis.size - 1).astype("int64").reshape(shape)), number) for tap in taps
-        ]
-        if weights is not None:
-            terms = [term * on_device(weight.reshape(shape)) for term, weight in zip(terms, weights, strict=True)]
-        x = sum(terms[1:], terms[0])
-    for number, axis in changed.items() if window is not None else ():
-        outside = (axis.sources(mapping) < 0) | (axis.sources(mapping) > axis.size - 1)
-        x = where(on_device(outside.reshape(-1, *(1,) * (x.ndim - 1 - number))), extrapolation_value, x)
-    return x.astype(dtype)
+    targets = sizes_and_scales([x.shape[axis] for axis in listed], scales, sizes, keep_aspect_ratio_policy)
+    crops = [(0.0, 1.0)] * len(listed)
+    if transform == "tf_crop_and_resize" and roi is not None and roi.size:
+        crops = list(zip(*roi.reshape(2, -1).tolist(), strict=True))
+    resized = {}
+    for axis, (outputs, scale), crop in zip(listed, targets, crops, strict=True):
+        rounding: Rounding = nearest_mode if opset >= 11 else "floor" if scale >= 1 else "ceil"
+        resized[axis] = ResizedAxis(x.shape[axis], outputs, scale, rounding, crop)
+    if all((each.outputs, each.crop) == (each.size, (0, 1)) for each in resized.values()):
+        return x  # as in ONNX Runtime and PyTorch, even if a scale is slightly above 1
+    filter = Filter(mode, transform, bool(antialias), cubic_coeff_a, bool(exclude_outside), extrapolation_value)
+    return resize(x, resized, filter)

@@ -1,0 +1,170 @@
+"""Nearest, linear and cubic resampling.
+
+The inputs that each output reads, and their weights, depend only on shapes. They are computed on the host while
+tracing, and the graph gathers and sums them one axis at a time.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dpprims.core.operands import Array
+from dpprims.frontend.arithmetic import is_float
+from dpprims.frontend.indexing import take
+from dpprims.frontend.shapes import iota
+from dpprims.frontend.values import HostArray, on_device
+from dpprims.graph.traced_array import TracedArray
+from dpprims.primitives.eltwise import where
+from dpprims.primitives.gather import gather
+from dpprims.primitives.upsample import MAX_SCALE, upsample
+from dpprims.selector import DType
+
+Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Transform: TypeAlias = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners",
+    "tf_crop_and_resize",
+]  # fmt: skip
+
+MAX_UNROLLED_TAPS = 256  # up to here each tap is a node that can be fused; beyond, the taps are an axis to reduce
+TIE_TOLERANCE = 1e-6  # as in ONNX Runtime, a coordinate this close to a half counts as a tie
+_ROUNDINGS: dict[Rounding, Callable[[HostArray], Any]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - TIE_TOLERANCE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + TIE_TOLERANCE),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class Filter:
+    """How outputs are interpolated. The options have the meanings that ONNX's Resize gives them."""
+
+    mode: Mode
+    transform: Transform
+    antialias: bool = False
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
+    extrapolation_value: float = 0.0
+
+
+class Taps(NamedTuple):
+    """Both arrays are (tap, output). Nearest-neighbour resampling has one tap and no weights."""
+
+    indices: HostArray
+    weights: HostArray | None
+
+
+@dataclass(frozen=True)
+class ResizedAxis:
+    size: int
+    outputs: int
+    scale: float
+    rounding: Rounding
+    crop: tuple[float, float] = (0, 1)  # the region that "tf_crop_and_resize" reads, as fractions of the axis
+
+    def coordinates(self, transform: Transform, real: type[np.floating[Any]] = np.float32) -> Any:
+        """The position of each output among the inputs.
+
+        Exporters round scales to float32, and only float32 arithmetic undoes that: 1 / float32(1 / 3) is 3 in float32,
+        but just under 3 in float64. The operations are ordered as in ONNX Runtime, so both pick the same neighbours.
+        """
+        output, scale, last, half = iota(self.outputs).astype(real), real(self.scale), real(self.size - 1), real(0.5)
+        steps, centred = real(max(self.outputs - 1, 1)), (output + half) / scale - half
+        match transform:
+            case "half_pixel":
+                return centred
+            case "half_pixel_symmetric":
+                offset = real(self.size) / 2 * (1 - real(self.outputs) / (scale * real(self.size)))
+                return (np.float64(offset) + (output.astype("float64") + 0.5) / np.float64(scale) - 0.5).astype(real)
+            case "pytorch_half_pixel":
+                return centred * (self.outputs > 1)
+            case "asymmetric":
+                return output / scale
+            case "tf_half_pixel_for_nn":
+                return (output + half) / scale
+            case "align_corners":
+                return output * last / steps
+            case "tf_crop_and_resize":
+                start, end = map(real, self.crop)
+                if self.outputs == 1:
+                    return output + half * (start + end) * last
+                return start * last + output * (end - start) * last / steps
+
+    @property
+    def is_unchanged(self) -> bool:
+        return (self.outputs, self.scale, self.crop) == (self.size, 1, (0, 1))
+
+    def taps(self, filter: Filter, real: type[np.floating[Any]] = np.float32) -> Taps:
+        if filter.mode == "nearest":
+            nearest = _ROUNDINGS[self.rounding](self.coordinates(filter.transform).astype("float64"))
+            return Taps(nearest.clip(0, self.size - 1).astype("int64")[None], None)
+        coordinates = self.coordinates(filter.transform, real).astype("float64")
+        stretch = max(1 / self.scale, 1) if filter.antialias else 1
+        radius = math.ceil((2 if filter.mode == "cubic" else 1) * stretch)
+        indices = np.floor(coordinates) + np.arange(1 - radius, radius + 1)[:, None]
+        distance = np.abs(indices - coordinates) / stretch
+        weights = _keys_cubic(distance, filter.cubic_coefficient) if filter.mode == "cubic" else (1 - distance).clip(0)
+        if filter.exclude_outside:
+            weights = weights * ((indices >= 0) & (indices < self.size))
+        total = weights.sum(0)
+        return Taps(indices.clip(0, self.size - 1).astype("int64"), (weights / (total + (total == 0))).astype(real))
+
+    def outside(self) -> Any:
+        """Which outputs of a crop lie beyond the input."""
+        coordinates = self.coordinates("tf_crop_and_resize")
+        return (coordinates < 0) | (coordinates > self.size - 1)
+
+
+def _keys_cubic(distance: HostArray, a: float) -> HostArray:
+    near, far = (distance - 1) * ((a + 2) * distance**2 - distance - 1), a * (distance - 1) * (distance - 2) ** 2
+    return np.select([distance <= 1, distance < 2], [near, far])
+
+
+def _is_whole_upsampling(x: TracedArray, axes: Mapping[int, ResizedAxis], filter: Filter) -> bool:
+    """Whether the `upsample` primitive computes the same, in one kernel and without index arrays."""
+    if x.ndim != 4 or not is_float(x) or axes.keys() != {2, 3}:
+        return False
+    if not all(1 < axis.scale <= MAX_SCALE and axis.outputs == axis.size * axis.scale for axis in axes.values()):
+        return False
+    if not all(float(axis.scale).is_integer() for axis in axes.values()):
+        return False
+    if filter.mode == "nearest":
+        return all((axis.taps(filter).indices == iota(axis.outputs) // axis.scale).all() for axis in axes.values())
+    return filter.mode == "linear" and filter.transform in ("half_pixel", "pytorch_half_pixel")
+
+
+def _resample(x: TracedArray, axis: int, taps: Taps) -> Array:
+    shape = [-1 if each == axis else 1 for each in range(x.ndim)]
+    if taps.weights is None:
+        return gather(x, on_device(taps.indices.reshape(shape)), axis)
+    if len(taps.indices) > MAX_UNROLLED_TAPS:
+        weights = on_device(taps.weights.reshape(*taps.weights.shape, *shape[axis + 1 :]))
+        return (take(x, taps.indices, axis) * weights).sum(axis)
+    first, *rest = (
+        gather(x, on_device(indices.reshape(shape)), axis) * on_device(weights.reshape(shape))
+        for indices, weights in zip(taps.indices, taps.weights, strict=True)
+    )
+    return sum(rest, first)
+
+
+def resize(x: TracedArray, axes: Mapping[int, ResizedAxis], filter: Filter) -> Array:
+    shape = tuple(axes[number].outputs if number in axes else size for number, size in enumerate(x.shape))
+    if 0 in shape:
+        return on_device(np.empty(shape, x.dtype))
+    if not x.size:
+        raise ValueError(f"an empty array of shape {x.shape} cannot be resized to {shape}")
+    dtype, axes = x.dtype, {number: axis for number, axis in axes.items() if not axis.is_unchanged}
+    if _is_whole_upsampling(x, axes, filter):
+        return upsample(x, (axes[2].scale, axes[3].scale), filter.mode)
+    real = np.float32 if DType(dtype.name).compute_type == DType.FLOAT32 else np.float64
+    for number, axis in axes.items():
+        x = _resample(x, number, axis.taps(filter, real))
+    if filter.transform == "tf_crop_and_resize":
+        fill = np.array(filter.extrapolation_value).astype(dtype).item()
+        for number, axis in axes.items():
+            x = where(on_device(axis.outside().reshape(-1, *(1,) * (x.ndim - 1 - number))), fill, x)
+    return x.astype(dtype)

@@ -1,0 +1,68 @@
+"""The two places where a model's tensor can be during tracing, and the conversions between them.
+
+Shapes and small constants are NumPy arrays on the host, so shape arithmetic needs no kernel. Every other tensor is a
+traced array in the graph.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dpprims.core.modes import untraced
+from dpprims.graph.constants import ConstantPool
+from dpprims.graph.evaluate import evaluate
+from dpprims.graph.traced_array import TracedArray
+from dpprims.runtime.stream import Stream
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+AnyArray: TypeAlias = TracedArray | HostArray
+
+MAX_HOST_ELEMENTS = 16  # the longest list that describes shapes: the padding of an array with eight axes
+
+
+class _Destination(NamedTuple):
+    constants: ConstantPool
+    stream: Stream
+
+
+_destination = ContextVar[_Destination]("destination")
+
+
+@contextmanager
+def uploading_to(constants: ConstantPool, stream: Stream) -> Iterator[None]:
+    """Within this block, `on_device` makes constants in this pool and on this stream."""
+    token = _destination.set(_Destination(constants, stream))
+    try:
+        yield
+    finally:
+        _destination.reset(token)
+
+
+def on_device(x: AnyArray | np.generic) -> TracedArray:
+    """`x` as a value of the graph. A host array becomes a constant."""
+    if isinstance(x, TracedArray):
+        return x
+    constants, stream = _destination.get()
+    return constants.of_host(np.asarray(x), stream)
+
+
+def is_constant(x: AnyArray) -> bool:
+    return not isinstance(x, TracedArray) or x.constant
+
+
+def on_host(x: AnyArray) -> HostArray:
+    """The contents of a constant. One that is in the graph is computed now."""
+    if not isinstance(x, TracedArray):
+        return np.asarray(x)
+    if not x.constant:
+        raise TypeError("a shape depends on the contents of a traced value: pass that input as a NumPy array")
+    with untraced():
+        return np.asarray(evaluate(x).asnumpy())
+
+
+def fit_on_host(*arrays: AnyArray) -> bool:
+    """Whether these are all small host arrays, so that an operation on them is shape arithmetic."""
+    return all(isinstance(x, np.ndarray) and x.size <= MAX_HOST_ELEMENTS for x in arrays)

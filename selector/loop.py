@@ -14,6 +14,8 @@ from dpprims.selector.program import Operands, Program, Store
 from dpprims.selector.tensor import LAYOUTS, NO_SLOT, Number, Shape, Tensor
 from dpprims.selector.work import Work
 
+Factor = Tensor | Expr  # of a matrix product
+
 
 @dataclass(frozen=True, eq=False)
 class Loop(Work):
@@ -178,11 +180,12 @@ class Loop(Work):
 class Product(Loop):
     """A loop whose one reduction is the matrix product `dot(a, b)`; the stores around that are its epilogue.
 
-    `a` varies along `rows` and `b` along `columns`. The other kept axes are batch axes.
+    `a` varies along `rows` and `b` along `columns`. The other kept axes are batch axes. A factor may be an elementwise
+    expression, such as a dequantisation, which the kernels compute as they read it.
     """
 
-    a: Tensor
-    b: Tensor
+    a: Factor
+    b: Factor
     rows: Shape
     columns: Shape
 
@@ -199,19 +202,34 @@ class Product(Loop):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "a", self.a.broadcast_to(self.shape))
-        object.__setattr__(self, "b", self.b.broadcast_to(self.shape))
+        object.__setattr__(self, "a", self._broadcast(self.a))
+        object.__setattr__(self, "b", self._broadcast(self.b))
+
+    def _broadcast(self, factor: Factor) -> Factor:
+        """An expression that only loads a tensor becomes that tensor."""
+        if isinstance(factor, Tensor):
+            return factor.broadcast_to(self.shape)
+        if not tensors_in([factor]) or any(node.op in REDUCTIONS for node in walk([factor])):
+            raise ValueError("a factor of a product must read a tensor, and must not hold a reduction")
+        if factor.op == "operand" and factor.leaf.dtype.is_float:
+            return self._broadcast(factor.leaf)
+        return substitute(factor, {}, lambda tensor: tensor.broadcast_to(self.shape))
 
     @classmethod
     def of(
-        cls, shape: Shape, epilogue: Iterable[Store], reduced: Shape, a: Tensor, b: Tensor, rows: Shape, columns: Shape
+        cls, shape: Shape, epilogue: Iterable[Store], reduced: Shape, a: Factor, b: Factor, rows: Shape, columns: Shape
     ) -> Product:
         """From stores in which `SUM` stands for the product."""
         stores = tuple((target, substitute(value, {SUM: dot(a, b)})) for target, value in epilogue)
         return cls(shape, stores, reduced, a=a, b=b, rows=rows, columns=columns)
 
 
-def dot(a: Tensor, b: Tensor) -> Expr:
+def lead_of(factor: Factor) -> Tensor:
+    """Return the largest tensor that a factor reads, whose layout decides how it is best read."""
+    return max(tensors_in([lift(factor)]), key=lambda tensor: tensor.distinct * (tensor.slot != NO_SLOT))
+
+
+def dot(a: Factor, b: Factor) -> Expr:
     return reduce_sum(lift(a) * lift(b))  # type: ignore[no-any-return]
 
 

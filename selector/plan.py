@@ -66,7 +66,7 @@ class Reorder:
     """A conversion of packed weights to a kernel's layout. `plan` runs on first use; `layout` is the cache key."""
 
     source: Tensor
-    layout: str
+    layout: Hashable
     target: Tensor
     plan: Plan
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,7 +132,7 @@ class Planner:
         self.run(select_variant(variants, params, self.device), params)
 
     def reordered(
-        self, weights: Tensor, layout: str, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None]
+        self, weights: Tensor, layout: Hashable, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None]
     ) -> Tensor:
         """Return `weights` in another layout, which `fill` writes: once if they are packed, else at every run.
 

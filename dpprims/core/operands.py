@@ -26,7 +26,7 @@ class Packed:
 
     def __init__(self, snapshot: Array) -> None:
         self._snapshot = snapshot
-        self.reordered: dict[str, Any] = {}
+        self.reordered: dict[object, Any] = {}
         self.shape, self.dtype, self.ndim = snapshot.shape, snapshot.dtype, snapshot.ndim
 
     def get_array(self) -> usm_ndarray:

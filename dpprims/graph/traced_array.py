@@ -48,7 +48,7 @@ class TracedArray(Symbolic):
         self.constant = False  # known before any run
         self.volatile = False  # its memory is written in place, so it is not one value throughout
         self.array: Any = None  # of a captured array or a constant that has been worked out
-        self.reordered: dict[str, Any] = {}  # of a constant, the forms that kernels have asked for
+        self.reordered: dict[object, Any] = {}  # of a constant, the forms that kernels have asked for
 
     @property
     def root(self) -> TracedArray:

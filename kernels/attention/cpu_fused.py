@@ -25,7 +25,7 @@ from dpprims.kernels.language import (
     transposed,
     unravel,
 )
-from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, with_stored, zero_sums
+from dpprims.kernels.language.tile import LINE, Prefetch, Tile, multiply, rows_of, store_sums, with_stored, zero_sums
 from dpprims.kernels.matmul.panels import pack
 from dpprims.kernels.reduction.accumulators import through_stages
 from dpprims.kernels.reduction.stages import schedule
@@ -61,7 +61,7 @@ def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds
                     rows_of(shifted(a, (0, k)), (height,), row, height, tile.rows),
                 )
                 ahead = as_dense(b, (length, row // tile.rows * length * LINE), 1)
-                sums = multiply(tile, zero_sums(tile), rows, b, length, None, ((ahead, LINE),))
+                sums = multiply(tile, zero_sums(tile), rows, b, length, None, (Prefetch(ahead, LINE),))
                 store_sums(tile, place, with_stored(tile, place, sums) if adds or k else sums)
 
 
@@ -176,7 +176,7 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
 
     def panels(depth: int, columns: int, tile: Tile) -> Tensor:
         return planner.scratch(
-            (workers, max(ceil_div(columns, tile.columns), 2), round_up(depth, tile.lanes), tile.columns)
+            (workers, max(ceil_div(columns, tile.columns), 2), tile.padded_depth(depth), tile.columns)
         )
 
     blocks = [matrix(block, full, by_key), planner.scratch((workers, block, 1))]

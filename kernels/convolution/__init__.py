@@ -16,7 +16,7 @@ VARIANTS = [
     cpu_depthwise.VARIANT,
     cpu_winograd.LARGE_TILES,
     cpu_winograd.SMALL_TILES,
-    cpu_winograd.OTHERS,
+    cpu_winograd.OTHER_WINDOWS,
     cpu_direct.VARIANT,
     gpu_depthwise.VARIANT,
     gpu_implicit.VARIANT,

@@ -1,93 +1,102 @@
-"""The fast kernels run along features. Tensors that lie otherwise are reordered on the way in and out."""
+"""The fast kernels vectorise along the features. Tensors in other layouts are reordered on the way in and out."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dpprims.kernels import elementwise
-from dpprims.kernels.convolution.padding import pad
+from dpprims.kernels.convolution.padding import Padding, pad
 from dpprims.kernels.elementwise import copy
-from dpprims.selector import Device, DType, Loop, Params, Planner, Shape, Tensor
+from dpprims.kernels.language.micro_kernel import FLOAT32_FMA
+from dpprims.kernels.matmul.matrices import is_streamed
+from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis, sliding
 
-ORDER = (0, 3, 4, 1, 2)  # of (batch, group, feature, y, x) in memory
-FEW_PLANES = 4
+CHANNELS_LAST = (0, 3, 4, 1, 2)  # the order in memory of (batch, group, feature, y, x)
+FEW_PLANES = 4  # an input with so few features, such as a photograph, is read in the layout that it has
 
 
-def runs_along_features(tensor: Tensor) -> bool:
+class ImageShape(NamedTuple):
+    batch: int
+    height: int
+    width: int
+    features: int
+
+
+def has_adjacent_features(tensor: Tensor) -> bool:
     features = tensor.merged([[1, 2]])
     return features is not None and (features.strides == (1,) or features.size == 1)
 
 
-def ready(x: Tensor, planner: Planner) -> Tensor:
-    """With adjacent features. A CPU's tile also wants float32, where a GPU converts as it fills local memory."""
-    dtype = DType.FLOAT32 if planner.device.is_cpu else x.dtype
-    if runs_along_features(x) and x.dtype == dtype:
+def with_features_adjacent(x: Tensor, planner: Planner) -> Tensor:
+    """`x`, or a channels-last copy. On a CPU it is also converted, which a GPU does as it fills local memory."""
+    dtype = FLOAT32_FMA.a_type if planner.device.is_cpu else x.dtype
+    if has_adjacent_features(x) and x.dtype == dtype:
         return x
     planner.note(f"reorders a {x.dtype} input to byxf")
-    reordered = planner.scratch(x.shape, dtype, ORDER)
+    reordered = planner.scratch(x.shape, dtype, CHANNELS_LAST)
     copy(x, reordered, planner)
     return reordered
 
 
-def _padded(x: Tensor, window_axes: Sequence[WindowAxis], reach: list[int], planar: bool, planner: Planner) -> Tensor:
+def _padded(
+    x: Tensor, window_axes: Sequence[WindowAxis], size: Sequence[int], planar: bool, planner: Planner
+) -> Tensor:
+    """A copy of `size` pixels that starts at the first window. Where the padding is negative, it crops `x`."""
     planner.note("copies the input with its padding")
-    padded, firsts = planner.scratch((*x.shape[:3], *reach), order=None if planar else ORDER), []
-    for axis, window_axis in enumerate(window_axes, 3):
-        firsts.append(min(max(window_axis.before, 0), padded.shape[axis]))
-        count = max(min(x.shape[axis] + window_axis.before, padded.shape[axis]) - firsts[-1], 0)
-        x = x.narrow(axis, firsts[-1] - window_axis.before, count)
-    rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])
-    source, target = x.merged(rows), padded.merged(rows)
+    padded, starts = planner.scratch((*x.shape[:3], *size), order=None if planar else CHANNELS_LAST), []
+    for axis, window in enumerate(window_axes, 3):
+        starts.append(min(max(window.before, 0), padded.shape[axis]))
+        count = max(min(x.shape[axis] + window.before, padded.shape[axis]) - starts[-1], 0)
+        x = x.narrow(axis, starts[-1] - window.before, count)
+    as_rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])
+    source, target = x.merged(as_rows), padded.merged(as_rows)
     if source is None or source.strides[-1] > 1:
-        dense = planner.scratch(x.shape, order=ORDER)
+        dense = planner.scratch(x.shape, order=CHANNELS_LAST)
         copy(x, dense, planner)
-        source = dense.merged(rows)
+        source = dense.merged(as_rows)
     assert source and target
-    pad(source, target, firsts[0], firsts[1] * (1 if planar else x.shape[1] * x.shape[2]), planner)
+    top, left = starts
+    pad(source, target, Padding(top, left * (1 if planar else x.shape[1] * x.shape[2])), planner)
     return padded
 
 
 def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, planner: Planner) -> Tensor:
     """(batch, group, feature, y, x, tap y, tap x), as a view of `x` or of a copy with its padding written out.
 
-    A few planes, such as a photograph's, stay planes: the tile reads single elements, so only their runs get shorter.
+    A few planes stay planar. The register tile reads single elements of them, so only its inner loops get shorter.
     """
-    reach = [window_axis.reach(count) for window_axis, count in zip(window_axes, outputs, strict=True)]
-    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == DType.FLOAT32
-    if all(
-        window_axis.before <= 0 and r - window_axis.before <= n
-        for window_axis, r, n in zip(window_axes, reach, x.shape[3:], strict=True)
-    ):
-        padded = x if planar else ready(x, planner)
-        padded = padded.narrow(3, -window_axes[0].before, reach[0]).narrow(4, -window_axes[1].before, reach[1])
-    else:
-        padded = _padded(x, window_axes, reach, planar, planner)
-    return sliding(padded, window_axes, outputs)
+    size = [window.reach(count) for window, count in zip(window_axes, outputs, strict=True)]
+    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == FLOAT32_FMA.a_type
+    sides = zip(window_axes, size, x.shape[3:], strict=True)
+    if any(window.before > 0 or needed - window.before > present for window, needed, present in sides):
+        return sliding(_padded(x, window_axes, size, planar, planner), window_axes, outputs)
+    image, (top, left) = x if planar else with_features_adjacent(x, planner), Padding.of(window_axes)
+    return sliding(image.narrow(3, -top, size[0]).narrow(4, -left, size[1]), window_axes, outputs)
 
 
 def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], None]) -> None:
-    """`run` each forward part of `work`, which is not empty and has a result with adjacent features."""
+    """Call `run` on each forward convolution that `work` consists of. Each has taps, and a channels-last result."""
     result = work.result
     if work.transposed:
-        work = replace(work, x=ready(work.x, planner))
-    fits = all(runs_along_features(t) for t in result.tensors if t in result.targets or t.distinct == result.size)
-    if not fits:
+        work = replace(work, x=with_features_adjacent(work.x, planner))
+    is_fused = all(has_adjacent_features(t) for t in result.tensors if t in result.targets or is_streamed(t, result))
+    if not is_fused:
         planner.note("reorders the result from byxf")
-        sums = planner.scratch(result.shape, order=ORDER)
+        sums = planner.scratch(result.shape, order=CHANNELS_LAST)
         work = replace(work, result=Loop(result.shape, ((sums, SUM),)))
     for phase in work.phases():
         if phase.weights.size:
             run(phase)
         else:
             planner.include(phase.result.replaced({SUM: lift(0.0)}), elementwise.VARIANTS)
-    if not fits:
+    if not is_fused:
         planner.include(result.replaced({SUM: lift(sums)}), elementwise.VARIANTS)
 
 
 def not_empty(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
-    return (
-        "does not take empty tensors"
-        if any(tensor.size == 0 for tensor in params.work.sources + params.work.targets)
-        else None
-    )
+    is_empty = any(tensor.size == 0 for tensor in params.work.sources + params.work.targets)
+    return "does not take empty tensors" if is_empty else None

@@ -1,51 +1,29 @@
-"""Convolutions by Winograd, in one launch.
-
-A core transforms a block of tiles into its own scratch, multiplies that by each panel of the transformed weights on the
-register tile, and transforms the products straight back into the epilogue.
-"""
+"""Plans a forward or transposed Winograd convolution, and estimates whether it beats the direct one."""
 
 import functools
 import math
 from dataclasses import replace
-from typing import Any
 
 from dpprims.kernels import elementwise
-from dpprims.kernels.convolution.channels_last import in_phases, ready
+from dpprims.kernels.convolution.channels_last import ImageShape, in_phases, with_features_adjacent
+from dpprims.kernels.convolution.padding import Padding
 from dpprims.kernels.convolution.winograd import (
     F2,
     F4,
-    FOR_TAPS,
+    SCHEME_FOR_TAPS,
     Scheme,
     Transform,
-    both_sides,
-    by_pixel,
-    has_features,
-    in_vectors,
-    transform_patch,
-    validate,
+    features_last,
+    transform_2d,
+    validate_3x3,
+    validate_features,
 )
+from dpprims.kernels.convolution.winograd_kernel import convolve_tiles
 from dpprims.kernels.elementwise import clear, copy
 from dpprims.kernels.elementwise.rows import STREAM_BYTES
-from dpprims.kernels.language import (
-    Index,
-    View,
-    as_dense,
-    at,
-    device_function,
-    inline,
-    item_id,
-    kernel,
-    load,
-    private,
-    run,
-    select,
-    share,
-    shifted,
-    size_of,
-    store,
-    unravel,
-)
-from dpprims.kernels.language.tile import LINE, Tile, multiply, rows_of, store_sums, two_lines, zero_sums
+from dpprims.kernels.language.tile import LINE, Tile
+from dpprims.kernels.matmul.balance import balanced_tile
+from dpprims.kernels.matmul.packing import packed_as
 from dpprims.selector import (
     BEST,
     FAIR,
@@ -63,116 +41,31 @@ from dpprims.selector import (
     core_each,
     round_up,
 )
-from dpprims.selector.expression import SUM, lift
+from dpprims.selector.expression import SUM, Expr, lift
 from dpprims.selector.window import Convolution
 
-LAUNCH = 150_000  # what one more launch costs, in the units of `_cycles`
-MARGIN = 1.2  # by which the other windows must beat the direct convolution, whose cost is better known
 MAX_DILATION = 8  # its square is the number of launches
-BLOCKS = {"block": (2, 4, 8, 16)}
+TUNABLES = {"block": (2, 4, 8, 16)}  # register tiles in a block
 
+# Shares of a core's cache. Weights that stay in it leave little room for a block of tiles. Weights that do not are
+# streamed once a block, so then blocks are large, and have at least so many register tiles.
+RESIDENT_WEIGHTS, BLOCK_BESIDE_WEIGHTS, BLOCK_ALONE = 5 / 8, 1 / 4, 3 / 4
+MIN_BLOCK_BESIDE_WEIGHTS, MIN_BLOCK_ALONE, MIN_BLOCK_OF_MANY_INPUTS, MANY_INPUTS = 2, 6, 11, 256
+FEW_TASKS = 8  # for each core; with fewer, one task more or less is a noticeable imbalance
 
-@inline
-def _transform_back(c: Constants, products: View, column: int, pixels: View) -> None:
-    size, lanes = len(c.scheme.inputs), c.tile.lanes
-    for y, x, value in both_sides(
-        c.scheme.outputs, lambda i, j: load(products, (i * size + j, column), lanes, ordered=True)
-    ):
-        store(pixels, (y, x, column), value, lanes)
-
-
-@inline
-def _row_of_tile(c: Constants, x: View, y: View, tiles: Index, tile: int, row: int, panel: int) -> Any:
-    """For `multiply` to fetch: one row of a tile's inputs, and one panel's share of a row of its outputs."""
-    if not c.output_pace:
-        return ()
-    (image, down, across), side = unravel(tile, tiles), c.scheme.side
-    corner = image, down * side + row, across * side
-    outputs = as_dense(as_dense(y, corner, 1), (panel * side * c.tile.columns,), 1)
-    return (as_dense(x, corner, 1), side), (outputs, c.output_pace)
-
-
-@device_function
-def _finish(c: Constants, products: View, operands: Any, rows: int, width: int, columns: int) -> None:
-    """`operands` are (y, x, output) from the tile's corner."""
-    lanes, pixels = c.tile.lanes, private(c.scheme.side, c.scheme.side, c.tile.columns)
-    for column in range(0, columns, lanes):
-        _transform_back(c, products, column, pixels)
-    for y in range(min(rows, c.scheme.side)):
-        for x in range(min(width, c.scheme.side)):
-            if columns == c.tile.columns:
-                for column in range(0, c.tile.columns, lanes):
-                    run(c.epilogue, operands, (y, x, column), (load(pixels, (y, x, column), lanes),), lanes)
-            else:
-                for column in range(0, columns, lanes):
-                    run(
-                        c.epilogue,
-                        operands,
-                        (y, x, column),
-                        (load(pixels, (y, x, column), lanes),),
-                        lanes,
-                        columns - column,
-                    )
-
-
-@kernel
-def convolve_tiles(
-    c: Constants,
-    x: View,
-    weights: View,
-    operands: Any,
-    shape: Index,
-    before: Index,
-    blocks: int,
-    pace: int,
-    scratch: Any,
-) -> None:
-    """`x` and `operands` are (group, batch, y, x, feature), and `weights` (group, panel, point, input, column)."""
-    tile, side, (groups, batch, height, width, outputs), depth = c.tile, c.scheme.side, shape, x.shape[4]
-    tiles = batch, (height + side - 1) // side, (width + side - 1) // side
-    down = (size_of(tiles) + tile.rows - 1) // tile.rows
-    inputs, products = at(scratch, (item_id(),))
-    first, last = share(groups * blocks * weights.shape[1])
-    for number in range(first, last):
-        group, block, panel = unravel(number, (groups, blocks, weights.shape[1]))
-        begin = down * block // blocks * tile.rows
-        count = min(down * (block + 1) // blocks * tile.rows, size_of(tiles)) - begin
-        if panel == 0 or number == first:
-            for t in range(count):
-                image, row, column = unravel(begin + t, tiles)
-                target = in_vectors(select(inputs, 1, t), tile.lanes)
-                transform_patch(
-                    c.transform, at(x, (group, image)), row * side - before[0], column * side - before[1], target
-                )
-        for point in range(c.scheme.points):
-            b, following = at(weights, (group, panel, point)), as_dense(weights, (group, panel, point + 1), 1)
-            for t in range(0, count, tile.rows):
-                rows = rows_of(at(inputs, (point,)), (count,), t, count, tile.rows)
-                ahead = two_lines(following, t // tile.rows * depth * pace, pace)
-                later = begin + count + t + point % tile.rows  # in the next block
-                soon = _row_of_tile(
-                    c, at(x, (group,)), at(operands[0], (group,)), tiles, later, point // tile.rows, panel
-                )
-                sums = multiply(tile, zero_sums(tile), rows, b, depth, None, ahead + soon)
-                store_sums(tile, as_dense(products, (point, t), tile.rows, tile.columns), sums)
-        left = panel * tile.columns
-        for t in range(count):
-            image, row, column = unravel(begin + t, tiles)
-            corner = shifted(at(operands, (group, image)), (row * side, column * side, left))
-            _finish(
-                c,
-                select(products, 1, t),
-                corner,
-                height - row * side,
-                width - column * side,
-                min(tile.columns, outputs - left),
-            )
+# The cost model counts vector FMAs.
+TRANSFORM_COST = 14  # of one point of one vector of features
+PADDING_COST = 150_000  # of the launch that pads the direct convolution's input
+# The cost of fetching a vector of weights. Constant ones come from memory, as the other layers have evicted them.
+FETCH_CONSTANT, FETCH_CACHED, FETCH_UNCACHED, LAST_LEVEL_CACHE_BYTES = 20, 7, 14, 16 << 20
+MARGIN = 1.2  # by which windows other than 3x3 must beat the direct convolution, whose cost is better known
 
 
 def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
+    """As (group, panel, point, input, column)."""
     groups, outputs, inputs = weights.shape[:3]
     panels = ceil_div(outputs, tile.columns)
-    shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row keeps the points off a power of two
+    shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row avoids a power-of-two stride
 
     def fill(planner: Planner, target: Tensor) -> None:
         taps, window = weights, (scheme.taps, scheme.taps)
@@ -181,136 +74,154 @@ def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: P
             clear(taps.narrow(1, outputs, taps.shape[1] - outputs) if weights.shape[3:] == window else taps, planner)
             copy(weights, taps.view(weights.shape, taps.strides), planner)
 
-        def tap(row: int, column: int) -> Any:
-            return lift(
-                taps.narrow(3, row, 1).narrow(4, column, 1).split(1, (panels, tile.columns)).transpose((0, 1, 3, 2))
-            )
+        def tap(row: int, column: int) -> Expr:
+            in_panels = taps.narrow(3, row, 1).narrow(4, column, 1).split(1, (panels, tile.columns))
+            return lift(in_panels.transpose((0, 1, 3, 2)))
 
         points = target.narrow(3, 0, inputs)
         stores = tuple(
-            (points.narrow(2, row * len(scheme.inputs) + column, 1).transpose((0, 1, 3, 4)), value)
-            for row, column, value in both_sides(scheme.weights, tap)
+            (points.narrow(2, row * scheme.patch_size + column, 1).transpose((0, 1, 3, 4)), value)
+            for row, column, value in transform_2d(scheme.weights, tap)
         )
         planner.include(Loop((groups, panels, inputs, tile.columns), stores), elementwise.VARIANTS)
 
-    layout = f"winograd {shape} from {weights.start} of {weights.shape} by {weights.strides}"
-    return planner.reordered(weights, layout, shape, DType.FLOAT32, fill)
+    return packed_as("winograd", weights, shape, tile.micro_kernel.b_type, fill, planner)
 
 
-def _fitting(work: Convolution) -> Scheme:
-    """A window that is not square is filled up with zeros."""
-    return FOR_TAPS[max(*work.weights.shape[3:], min(FOR_TAPS))]
+def _scheme_for(work: Convolution) -> Scheme:
+    """The scheme for the longer side of the window. The shorter side is filled up with zero taps."""
+    return SCHEME_FOR_TAPS[max(*work.weights.shape[3:], min(SCHEME_FOR_TAPS))]
 
 
-def plan(given: Scheme | None, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
-    def launch(work: Convolution) -> None:
-        scheme, device, (groups, outputs, inputs, _, _) = given or _fitting(work), planner.device, work.weights.shape
-        tiles = scheme.tile_count(work.result.shape)
-        tile = Tile.fitting(device, tiles, outputs)
-        x, result = by_pixel(work.x), work.result.viewed(by_pixel)
-        weights = _transformed_weights(work.weights, scheme, tile, planner)
-        down, panels, padded = ceil_div(tiles, tile.rows), weights.shape[1], round_up(inputs, tile.lanes)
-        cores = core_each(device, groups * down * panels, result.size * inputs).groups
-        # Weights that stay in cache leave little room for tiles. Those that do not are worth passing few times.
-        row_bytes = 4 * scheme.points * tile.rows * (padded + tile.columns)
-        if weights.nbytes // groups <= device.cache_bytes * 5 // 8:
-            most = max(device.cache_bytes // 4 // row_bytes, 2)
-        else:
-            most = max(device.cache_bytes * 3 // 4 // row_bytes, 6 if inputs < 256 else 11)
-        blocks = ceil_div(down, block or most)
-        if groups * blocks * panels < 8 * cores and groups * panels % cores:
-            blocks = min(round_up(blocks, cores), down)
-        rows, workers = ceil_div(down, blocks) * tile.rows, max(cores, 2)
-        scratch = tuple(  # each point's plane has a spare line, so that they fall into different cache sets
-            planner.scratch((workers, scheme.points, rows * size + LINE))
-            .narrow(2, 0, rows * size)
-            .split(2, (rows, size))
-            for size in (padded, tile.columns)
-        )
-        # Fetching the images ahead pays only when they come from memory.
-        from_memory = x.nbytes + result.nbytes > STREAM_BYTES
-        output_pace = min(ceil_div(scheme.side * tile.columns, inputs), LINE) if from_memory else 0
-        epilogue, operands = result.as_program(given=[SUM])
-        constants = Constants(
-            scheme=scheme,
-            transform=Transform(scheme.inputs, tile.lanes),
-            tile=tile,
-            epilogue=epilogue,
-            output_pace=output_pace,
-        )
-        before, pace = (
-            tuple(window_axis.before for window_axis in work.window_axes),
-            min(ceil_div(tile.columns * tile.rows, rows), 2 * LINE),
-        )
-        dispatch = core_each(device, min(cores, groups * blocks * panels), result.size * inputs)
-        planner.launch(
-            convolve_tiles,
-            dispatch,
-            constants,
-            x.pin(2),
-            weights.pin(2),
-            operands,
-            result.shape,
-            before,
-            blocks,
-            pace,
-            scratch,
-        )
+def _cores(work: Convolution, device: Device) -> int:
+    """How many are worth waking."""
+    return core_each(device, device.compute_units, work.result.size * work.weights.shape[2]).groups
 
-    def launch_parts(work: Convolution) -> None:
-        for part in replace(work, x=ready(work.x, planner)).undilated():
-            launch(part)
+
+def _register_tile(rows: int, work: Convolution, device: Device) -> Tile:
+    groups, outputs = work.weights.shape[:2]
+    tile = Tile.fitting(device, rows, outputs)
+    return balanced_tile(tile, rows, groups * ceil_div(outputs, tile.columns), _cores(work, device))
+
+
+def _block_size(weights: Tensor, inputs: int, tile: Tile, device: Device) -> int:
+    """The most register tiles that a block should have, given the transformed weights."""
+    (groups, _, points, _, _), types = weights.shape, tile.micro_kernel
+    nbytes = (
+        points * tile.rows * (types.a_type.nbytes(tile.padded_depth(inputs)) + types.accumulator.nbytes(tile.columns))
+    )
+    if weights.nbytes // groups <= RESIDENT_WEIGHTS * device.cache_bytes:
+        return max(int(BLOCK_BESIDE_WEIGHTS * device.cache_bytes) // nbytes, MIN_BLOCK_BESIDE_WEIGHTS)
+    least = MIN_BLOCK_ALONE if inputs < MANY_INPUTS else MIN_BLOCK_OF_MANY_INPUTS
+    return max(int(BLOCK_ALONE * device.cache_bytes) // nbytes, least)
+
+
+def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> None:
+    """For a forward convolution with no stride or dilation, whose tensors have their features adjacent."""
+    device, (groups, _, inputs, _, _) = planner.device, work.weights.shape
+    tiles = scheme.tile_count(work.result.shape)
+    tile = _register_tile(tiles, work, device)
+    x, result = features_last(work.x), work.result.viewed(features_last)
+    weights = _transformed_weights(work.weights, scheme, tile, planner)
+    register_tiles, all_panels = ceil_div(tiles, tile.rows), groups * weights.shape[1]
+    cores = min(_cores(work, device), register_tiles * all_panels)
+    blocks = ceil_div(register_tiles, block or _block_size(weights, inputs, tile, device))
+    if blocks * all_panels < FEW_TASKS * cores and all_panels % cores:
+        blocks = min(round_up(blocks, cores), register_tiles)
+    rows = ceil_div(register_tiles, blocks) * tile.rows
+
+    def planes(columns: int, dtype: DType) -> Tensor:
+        """Each point's plane has a spare cache line, so that the planes fall into different cache sets."""
+        shape = max(cores, 2), scheme.points, rows * columns + LINE  # one core would be another kernel
+        return planner.scratch(shape, dtype).narrow(2, 0, rows * columns).split(2, (rows, columns))
+
+    types = tile.micro_kernel
+    scratch = planes(tile.padded_depth(inputs), types.a_type), planes(tile.columns, types.accumulator)
+    from_memory = x.nbytes + result.nbytes > STREAM_BYTES  # only then does prefetching the images pay
+    epilogue, operands = result.as_program(given=[SUM])
+    constants = Constants(
+        scheme=scheme,
+        transform=Transform(scheme.inputs, tile.lanes),
+        register_tile=tile,
+        epilogue=epilogue,
+        output_prefetch_stride=min(ceil_div(scheme.tile_size * tile.columns, inputs), LINE) if from_memory else 0,
+    )
+    planner.launch(
+        convolve_tiles,
+        core_each(device, min(cores, blocks * all_panels), result.size * inputs),
+        constants,
+        x.pin(2),
+        weights.pin(2),
+        operands,
+        groups,
+        ImageShape(*result.shape[1:]),
+        Padding.of(work.window_axes),
+        blocks,
+        min(ceil_div(tile.columns * tile.rows, rows), 2 * LINE),
+        scratch,
+    )
+
+
+def plan(scheme: Scheme | None, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
+    """With no `scheme`, each part gets the one for its window."""
+
+    def launch_parts(phase: Convolution) -> None:
+        for part in replace(phase, x=with_features_adjacent(phase.x, planner)).undilated():
+            _launch(part, scheme or _scheme_for(part), planner, block)
 
     in_phases(params.work, planner, launch_parts)
 
 
-def _cycles(scheme: Scheme | None, work: Convolution, device: Device) -> float:
-    """A rough cost of one group on one core, in FMAs of a vector. No scheme is the direct convolution."""
-    (_, outputs, inputs, down, across), (batch, _, _, height, width) = work.weights.shape, work.result.shape
-    points = scheme.points if scheme else down * across
-    tiles = scheme.tile_count(work.result.shape) if scheme else batch * height * width
-    tile = Tile.fitting(device, tiles, outputs)
-    weights = points * inputs * round_up(outputs, tile.columns) // device.lanes
-    products = weights * round_up(tiles, tile.rows)
-    transforms = (
-        tiles * points * 14 * (ceil_div(inputs, device.lanes) + ceil_div(outputs, device.lanes)) if scheme else 0
-    )
-    # Packed weights come from memory, as a network's others have pushed them out; a core fetches a vector in 10 cycles.
-    fetching = weights * (20 if work.weights.packed else 7 if weights * device.lanes * 4 < 16 << 20 else 14)
-    preparing = 0 if work.weights.packed else 2 * fetching if scheme else fetching
-    tasks = work.weights.shape[0] * ceil_div(tiles, tile.rows) * ceil_div(outputs, tile.columns)
-    idling = round_up(tasks, device.compute_units) / tasks
-    padding = 0 if scheme else LAUNCH / work.weights.shape[0]
-    return (math.hypot(products, fetching) + transforms) * idling + preparing + padding
+def _cost(scheme: Scheme | None, work: Convolution, device: Device) -> float:
+    """An estimate for one group, in vector FMAs. With no scheme, it is that of the direct convolution."""
+    (groups, outputs, inputs, *window), (batch, _, _, height, width) = work.weights.shape, work.result.shape
+    points = scheme.points if scheme else math.prod(window)
+    rows = scheme.tile_count(work.result.shape) if scheme else batch * height * width
+    tile = _register_tile(rows, work, device)
+    weight_vectors = points * inputs * round_up(outputs, tile.columns) // device.lanes
+    multiplying = weight_vectors * round_up(rows, tile.rows)
+    feature_vectors = ceil_div(inputs, device.lanes) + ceil_div(outputs, device.lanes)
+    transforming = rows * points * TRANSFORM_COST * feature_vectors if scheme else 0
+    if work.weights.packed:
+        fetching, packing = weight_vectors * FETCH_CONSTANT, 0
+    else:
+        is_cached = tile.micro_kernel.b_type.nbytes(weight_vectors * device.lanes) < LAST_LEVEL_CACHE_BYTES
+        fetching = weight_vectors * (FETCH_CACHED if is_cached else FETCH_UNCACHED)
+        packing = 2 * fetching if scheme else fetching
+    tasks = groups * ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
+    imbalance = round_up(tasks, device.compute_units) / tasks
+    padding = 0 if scheme else PADDING_COST / groups
+    # Fetching overlaps with multiplying, but not perfectly.
+    return (math.hypot(multiplying, fetching) + transforming) * imbalance + packing + padding
 
 
-def priority(scheme: Scheme, params: Params[Convolution], device: Device) -> int:
-    cost = {each: _cycles(each, params.work, device) for each in (F4, F2, None)}
+def priority_3x3(scheme: Scheme, params: Params[Convolution], device: Device) -> int:
+    cost = {each: _cost(each, params.work, device) for each in (F4, F2, None)}
     return FAIR + 1 if cost[scheme] > cost[None] else BEST if cost[scheme] == min(cost.values()) else GOOD
 
 
-def validate_others(params: Params[Convolution], device: Device) -> str | None:
-    if not validate(params, device):
+def validate_other_windows(params: Params[Convolution], device: Device) -> str | None:
+    if not validate_3x3(params, device):
         return "leaves a plain 3x3 window to the variants that are made for it"
-    window_axes = [window_axis for phase in params.work.phases() for window_axis in phase.window_axes]
-    if any(
-        window_axis.size > max(FOR_TAPS) or window_axis.stride > 1 or window_axis.dilation > MAX_DILATION
-        for window_axis in window_axes
-    ):
-        return f"needs up to {max(FOR_TAPS)} taps a side, no stride, and a dilation of up to {MAX_DILATION}"
-    return has_features(params, device)
+    axes = [axis for phase in params.work.phases() for axis in phase.window_axes]
+    if any(axis.size > max(SCHEME_FOR_TAPS) or axis.stride > 1 or axis.dilation > MAX_DILATION for axis in axes):
+        return f"needs up to {max(SCHEME_FOR_TAPS)} taps a side, no stride, and a dilation of up to {MAX_DILATION}"
+    return validate_features(params, device)
 
 
-def priority_of_others(params: Params[Convolution], device: Device) -> int:
+def priority_of_other_windows(params: Params[Convolution], device: Device) -> int:
     phases = [phase for phase in params.work.phases() if phase.weights.size]
-    direct = sum(_cycles(None, phase, device) for phase in phases)
-    ours = sum(_cycles(_fitting(part), part, device) for phase in phases for part in phase.undilated())
-    return GOOD if MARGIN * ours < direct and max(params.work.weights.shape[3:]) > 1 else FAIR + 1
+    direct = sum(_cost(None, phase, device) for phase in phases)
+    winograd = sum(_cost(_scheme_for(part), part, device) for phase in phases for part in phase.undilated())
+    return GOOD if MARGIN * winograd < direct and max(params.work.weights.shape[3:]) > 1 else FAIR + 1
 
 
-def _variant(name: str, scheme: Scheme) -> Variant:
-    return Variant(name, ON_CPU, functools.partial(plan, scheme), functools.partial(priority, scheme), validate, BLOCKS)
+def _variant_3x3(name: str, scheme: Scheme) -> Variant:
+    priority = functools.partial(priority_3x3, scheme)
+    return Variant(name, ON_CPU, functools.partial(plan, scheme), priority, validate_3x3, TUNABLES)
 
 
-LARGE_TILES, SMALL_TILES = _variant("cpu_winograd_4x4", F4), _variant("cpu_winograd_2x2", F2)
-OTHERS = Variant("cpu_winograd", ON_CPU, functools.partial(plan, None), priority_of_others, validate_others, BLOCKS)
+LARGE_TILES, SMALL_TILES = _variant_3x3("cpu_winograd_4x4", F4), _variant_3x3("cpu_winograd_2x2", F2)
+OTHER_WINDOWS = Variant(
+    "cpu_winograd", ON_CPU, functools.partial(plan, None), priority_of_other_windows, validate_other_windows, TUNABLES
+)

@@ -1,71 +1,86 @@
-"""A convolution as its definition: one sum for each result, read in place. Any reduction variant can run that."""
+"""A convolution as its definition: one sum for each result, over inputs read in place. Reduction variants run it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
 
 from dpprims.kernels.reduction import gpu_group, ref
-from dpprims.selector import FAIR, FALLBACK, Device, Loop, Params, Shape, Tensor, Variant
+from dpprims.selector import FAIR, FALLBACK, Device, Loop, Params, Planner, Shape, Tensor, Variant
 from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, take, where, within
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient, sliding
 
-BATCH, GROUP, OUTPUT, Y, X, INPUT, TAP_Y, TAP_X = range(8)
+# The index space of a convolution, and the axes of each tensor in it.
+RANK = 8
+BATCH, GROUP, OUTPUT, Y, X, INPUT, TAP_Y, TAP_X = range(RANK)
 OF_OUTPUT, OF_WEIGHTS = (BATCH, GROUP, OUTPUT, Y, X), (GROUP, OUTPUT, INPUT, TAP_Y, TAP_X)
 OF_WINDOWS = (BATCH, GROUP, INPUT, Y, X, TAP_Y, TAP_X)
+PIXELS = (BATCH, Y, X)
 
 
-def _under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr, Expr]:
-    """The input under each tap of each output, and whether it is there or padding."""
-    x, inside, indices = work.x.along([BATCH, GROUP, INPUT, Y, X], 8), lift(True), {}
-    reaches = (window_axis.reach(count) for window_axis, count in zip(work.window_axes, shape[Y : X + 1], strict=True))
-    fits = all(
-        not s.before and r <= size for s, r, size in zip(work.window_axes, reaches, work.x.shape[3:], strict=True)
-    )
-    if fits and not getattr(work, "transposed", False):
-        return lift(sliding(work.x, work.window_axes, shape[Y : X + 1]).along(OF_WINDOWS, 8)), inside
-    for window_axis, axis, tap in zip(work.window_axes, (Y, X), (TAP_Y, TAP_X), strict=True):
-        if isinstance(work, Convolution) and work.transposed:
-            indices[axis], present = window_axis.output_index(shape, axis, tap, x.shape[axis])
+def _input_under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr, Expr]:
+    """The input under each tap of each output, and whether that is data and not padding."""
+    x, is_data, indices = work.x.along([BATCH, GROUP, INPUT, Y, X], RANK), lift(True), {}
+    outputs, transposed = shape[Y : X + 1], isinstance(work, Convolution) and work.transposed
+    sides = zip(work.window_axes, outputs, work.x.shape[3:], strict=True)
+    if not transposed and all(not window.before and window.reach(count) <= size for window, count, size in sides):
+        return lift(sliding(work.x, work.window_axes, outputs).along(OF_WINDOWS, RANK)), is_data
+    for window, axis, tap in zip(work.window_axes, (Y, X), (TAP_Y, TAP_X), strict=True):
+        if transposed:
+            indices[axis], is_inside = window.output_index(shape, axis, tap, x.shape[axis])
         else:
-            indices[axis] = window_axis.input_index(shape, axis, tap)
-            present = within(indices[axis], x.shape[axis])
-        inside &= present
-    return take(x, indices), inside
+            indices[axis] = window.input_index(shape, axis, tap)
+            is_inside = within(indices[axis], x.shape[axis])
+        is_data &= is_inside
+    return take(x, indices), is_data
 
 
-def terms(work: Convolution | WeightsGradient) -> tuple[Loop, Expr, Expr, Tensor]:
-    """Over all eight axes: the epilogue, the input and whether it is there, and what that is multiplied by."""
-    if isinstance(work, Convolution):
-        factor, kept = work.weights.along(OF_WEIGHTS, 8), OF_OUTPUT
-        shape = (*work.result.shape, *work.weights.shape[2:])
-    else:
-        factor, kept = work.dy.along(OF_OUTPUT, 8), OF_WEIGHTS
-        shape = (*work.dy.shape, *work.result.shape[2:])
+class Terms(NamedTuple):
+    """Over the whole index space, `epilogue` is given the sum of `input * factor` where `is_data`."""
 
-    def placed(tensor: Tensor) -> Tensor:
-        return tensor.along(kept, 8)
+    epilogue: Loop
+    input: Expr
+    is_data: Expr
+    factor: Tensor  # the weights, or the output's gradient
 
-    reduced = tuple(axis for axis in range(8) if axis not in kept)
-    return Loop(shape, restride(work.result.stores, placed), reduced), *_under_taps(work, shape), factor
+    @classmethod
+    def of(cls, work: Convolution | WeightsGradient) -> Terms:
+        if isinstance(work, Convolution):
+            factor, kept = work.weights.along(OF_WEIGHTS, RANK), OF_OUTPUT
+            shape = (*work.result.shape, *work.weights.shape[2:])
+        else:
+            factor, kept = work.dy.along(OF_OUTPUT, RANK), OF_WEIGHTS
+            shape = (*work.dy.shape, *work.result.shape[2:])
+        stores = restride(work.result.stores, lambda tensor: tensor.along(kept, RANK))
+        reduced = tuple(axis for axis in range(RANK) if axis not in kept)
+        return cls(Loop(shape, stores, reduced), *_input_under_taps(work, shape), factor)
 
 
 def as_loop(work: Convolution | WeightsGradient) -> Loop:
-    result, value, inside, factor = terms(work)
-    return result.replaced({SUM: reduce_sum(where(inside, value * factor, 0.0))})
+    terms = Terms.of(work)
+    return terms.epilogue.replaced({SUM: reduce_sum(where(terms.is_data, terms.input * terms.factor, 0.0))})
 
 
 def not_depthwise(work: Convolution | WeightsGradient) -> str | None:
-    shape = work.weights.shape if isinstance(work, Convolution) else work.result.shape
-    return "needs several groups, each of one input and one output" if shape[1:3] != (1, 1) or shape[0] == 1 else None
+    groups, outputs, inputs = (work.weights if isinstance(work, Convolution) else work.result).shape[:3]
+    is_depthwise = groups != 1 and outputs == inputs == 1
+    return None if is_depthwise else "needs several groups, each of one input and one output"
 
 
-def _through(variant: Variant, priority: int) -> Variant:
-    def gathered(params: Params[Convolution | WeightsGradient]) -> Params[Loop]:
+def _as_reduction(variant: Variant, priority: int) -> Variant:
+    """A convolution variant that runs the reduction variant `variant`, under the same name."""
+
+    def as_params(params: Params[Convolution | WeightsGradient]) -> Params[Loop]:
         return Params(params.primitive, as_loop(params.work))
 
+    def plan(params: Params[Convolution | WeightsGradient], planner: Planner) -> None:
+        variant.plan(as_params(params), planner)
+
     def validate(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
-        return variant.validate(gathered(params), device) if variant.validate and not device.is_cpu else None
+        # Building the loop is slow, and a CPU runs a GPU variant only when it is forced.
+        return variant.validate(as_params(params), device) if variant.validate and not device.is_cpu else None
 
-    return Variant(
-        variant.name, variant.key, lambda params, planner: variant.plan(gathered(params), planner), priority, validate
-    )
+    return Variant(variant.name, variant.key, plan, priority, validate)
 
 
-REF, GPU = _through(ref.VARIANT, FALLBACK), _through(gpu_group.VARIANT, FAIR)
+REF, GPU = _as_reduction(ref.VARIANT, FALLBACK), _as_reduction(gpu_group.VARIANT, FAIR)

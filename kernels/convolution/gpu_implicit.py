@@ -1,47 +1,48 @@
-"""A convolution or its gradient as one tiled product, whose first factor is the windows, read where they lie."""
+"""A convolution or its gradient as an implicit GEMM: a tiled product whose first factor reads the windows in place."""
 
 from dataclasses import replace
 
-from dpprims.kernels.convolution.channels_last import FEW_PLANES, in_phases, not_empty, ready
-from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OUTPUT, TAP_X, TAP_Y, X, Y, terms
+from dpprims.kernels.convolution.channels_last import FEW_PLANES, in_phases, not_empty, with_features_adjacent
+from dpprims.kernels.convolution.gathered import GROUP, INPUT, OUTPUT, PIXELS, TAP_X, TAP_Y, Terms
 from dpprims.kernels.elementwise import copy
 from dpprims.kernels.elementwise.gpu_shapes import WITH_LOCAL_MEMORY, too_large
 from dpprims.kernels.matmul import gpu_tile
 from dpprims.kernels.matmul.matrices import Axes
+from dpprims.kernels.matmul.packing import packed_as
 from dpprims.selector import GOOD, Device, Params, Planner, Tensor, Variant
 from dpprims.selector.expression import lift
 from dpprims.selector.window import Convolution, WeightsGradient
 
-PIXELS, TAPS = (BATCH, Y, X), (TAP_Y, TAP_X, INPUT)
+TAPS = (TAP_Y, TAP_X, INPUT)
 
 
 def _readable(x: Tensor, planner: Planner) -> Tensor:
-    """With adjacent features, which share their address arithmetic, unless they are too few for that."""
-    return x if x.shape[2] <= FEW_PLANES else ready(x, planner)
+    """`x` in channels-last, where a vector of features shares its address arithmetic, unless there are too few."""
+    return x if x.shape[2] <= FEW_PLANES else with_features_adjacent(x, planner)
 
 
 def outputs_last(weights: Tensor, planner: Planner) -> Tensor:
-    """As (group, output, input, y, x), lying so that a sub-group's reads of neighbouring outputs coalesce."""
+    """`weights` with the outputs adjacent in memory, so that a sub-group's reads of them coalesce."""
     order = (3, 4, 2, 0, 1)
     source = weights.transpose(order)
-    layout = f"outputs last from {source.start} of {source.shape} by {source.strides}"
-    target = planner.reordered(
-        source, layout, source.shape, weights.dtype, lambda once, target: copy(source, target, once)
+    target = packed_as(
+        "outputs last", source, source.shape, source.dtype, lambda once, to: copy(source, to, once), planner
     )
     return target.transpose([order.index(axis) for axis in range(5)])
 
 
 def _multiply(work: Convolution | WeightsGradient, planner: Planner, tuning: dict[str, int]) -> None:
-    result, value, inside, factor = terms(work)
+    terms = Terms.of(work)
     rows, depth = (PIXELS, TAPS) if isinstance(work, Convolution) else (TAPS, PIXELS)
     axes = Axes(((GROUP,),), (rows,), (OUTPUT,), (depth,))
-    gpu_tile.launch(result, (value, inside), (lift(factor), lift(True)), axes, planner, **tuning)
+    a, b = gpu_tile.Element(terms.input, terms.is_data), gpu_tile.Element(lift(terms.factor))
+    gpu_tile.launch(terms.epilogue, a, b, axes, planner, **tuning)
 
 
 def plan(params: Params[Convolution], planner: Planner, **tuning: int) -> None:
     def run(work: Convolution) -> None:
-        as_stored = not work.weights.packed and work.weights.shape[3:] == (1, 1)
-        weights = work.weights if as_stored else outputs_last(work.weights, planner)
+        stays_in_place = not work.weights.packed and work.weights.shape[3:] == (1, 1)
+        weights = work.weights if stays_in_place else outputs_last(work.weights, planner)
         _multiply(replace(work, x=_readable(work.x, planner), weights=weights), planner, tuning)
 
     in_phases(params.work, planner, run)

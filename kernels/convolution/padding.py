@@ -1,4 +1,9 @@
-"""Writes an image out with its padding, in one launch."""
+"""Copies an image into a larger one and zeroes the border, in one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from dpprims.kernels.language import (
     View,
@@ -14,43 +19,52 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.selector import Constants, Planner, Tensor, core_each
+from dpprims.selector.window import WindowAxis
+
+
+class Padding(NamedTuple):
+    """How many rows and columns of zeros precede an image."""
+
+    top: int
+    left: int
+
+    @classmethod
+    def of(cls, window_axes: Sequence[WindowAxis]) -> Padding:
+        return cls(*(window.before for window in window_axes))
 
 
 @inline
-def _zeros(c: Constants, line: View, first: int, count: int) -> None:
-    store(line, (first,), 0.0, c.lanes, count)
+def _store_zeros(c: Constants, row: View, first: int, count: int) -> None:
+    store(row, (first,), 0.0, c.lanes, count)
 
 
 @device_function
-def _clear(c: Constants, line: View, begin: int, end: int) -> None:
+def _clear(c: Constants, row: View, begin: int, end: int) -> None:
     for first in range(begin, end, c.lanes):
-        _zeros(c, line, first, end - first)
+        _store_zeros(c, row, first, end - first)
 
 
 @kernel
-def pad_rows(c: Constants, source: View, target: View, top: int, left: int) -> None:
+def pad_rows(c: Constants, source: View, target: View, padding: Padding) -> None:
     first, last = share(size_of(target.shape[:-1]))
     height, width = source.shape[-2:]
-    whole = width // c.lanes * c.lanes
+    unmasked = width // c.lanes * c.lanes
     for number in range(first, last):
         index = unravel(number, target.shape[:-1])
-        line, begin, end = at(target, index), 0, 0
-        if top <= index[-1] < top + height:
-            row, inside, begin, end = (
-                at(at(source, index[:-1]), (index[-1] - top,)),
-                shifted(line, (left,)),
-                left,
-                left + width,
-            )
-            for column in range(0, whole, c.lanes):  # the processor does not fetch ahead of masked loads
-                store(inside, (column,), load(row, (column,), c.lanes), c.lanes)
-            if whole < width:
-                store(inside, (whole,), load(row, (whole,), c.lanes, width - whole), c.lanes, width - whole)
-        _clear(c, line, 0, begin)
-        _clear(c, line, end, target.shape[-1])
+        row, begin, end = at(target, index), 0, 0
+        if padding.top <= index[-1] < padding.top + height:
+            data, inside = at(at(source, index[:-1]), (index[-1] - padding.top,)), shifted(row, (padding.left,))
+            begin, end = padding.left, padding.left + width
+            for column in range(0, unmasked, c.lanes):  # the hardware does not prefetch for masked loads
+                store(inside, (column,), load(data, (column,), c.lanes), c.lanes)
+            if unmasked < width:
+                rest = width - unmasked
+                store(inside, (unmasked,), load(data, (unmasked,), c.lanes, rest), c.lanes, rest)
+        _clear(c, row, 0, begin)
+        _clear(c, row, end, target.shape[-1])
 
 
-def pad(source: Tensor, target: Tensor, top: int, left: int, planner: Planner) -> None:
-    """Both are (..., row, element). `source` goes `top` rows down and `left` elements in, and zeros around it."""
+def pad(source: Tensor, target: Tensor, padding: Padding, planner: Planner) -> None:
+    """Both tensors are (..., row, column)."""
     dispatch = core_each(planner.device, size_of(target.shape[:-1]), source.nbytes + target.nbytes)
-    planner.launch(pad_rows, dispatch, Constants(lanes=planner.device.lanes), source, target, top, left)
+    planner.launch(pad_rows, dispatch, Constants(lanes=planner.device.lanes), source, target, padding)

@@ -1,4 +1,4 @@
-"""Variants that run a `Product`. It is also a reduction, which gives it a reference and serves for vectors on a GPU."""
+"""Variants that run a `Product`. Reduction variants are its reference, and run matrix-vector products on a GPU."""
 
 from dpprims.kernels.matmul import cpu_dot, cpu_tile, gpu_tile
 from dpprims.kernels.reduction import gpu_columns, gpu_group, ref

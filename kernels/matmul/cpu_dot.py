@@ -1,32 +1,31 @@
-"""Dot products along the depth, for few rows against weights as users store them: nothing has to be transposed."""
-
-from typing import Any
+"""Dot products along the depth, for few rows against weights as users store them, so that nothing is transposed."""
 
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
+    Value,
     View,
     at,
     device_function,
     inline,
     kernel,
     load,
-    prefetch,
     run,
     share,
     size_of,
-    transposed,
     unravel,
 )
-from dpprims.kernels.language.tile import Sums, Tile, rows_of, zero_sums
+from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, Sums
+from dpprims.kernels.language.tile import Tile, rows_of, zero_sums
 from dpprims.kernels.language.vectors import fold_lanes
-from dpprims.kernels.matmul.matrices import Axes, Epilogue, matrix, sizes
+from dpprims.kernels.matmul.matrices import Axes, Epilogue, Sizes, as_matrix, cost_in_bytes, is_constant
+from dpprims.kernels.matmul.prologue import FactorOperands, Matrix, prefetch_factor, read_factor, transposed_factor
 from dpprims.selector import (
     BEST,
     FAIR,
     ON_CPU,
     Constants,
     Device,
-    DType,
     Params,
     Planner,
     Product,
@@ -34,85 +33,92 @@ from dpprims.selector import (
     ceil_div,
     core_each,
 )
-from dpprims.selector.expression import fma
 
-COLUMNS = 4
-
-
-@inline
-def _add_products(tile: Tile, sums: Sums, rows: Any, columns: Any, k: int, count: int | None = None) -> Sums:
-    weights, previous = [load(column, (k,), tile.lanes, count) for column in columns], iter(sums)
-    return tuple(
-        fma(x, w, next(previous)) for x in (load(row, (k,), tile.lanes, count) for row in rows) for w in weights
-    )
+COLUMNS = 4  # of the result in one tile, where each accumulator is a whole vector of partial sums
+MAX_TILE_ROWS = 4
+MAX_ROWS = 32  # with more, packing B for the tiled kernel pays
+MIN_DEPTH, MIN_DEPTH_PER_ROW = 32, 8  # below these, adding up the lanes of each accumulator costs too much
 
 
 @inline
-def _fetch(columns: Any, k: int) -> None:
+def _add_products(
+    c: Constants, sums: Sums, rows: tuple[View, ...], columns: tuple[FactorOperands, ...], k: int, count: int | None
+) -> Sums:
+    b_vectors = [read_factor(c.prologue, column, (k,), c.tile.lanes, count) for column in columns]
+    a_vectors, previous = (load(row, (k,), c.tile.lanes, count) for row in rows), iter(sums)
+    return tuple(c.tile.micro_kernel.multiply_add(a, b, next(previous)) for a in a_vectors for b in b_vectors)
+
+
+@inline
+def _prefetch_columns(columns: tuple[FactorOperands, ...], k: int) -> None:
     for column in columns:
-        prefetch(column, (k,))
+        prefetch_factor(column, (k,))
 
 
 @inline
-def _finish(c: Constants, sums: Sums, operands: Any, row: int, height: int, column: int, count: int) -> None:
+def _finish(c: Constants, sums: Sums, operands: KernelOperands, row: int, column: int, sizes: Sizes) -> None:
     for number in range(c.tile.rows):
         results = fold_lanes("add", sums[number * COLUMNS : (number + 1) * COLUMNS])
-        _finish_row(c, operands, results, row + number, height, column, count)
+        _finish_row(c, results, operands, row + number, column, sizes)
 
 
 @device_function
-def _finish_row(c: Constants, operands: Any, sums: Any, row: int, height: int, column: int, count: int) -> None:
-    if row < height:
-        run(c.epilogue, operands, (row, column), (sums,), c.tile.vectors, count)
+def _finish_row(c: Constants, sums: Value, operands: KernelOperands, row: int, column: int, sizes: Sizes) -> None:
+    if row < sizes.height:
+        run(c.epilogue, operands, (row, column), (sums,), c.tile.vectors, sizes.width - column)
 
 
 @kernel
-def multiply_rows(c: Constants, a: View, b: View, operands: Any, blocks: Index) -> None:
-    tile = c.tile
-    height, depth, width = a.shape[-2], a.shape[-1], b.shape[-1]
-    whole = depth // tile.lanes * tile.lanes
-    first, last = share(size_of(blocks))
+def multiply_rows(
+    c: Constants, a: View, b: FactorOperands, operands: KernelOperands, sizes: Sizes, grid: Index
+) -> None:
+    """A task is one tile's columns of one matrix, so `grid` is (*batch, tiles across)."""
+    tile, (height, width, depth) = c.tile, sizes
+    unmasked = depth // tile.lanes * tile.lanes
+    first, last = share(size_of(grid))
     for number in range(first, last):
-        index = unravel(number, blocks)
-        weights, column = transposed(at(b, index[:-1])), index[-1] * COLUMNS
+        index = unravel(number, grid)
+        weights, column = transposed_factor(at(b, index[:-1])), index[-1] * COLUMNS
         columns = rows_of(weights, (width,), column, width, tile.vectors)
-        following = rows_of(weights, (width,), column + COLUMNS, width, tile.vectors)
+        next_columns = rows_of(weights, (width,), column + COLUMNS, width, tile.vectors)
         for row in range(0, height, tile.rows):
             rows, sums = rows_of(at(a, index[:-1]), (height,), row, height, tile.rows), zero_sums(tile)
-            for k in range(0, whole, tile.lanes):
-                _fetch(following, k)
-                sums = _add_products(tile, sums, rows, columns, k)
-            if whole < depth:
-                sums = _add_products(tile, sums, rows, columns, whole, depth - whole)
-            _finish(c, sums, at(operands, index[:-1]), row, height, column, width - column)
+            for k in range(0, unmasked, tile.lanes):
+                _prefetch_columns(next_columns, k)
+                sums = _add_products(c, sums, rows, columns, k, None)
+            if unmasked < depth:
+                sums = _add_products(c, sums, rows, columns, unmasked, depth - unmasked)
+            _finish(c, sums, at(operands, index[:-1]), row, column, sizes)
 
 
 def validate(params: Params[Product], device: Device) -> str | None:
-    b = params.work.b.merged(Axes.of(params.work).of_b)
-    return None if b and b.strides[-2] == 1 else "needs the second matrix to be contiguous along the summed axis"
+    b = Matrix.viewing(params.work.b, Axes.of(params.work).of_b)
+    return None if b and b.lead.strides[-2] == 1 else "needs the second matrix to be contiguous along the summed axis"
 
 
 def priority(params: Params[Product], device: Device) -> int:
-    height, width, depth = sizes(params.work)
-    few = width <= COLUMNS or (height <= 32 and not params.work.b.packed)
-    return BEST if few and depth >= 8 * height * (width > COLUMNS) + 32 else FAIR
+    height, width, depth = Sizes.of(params.work)
+    if width <= COLUMNS:
+        return BEST if depth >= MIN_DEPTH else FAIR
+    has_few_rows = height <= MAX_ROWS and not is_constant(params.work.b)
+    return BEST if has_few_rows and depth >= MIN_DEPTH_PER_ROW * height + MIN_DEPTH else FAIR
 
 
 def plan(params: Params[Product], planner: Planner) -> None:
     product, device = params.work, planner.device
-    height, width, _ = sizes(product)
-    axes = Axes.of(product)
-    a, b = (
-        matrix(product.a, axes.of_a, planner, lambda view: view.dtype == DType.FLOAT32 and view.strides[-1] == 1),
-        product.b.merged(axes.of_b),
+    sizes, axes = Sizes.of(product), Axes.of(product)
+    # Every task reads all of A, so an expression there is computed once, beforehand.
+    a = as_matrix(
+        product.a, axes.of_a, planner, lambda view: view.dtype == FLOAT32_FMA.a_type and view.strides[-1] == 1
     )
-    epilogue = Epilogue(product, axes, planner)
-    tile = Tile(min(height if height < 3 else 4, device.registers // 8) or 1, COLUMNS, device.lanes)
-    blocks = (*a.shape[:-2], ceil_div(width, COLUMNS))
-    dispatch = core_each(device, size_of(blocks), product.size // 16 + product.nbytes)
-    planner.launch(
-        multiply_rows, dispatch, Constants(tile=tile, epilogue=epilogue.program), a, b, epilogue.operands, blocks
-    )
+    b, epilogue = Matrix.viewing(product.b, axes.of_b), Epilogue(product, axes, planner)
+    assert b is not None
+    # The accumulators take up to half of the registers. Three rows share the kernel for four.
+    rows = min(max(sizes.height, 1) if sizes.height < 3 else MAX_TILE_ROWS, device.registers // 2 // COLUMNS)
+    constants = Constants(tile=Tile(rows, COLUMNS, device.lanes), prologue=b.prologue, epilogue=epilogue.program)
+    grid = (*a.shape[:-2], ceil_div(sizes.width, COLUMNS))
+    dispatch = core_each(device, size_of(grid), cost_in_bytes(product))
+    planner.launch(multiply_rows, dispatch, constants, a, b.argument, epilogue.operands, sizes, grid)
     epilogue.finish()
 
 

@@ -1,20 +1,21 @@
-"""A work-group for each tile of a product. Slices of both factors go through local memory into a tile in registers.
+"""The GPU's matrix product: a work-group for each tile, which stages slices of both factors in local memory.
 
-Each factor is a program, so a convolution's windows are read in place, and their padding never exists.
+Each factor is a program, so a convolution's windows are read in place, and their padding is never written out.
 """
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
+    Value,
     View,
     as_dense,
     at,
     barrier,
-    constant,
     device_function,
     group_id,
     inline,
@@ -24,162 +25,226 @@ from dpprims.kernels.language import (
     run,
     store,
 )
+from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MicroKernel, Sums
 from dpprims.kernels.language.narrow import Divisors, narrow, narrowed, split_index
-from dpprims.kernels.language.tile import Sums
-from dpprims.selector import Constants, DType, Program
-from dpprims.selector.expression import fma, minimum, where
+from dpprims.kernels.matmul.matrices import Sizes
+from dpprims.selector import Constants, Program
+from dpprims.selector.expression import minimum, where
+
+# Each 32 consecutive work-items form a patch of 4 by 8, so that they share their loads from local memory.
+PATCH_ROWS, PATCH_COLUMNS = 4, 8
 
 
 @dataclass(frozen=True)
-class Shape:
-    """`down` by `across` work-items, each with `tall` by `wide` blocks of four by four sums."""
+class GroupTile:
+    """The tile of one work-group. Each work-item accumulates blocks of `VECTOR` by `VECTOR` sums in registers.
 
-    down: int
-    across: int
-    tall: int
-    wide: int
-    depth: int  # of a slice
+    All the sizes are powers of two.
+    """
+
+    items_down: int
+    items_across: int
+    blocks_down: int  # of each work-item
+    blocks_across: int
+    depth: int  # of one slice
+    micro_kernel: MicroKernel = FLOAT32_FMA
 
     @property
     def items(self) -> int:
-        return self.down * self.across
+        return self.items_down * self.items_across
 
     @property
     def rows(self) -> int:
-        return self.down * self.tall * VECTOR
+        return self.items_down * self.blocks_down * VECTOR
 
     @property
     def columns(self) -> int:
-        return self.across * self.wide * VECTOR
+        return self.items_across * self.blocks_across * VECTOR
 
     @property
-    def slice_floats(self) -> int:
-        """Each line has a spare vector, so that a transposing store meets different banks."""
+    def buffer_words(self) -> int:
+        """The local memory for one slice of each factor. A spare vector in each line avoids bank conflicts."""
         return self.depth * (self.rows + self.columns + 2 * VECTOR)
 
 
 @dataclass(frozen=True)
-class Factor:
-    program: Program  # gives an element, and whether it is there or padding
+class FactorProgram:
+    """How one factor is read. Its extent is the rows of A, or the columns of B."""
+
+    program: Program  # its results are an element, and whether that is data and not padding
     lanes: int
-    along_depth: bool  # whether its vectors run along the depth, and not along its own side
+    along_depth: bool  # whether its vectors run along the depth, and not along its extent
+    narrow_integers: bool  # whether all the program's integers are known to fit 32 bits
 
 
-def _places(shape: Shape, factor: Factor, side: int) -> list[tuple[Any, Any]]:
-    """Along the side and the depth of a slice, of each vector that this item moves."""
-    fast = shape.depth if factor.along_depth else side
-    first, step = narrow(local_id()) * factor.lanes, shape.items * factor.lanes
-    slow, quick = first >> fast.bit_length() - 1, first & fast - 1
-    pairs = [(slow + offset // fast, quick + offset % fast) for offset in range(0, side * shape.depth, step)]
+class FactorArguments(NamedTuple):
+    operands: KernelOperands
+    extent_axes: Divisors
+    depth_axes: Divisors
+
+
+class ResultArguments(NamedTuple):
+    operands: KernelOperands
+    row_axes: Divisors
+    column_axes: Divisors
+
+
+class _FactorTile(NamedTuple):
+    """The part of a factor that one work-group reads: from `first` on, of an extent of `size`."""
+
+    arguments: FactorArguments
+    first: int
+    size: int
+
+
+class _Fetched(NamedTuple):
+    vector: Value
+    is_data: Value
+
+
+_Slices = tuple[tuple[_Fetched, ...], ...]  # for each factor, the vectors that this work-item has fetched
+
+
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+def _staged_positions(tile: GroupTile, factor: FactorProgram, extent: int) -> list[tuple[Value, Value]]:
+    """Where each vector that this work-item stages lies in a slice, along the extent and along the depth."""
+    line = tile.depth if factor.along_depth else extent
+    first, step = narrow(local_id()) * factor.lanes, tile.items * factor.lanes
+    outer, inner = first >> _log2(line), first & (line - 1)
+    pairs = [(outer + offset // line, inner + offset % line) for offset in range(0, extent * tile.depth, step)]
     return pairs if factor.along_depth else [pair[::-1] for pair in pairs]
 
 
-def _fetch(shape: Shape, factor: Factor, side: int, source: Any, k: Any, end: Any) -> Any:
-    """Past an edge the last elements are read again. Nothing uses a value yet, so no load is waited for here."""
-    (operands, (sides, depths), corner, size), fetched = source, []
-    side_lanes, depth_lanes = (1, factor.lanes) if factor.along_depth else (factor.lanes, 1)
-    for along, deep in _places(shape, factor, side):
-        outer = split_index(minimum(narrow(corner) + along, narrow(size) - side_lanes), sides)
-        inner = split_index(minimum(narrow(k) + deep, narrow(end) - depth_lanes), depths)
-        value, inside = run(
-            factor.program, operands, outer + inner if factor.along_depth else inner + outer, (), factor.lanes
-        )
-        fetched.append((value.spread(factor.lanes), inside & (narrow(k) + deep < narrow(end))))
+def _fetch(
+    tile: GroupTile, factor: FactorProgram, extent: int, source: _FactorTile, k: int, end: int
+) -> tuple[_Fetched, ...]:
+    """Past an edge, the last elements are read again. No value is used yet, so nothing here waits for a load."""
+    (operands, extent_axes, depth_axes), fetched = source.arguments, []
+    extent_lanes, depth_lanes = (1, factor.lanes) if factor.along_depth else (factor.lanes, 1)
+    for along, deep in _staged_positions(tile, factor, extent):
+        outer = split_index(minimum(narrow(source.first) + along, narrow(source.size) - extent_lanes), extent_axes)
+        inner = split_index(minimum(narrow(k) + deep, narrow(end) - depth_lanes), depth_axes)
+        index = outer + inner if factor.along_depth else inner + outer
+        value, is_data = run(factor.program, operands, index, (), factor.lanes)
+        fetched.append(_Fetched(value.spread(factor.lanes), is_data & (narrow(k) + deep < narrow(end))))
     return tuple(fetched)
 
 
-def _lines(shape: Shape, board: View, half: Any) -> tuple[View, View]:
-    start, pitches = narrow(half) * shape.slice_floats, (shape.rows + VECTOR, shape.columns + VECTOR)
-    first = as_dense(board, (start,), shape.depth, pitches[0])
-    return first, as_dense(board, (start + shape.depth * pitches[0],), shape.depth, pitches[1])
+@inline
+def _factor_tile(factor: FactorProgram, arguments: FactorArguments, batch: Index, first: int, size: int) -> _FactorTile:
+    operands = at(narrowed(arguments.operands, factor.narrow_integers), batch)
+    return _FactorTile(arguments._replace(operands=operands), first, size)
 
 
 @inline
-def _fetch_slices(c: Constants, a: Any, b: Any, k: Any, end: Any) -> Any:
-    return _fetch(c.shape, c.a, c.shape.rows, a, k, end), _fetch(c.shape, c.b, c.shape.columns, b, k, end)
+def _fetch_slices(c: Constants, a: _FactorTile, b: _FactorTile, k: int, end: int) -> _Slices:
+    return _fetch(c.tile, c.a, c.tile.rows, a, k, end), _fetch(c.tile, c.b, c.tile.columns, b, k, end)
+
+
+def _staged_slices(tile: GroupTile, local_memory: View, buffer: int) -> tuple[View, View]:
+    """The slices of A and B in one of the two buffers, each as (depth, extent)."""
+    start, a_pitch, b_pitch = narrow(buffer) * tile.buffer_words, tile.rows + VECTOR, tile.columns + VECTOR
+    a = as_dense(local_memory, (start,), tile.depth, a_pitch)
+    return a, as_dense(local_memory, (start + tile.depth * a_pitch,), tile.depth, b_pitch)
 
 
 @inline
-def _share_slices(c: Constants, fetched: Any, board: View, half: Any) -> None:
-    sides = c.shape.rows, c.shape.columns
-    for factor, side, mine, lines in zip((c.a, c.b), sides, fetched, _lines(c.shape, board, half), strict=True):
-        for (along, deep), (value, inside) in zip(_places(c.shape, factor, side), mine, strict=True):
-            vector = where(inside, value, 0.0)
+def _stage_slices(c: Constants, slices: _Slices, local_memory: View, buffer: int) -> None:
+    extents, targets = (c.tile.rows, c.tile.columns), _staged_slices(c.tile, local_memory, buffer)
+    for factor, extent, vectors, target in zip((c.a, c.b), extents, slices, targets, strict=True):
+        for (along, deep), fetched in zip(_staged_positions(c.tile, factor, extent), vectors, strict=True):
+            vector = where(fetched.is_data, fetched.vector, 0.0)
             if factor.along_depth:
                 for lane in range(factor.lanes):
-                    store(lines, (deep + lane, along), vector.lane(lane))
+                    store(target, (deep + lane, along), vector.lane(lane))
             else:
-                store(lines, (deep, along), vector, factor.lanes)
+                store(target, (deep, along), vector, factor.lanes)
 
 
-def _own(shape: Shape) -> tuple[list[Any], list[Any]]:
-    """The first row and column of each of this item's blocks. Runs of 32 items form 4 by 8, to share their loads."""
-    item, runs_across = narrow(local_id()), shape.across // 8
-    y = (item >> 5 >> runs_across.bit_length() - 1) * 4 + (item >> 3 & 3)
-    x = (item >> 5 & runs_across - 1) * 8 + (item & 7)
-    rows = [(y + block * shape.down) * VECTOR for block in range(shape.tall)]
-    return rows, [(x + block * shape.across) * VECTOR for block in range(shape.wide)]
-
-
-@inline
-def _zeros(shape: Shape) -> Sums:
-    return (constant(0, DType.FLOAT32, VECTOR),) * (VECTOR * shape.tall * shape.wide)
+def _block_origins(tile: GroupTile) -> tuple[list[Value], list[Value]]:
+    """The first rows and the first columns of this work-item's blocks."""
+    item, patches_across = narrow(local_id()), tile.items_across // PATCH_COLUMNS
+    patch = item >> _log2(PATCH_ROWS * PATCH_COLUMNS)
+    y = (patch >> _log2(patches_across)) * PATCH_ROWS + ((item >> _log2(PATCH_COLUMNS)) & (PATCH_ROWS - 1))
+    x = (patch & (patches_across - 1)) * PATCH_COLUMNS + (item & (PATCH_COLUMNS - 1))
+    rows = [(y + block * tile.items_down) * VECTOR for block in range(tile.blocks_down)]
+    return rows, [(x + block * tile.items_across) * VECTOR for block in range(tile.blocks_across)]
 
 
 @inline
-def _add_outer_product(shape: Shape, sums: Sums, board: View, half: Any, k: Any) -> Sums:
-    pairs = zip(_lines(shape, board, half), _own(shape), strict=True)
-    left, right = ([load(lines, (narrow(k), first), VECTOR) for first in firsts] for lines, firsts in pairs)
-    previous = iter(sums)
-    return tuple(fma(a.lane(lane), b, next(previous)) for a in left for lane in range(VECTOR) for b in right)
+def _zero_sums(tile: GroupTile) -> Sums:
+    return tile.micro_kernel.zeros(VECTOR, VECTOR * tile.blocks_down * tile.blocks_across)
+
+
+@inline
+def _add_outer_product(tile: GroupTile, sums: Sums, local_memory: View, buffer: int, k: int) -> Sums:
+    pairs = zip(_staged_slices(tile, local_memory, buffer), _block_origins(tile), strict=True)
+    of_a, of_b = ([load(staged, (narrow(k), first), VECTOR) for first in origins] for staged, origins in pairs)
+    multiply_add, previous = tile.micro_kernel.multiply_add, iter(sums)
+    return tuple(multiply_add(a.lane(lane), b, next(previous)) for a in of_a for lane in range(VECTOR) for b in of_b)
+
+
+@inline
+def _from_lane(c: Constants, sums: Value, lane: int) -> Value:
+    """What an epilogue of `c.lanes` lanes takes at `lane`: the whole vector, or that one element."""
+    if c.lanes == VECTOR:
+        return sums
+    return functools.reduce(lambda found, n: where(lane == n, sums.lane(n), found), range(1, VECTOR), sums.lane(0))
 
 
 @device_function
-def _finish_vector(c: Constants, results: Any, row: Any, column: Any, sums: Any) -> None:
-    operands, rows, columns, height, width = results
-    index = split_index(row, rows)
+def _finish_vector(c: Constants, result: ResultArguments, sizes: Sizes, row: int, column: int, sums: Value) -> None:
+    row_index = split_index(row, result.row_axes)
     for lane in range(0, VECTOR, c.lanes):
-        if row < height and column + lane < width:
-            run(
-                c.epilogue, operands, index + split_index(column + lane, columns), (_from_lane(c, sums, lane),), c.lanes
-            )
+        if row < sizes.height and column + lane < sizes.width:
+            index = row_index + split_index(column + lane, result.column_axes)
+            run(c.epilogue, result.operands, index, (_from_lane(c, sums, lane),), c.lanes)
 
 
 @inline
-def _from_lane(c: Constants, sums: Any, lane: Any) -> Any:
-    return (
-        sums
-        if c.lanes == VECTOR
-        else functools.reduce(lambda found, n: where(lane == n, sums.lane(n), found), range(1, VECTOR), sums.lane(0))
-    )
-
-
-@inline
-def _finish(c: Constants, results: Any, top: Any, left: Any, sums: Sums) -> None:
-    (rows, columns), each = _own(c.shape), iter(sums)
+def _finish(
+    c: Constants, result: ResultArguments, sizes: Sizes, matrix: Index, top: int, left: int, sums: Sums
+) -> None:
+    result = result._replace(operands=at(narrowed(result.operands), matrix))
+    (rows, columns), vectors = _block_origins(c.tile), iter(sums)
     for row in (narrow(top) + first + lane for first in rows for lane in range(VECTOR)):
         for column in columns:
-            _finish_vector(c, results, row, narrow(left) + column, next(each))
+            _finish_vector(c, result, sizes, row, narrow(left) + column, next(vectors))
 
 
 @kernel
-def multiply_tiles(c: Constants, factors: Any, results: Any, grid: Divisors, sizes: Index, board: View) -> None:
-    """The grid is (part of the depth, *batch, down, across). A slice is fetched while the last one is multiplied."""
-    index, (height, width, depth, chunk) = split_index(group_id(), grid), sizes
-    top, left, k = index[-2] * c.shape.rows, index[-1] * c.shape.columns, index[0] * chunk
-    a = at(narrowed(factors[0][0], True), index[1:-2]), factors[0][1], top, height
-    b = at(narrowed(factors[1][0], True), index[1:-2]), factors[1][1], left, width
-    end, sums, half = min(k + chunk, depth), _zeros(c.shape), 0
-    fetched = _fetch_slices(c, a, b, k, end)
-    while True:  # a way round the loop would have Intel's compiler round float16 results inside it
-        _share_slices(c, fetched, board, half)
-        barrier()  # the other half is free again too, as every item has multiplied it
-        k += c.shape.depth
+def multiply_tiles(
+    c: Constants,
+    a: FactorArguments,
+    b: FactorArguments,
+    result: ResultArguments,
+    grid: Divisors,
+    sizes: Sizes,
+    part_depth: int,
+    local_memory: View,
+) -> None:
+    """`grid` is (part of the depth, *batch, tiles down, tiles across).
+
+    Local memory is double-buffered: the next slices are fetched while the present ones are multiplied.
+    """
+    index = split_index(group_id(), grid)
+    top, left, k = index[-2] * c.tile.rows, index[-1] * c.tile.columns, index[0] * part_depth
+    a_tile = _factor_tile(c.a, a, index[1:-2], top, sizes.height)
+    b_tile = _factor_tile(c.b, b, index[1:-2], left, sizes.width)
+    end, sums, buffer = min(k + part_depth, sizes.depth), _zero_sums(c.tile), 0
+    slices = _fetch_slices(c, a_tile, b_tile, k, end)
+    while True:  # if the loop could run zero times, Intel's compiler would round float16 results inside it
+        _stage_slices(c, slices, local_memory, buffer)
+        barrier()  # this also frees the other buffer, which every work-item has finished multiplying
+        k += c.tile.depth
         if k < end:
-            fetched = _fetch_slices(c, a, b, k, end)
-        for line in range(c.shape.depth):
-            sums = _add_outer_product(c.shape, sums, board, half, line)
+            slices = _fetch_slices(c, a_tile, b_tile, k, end)
+        for line in range(0, c.tile.depth, c.tile.micro_kernel.depth_per_word):
+            sums = _add_outer_product(c.tile, sums, local_memory, buffer, line)
         if k >= end:
             break
-        half = 1 - half
-    _finish(c, (at(narrowed(results[0]), index[:-2]), results[1], results[2], height, width), top, left, sums)
+        buffer = 1 - buffer
+    _finish(c, result, sizes, index[:-2], top, left, sums)

@@ -1,15 +1,14 @@
-"""Plans a product for the tiled GPU kernel: the tile's shape, the parts of the depth, and how each factor is read."""
+"""Plans a product for the GPU's tiled kernel: the tile, the split of the depth, and how each factor is read."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from dpprims.kernels import reduction
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, WITH_LOCAL_MEMORY, too_large, vector_lanes
 from dpprims.kernels.language.narrow import divisors
-from dpprims.kernels.matmul.gpu_kernel import Factor, multiply_tiles
-from dpprims.kernels.matmul.gpu_kernel import Shape as TileShape
-from dpprims.kernels.matmul.matrices import Axes, sizes
+from dpprims.kernels.matmul.gpu_kernel import FactorArguments, FactorProgram, GroupTile, ResultArguments, multiply_tiles
+from dpprims.kernels.matmul.matrices import Axes, Sizes, epilogue_of
 from dpprims.selector import (
     BEST,
     FAIR,
@@ -29,137 +28,163 @@ from dpprims.selector import (
     round_up,
 )
 from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, substitute, tensors_in
-from dpprims.selector.loop import dot
 
-Element = tuple[Expr, Expr]  # a factor's value, and whether it is there or padding
-
-# Each with its share of the largest one's speed, once the device is full.
+# Each tile's speed on a full device, relative to the largest one's.
 TILES = {
-    TileShape(16, 16, 2, 2, 8): 1.0,
-    TileShape(8, 8, 2, 2, 8): 0.92,
-    TileShape(16, 16, 2, 1, 16): 0.85,
-    TileShape(8, 16, 2, 1, 8): 0.8,
-    TileShape(16, 16, 1, 1, 16): 0.72,
-    TileShape(8, 8, 1, 1, 8): 0.45,
+    GroupTile(16, 16, 2, 2, 8): 1.0,
+    GroupTile(8, 8, 2, 2, 8): 0.92,
+    GroupTile(16, 16, 2, 1, 16): 0.85,
+    GroupTile(8, 16, 2, 1, 8): 0.8,
+    GroupTile(16, 16, 1, 1, 16): 0.72,
+    GroupTile(8, 8, 1, 1, 8): 0.45,
 }
+DEPTH_PARTS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 128, 256)  # the choices for split-K
+MIN_PART_DEPTH = 32
 TUNABLES = {"tile": range(1, len(TILES) + 1), "parts": (1, 4)}
-SPARE_REGISTERS = 56
-FULL = 256  # items that keep busy what one work-group runs on: an Xe core, or a multiprocessor
-# In multiply-adds of one such core.
-LAUNCH, PARTIAL_SUM, SET_UP = 400_000, 30, 24
+
+# Registers of a work-item, besides its sums and the vectors in flight.
+EPILOGUE_REGISTERS, ADDRESS_REGISTERS, GATHER_REGISTERS = 56, 2, 3
+
+# A core is what one work-group runs on: an Xe core, or a streaming multiprocessor.
+RESIDENT_ITEMS = 2048  # that one core holds
+SATURATING_ITEMS = 320  # with fewer, a core is bound by latency and takes just as long
+# Costs, in multiply-adds of one core.
+LAUNCH_COST, PARTIAL_SUM_COST = 400_000, 30
+SETUP_DEPTH = 24  # a tile's set-up and epilogue take as long as so many steps along the depth
+MAX_VECTOR_SIDE = 2  # a product with so few rows or columns runs faster as a reduction
 
 
-def _cost(tile: TileShape, parts: int, problem: Shape, device: Device) -> float:
-    (batch, height, width, depth), cores = problem, max(device.busy_items // (8 * FULL), 1)
-    groups = ceil_div(parts * batch * ceil_div(height, tile.rows) * ceil_div(width, tile.columns), cores)
-    steps = round_up(ceil_div(depth, parts), tile.depth) + SET_UP
-    multiplying = max(groups, 1.25 * FULL / tile.items) * tile.rows * tile.columns * steps / TILES[tile]
-    return multiplying + (parts > 1) * (LAUNCH + PARTIAL_SUM * parts * batch * height * width / cores)
+class Element(NamedTuple):
+    """One element of a factor."""
+
+    value: Expr
+    is_data: Expr = lift(True)  # false in padding
+    narrow_integers: bool = True  # whether all its integers are known to fit 32 bits
 
 
-def _fits(tile: TileShape, factors: Sequence[Factor], device: Device) -> bool:
-    """Whether its sums, the elements in flight and their addresses leave room in the registers for an epilogue."""
-    registers = VECTOR * VECTOR * tile.tall * tile.wide + VECTOR * (tile.tall + tile.wide) + SPARE_REGISTERS
-    for factor, side in zip(factors, (tile.rows, tile.columns), strict=True):
+class _Choice(NamedTuple):
+    tile: GroupTile
+    parts: int
+
+
+def _cost(choice: _Choice, matrices: int, sizes: Sizes, device: Device) -> float:
+    (tile, parts), (height, width, depth), cores = choice, sizes, max(device.busy_items // RESIDENT_ITEMS, 1)
+    work_groups = ceil_div(parts * matrices * ceil_div(height, tile.rows) * ceil_div(width, tile.columns), cores)
+    steps = round_up(ceil_div(depth, parts), tile.depth) + SETUP_DEPTH
+    multiplying = max(work_groups, SATURATING_ITEMS / tile.items) * tile.rows * tile.columns * steps / TILES[tile]
+    return multiplying + (parts > 1) * (LAUNCH_COST + PARTIAL_SUM_COST * parts * matrices * height * width / cores)
+
+
+def _fits(tile: GroupTile, factors: Sequence[FactorProgram], device: Device) -> bool:
+    """Whether its sums, the vectors in flight and their addresses leave enough registers for an epilogue."""
+    sums, operands = VECTOR**2 * tile.blocks_down * tile.blocks_across, VECTOR * (tile.blocks_down + tile.blocks_across)
+    registers = sums + operands + EPILOGUE_REGISTERS
+    for factor, extent in zip(factors, (tile.rows, tile.columns), strict=True):
         gathers = any(step[0] == "take" for step in factor.program.instructions)
-        registers += side * tile.depth // (tile.items * factor.lanes) * (factor.lanes + 2 + 3 * gathers)
+        vectors = extent * tile.depth // (tile.items * factor.lanes)
+        registers += vectors * (factor.lanes + ADDRESS_REGISTERS + GATHER_REGISTERS * gathers)
     return tile.items <= device.max_work_group_size and registers <= device.item_registers
 
 
-def _choose(factors: Sequence[Factor], problem: Shape, device: Device, tile: int, parts: int) -> tuple[TileShape, int]:
-    """A `tile`, counted from the smallest, or a number of `parts` may be given."""
-    fitting = [each for each in TILES if _fits(each, factors, device)] or list(TILES)[-1:]
-    splits = (
-        [parts]
-        if parts
-        else [n for n in (*range(1, 9), 12, 16, 24, 32, 48, 64, 128, 256) if n == 1 or n * 32 <= problem[3]]
-    )
-    ways = [(each, split) for each in (fitting[-tile:][:1] if tile else fitting) for split in splits]
-    return min(ways, key=lambda way: _cost(way[0], way[1], problem, device))
+def _choices(factors: Sequence[FactorProgram], depth: int, device: Device, tile: int, parts: int) -> list[_Choice]:
+    """Tuning may fix the `tile`, counted from the smallest, or the number of `parts`. 0 leaves either free."""
+    tiles = [each for each in TILES if _fits(each, factors, device)] or list(TILES)[-1:]
+    splits = [parts] if parts else [n for n in DEPTH_PARTS if n == 1 or n * MIN_PART_DEPTH <= depth]
+    return [_Choice(each, split) for each in (tiles[-tile:][:1] if tile else tiles) for split in splits]
 
 
-def _merging(tensors: Sequence[Tensor], batch: Shape, *groups: Shape) -> tuple[Callable[[Tensor], Tensor], Any]:
-    """A view with the batch axes and then each group's, merged where all tensors allow; and each group's sizes."""
-    runs: list[list[list[int]]] = [[[]] for _ in groups]
-    for mine, group in zip(runs, groups, strict=True):
-        for axis in group:
-            if not all(tensor.merged([[*mine[-1], axis]]) for tensor in tensors):
-                mine.append([])
-            mine[-1].append(axis)
+class _Merging:
+    """Keeps the batch axes, and merges the axes of each further class as far as all `tensors` allow."""
 
-    def view(tensor: Tensor) -> Tensor:
-        merged = tensor.merged([*([axis] for axis in batch), *(run for mine in runs for run in mine)])
+    def __init__(self, tensors: Sequence[Tensor], batch: Shape, *classes: Shape) -> None:
+        self._axes = [[axis] for axis in batch]
+        self.shapes: list[Shape] = []  # of each class, after merging
+        for axes in classes:
+            runs: list[list[int]] = [[]]
+            for axis in axes:
+                if not all(tensor.merged([[*runs[-1], axis]]) for tensor in tensors):
+                    runs.append([])
+                runs[-1].append(axis)
+            self._axes += runs
+            self.shapes.append(tuple(math.prod(tensors[0].shape[axis] for axis in run) for run in runs))
+
+    def view(self, tensor: Tensor) -> Tensor:
+        merged = tensor.merged(self._axes)
         assert merged is not None
         return merged
 
-    return view, [tuple(math.prod(tensors[0].shape[axis] for axis in run) for run in mine) for mine in runs]
 
-
-def _factor(element: Element, shape: Shape, batch: Shape, side: Shape, depth: Shape) -> tuple[Factor, Any]:
-    whole = [substitute(each, {}, lambda tensor: tensor.broadcast_to(shape)) for each in element]
+def _factor(
+    element: Element, shape: Shape, batch: Shape, extent: Shape, depth: Shape
+) -> tuple[FactorProgram, FactorArguments]:
+    whole = [
+        substitute(each, {}, lambda tensor: tensor.broadcast_to(shape)) for each in (element.value, element.is_data)
+    ]
     tensors = tensors_in(whole)
     along_depth = any(tensor.strides[axis] == 1 for tensor in tensors if tensor.slot >= 0 for axis in depth)
-    view, shapes = _merging(tensors, batch, *((side, depth) if along_depth else (depth, side)))
-    values, operands = [substitute(each, {}, view) for each in whole], Operands()
-    steady = not any(tensor.strides[-1] for tensor in tensors_in(values[1:]))
-    lanes = VECTOR if steady and vector_lanes(shapes[1][-1], values) == VECTOR else 1
-    factor = Factor(operands.program(results=values), lanes, along_depth)
-    return factor, (operands.arguments, tuple(map(divisors, shapes if along_depth else shapes[::-1])))
+    merging = _Merging(tensors, batch, *((extent, depth) if along_depth else (depth, extent)))
+    (value, is_data), operands = (substitute(each, {}, merging.view) for each in whole), Operands()
+    lanes_agree = not any(tensor.strides[-1] for tensor in tensors_in([is_data]))  # on whether they are padding
+    lanes = VECTOR if lanes_agree and vector_lanes(merging.shapes[1][-1], [value, is_data]) == VECTOR else 1
+    program = FactorProgram(operands.program(results=[value, is_data]), lanes, along_depth, element.narrow_integers)
+    return program, FactorArguments(operands.arguments, *map(divisors, merging.shapes[:: 1 if along_depth else -1]))
 
 
 def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, tile: int = 0, parts: int = 0) -> None:
-    """`result` has the axes of both factors, and `SUM` in its stores."""
+    """`result` is the epilogue, over the axes of both factors."""
     rows, columns, depth = sum(axes.rows, ()), axes.columns, sum(axes.depth, ())
     if any(result.targets[0].strides[axis] == 1 for axis in rows):
         a, b, rows, columns = b, a, columns, rows
     batch = tuple(axis for (axis,) in axes.batch if result.shape[axis] > 1)
-    problem = _, height, width, deep = tuple(math.prod(result.sizes(each)) for each in (batch, rows, columns, depth))
-    (first, of_a), (second, of_b) = (
-        _factor(element, result.shape, batch, side, depth) for element, side in ((a, rows), (b, columns))
-    )
-    shape, parts = _choose((first, second), problem, planner.device, tile, parts)
-    chunk = round_up(ceil_div(deep, parts), shape.depth)
-    parts = ceil_div(deep, chunk)
+    batch_shape, sizes = result.sizes(batch), Sizes(*(math.prod(result.sizes(each)) for each in (rows, columns, depth)))
+    a_program, a_arguments = _factor(a, result.shape, batch, rows, depth)
+    b_program, b_arguments = _factor(b, result.shape, batch, columns, depth)
+    choices = _choices((a_program, b_program), sizes.depth, planner.device, tile, parts)
+    best = min(choices, key=lambda choice: _cost(choice, math.prod(batch_shape), sizes, planner.device))
+    part_depth = round_up(ceil_div(sizes.depth, best.parts), best.tile.depth)
+    parts = ceil_div(sizes.depth, part_depth)
 
-    view, shapes = _merging(result.tensors, batch, rows, columns)
-    stores = final = result.viewed(lambda tensor: view(tensor).broadcast_to((parts, *view(tensor).shape)), [0])
-    if parts > 1:
-        sums = planner.scratch(final.shape)
-        flat = sums.reshaped((parts, *result.sizes(batch), height, width))
+    merging = _Merging(result.tensors, batch, rows, columns)
+    final = result.viewed(lambda tensor: merging.view(tensor).broadcast_to((parts, *merging.view(tensor).shape)), [0])
+    stores, (row_shape, column_shape) = final, merging.shapes
+    if parts > 1:  # the kernel then stores partial sums, and a reduction adds them up and runs the epilogue
+        sums = planner.scratch(final.shape, best.tile.micro_kernel.accumulator)
+        flat = sums.reshaped((parts, *batch_shape, sizes.height, sizes.width))
         assert flat is not None
-        stores, shapes = Loop(flat.shape, ((flat, SUM),)), [(height,), (width,)]
+        stores, row_shape, column_shape = Loop(flat.shape, ((flat, SUM),)), (sizes.height,), (sizes.width,)
     epilogue, operands = stores.as_program(given=[SUM])
-    lanes = VECTOR if vector_lanes(shapes[1][-1], stores.values, stores.targets) == VECTOR else 1
-    grid = (parts, *result.sizes(batch), ceil_div(height, shape.rows), ceil_div(width, shape.columns))
+    lanes = VECTOR if vector_lanes(column_shape[-1], stores.values, stores.targets) == VECTOR else 1
+    grid = (parts, *batch_shape, ceil_div(sizes.height, best.tile.rows), ceil_div(sizes.width, best.tile.columns))
     planner.launch(
         multiply_tiles,
-        Dispatch(math.prod(grid), shape.items),
-        Constants(shape=shape, a=first, b=second, epilogue=epilogue, lanes=lanes),
-        (of_a, of_b),
-        (operands, *map(divisors, shapes)),
+        Dispatch(math.prod(grid), best.tile.items),
+        Constants(tile=best.tile, a=a_program, b=b_program, epilogue=epilogue, lanes=lanes),
+        a_arguments,
+        b_arguments,
+        ResultArguments(operands, divisors(row_shape), divisors(column_shape)),
         divisors(grid),
-        (height, width, deep, chunk),
-        LocalMemory(2 * shape.slice_floats),
+        sizes,
+        part_depth,
+        LocalMemory(2 * best.tile.buffer_words, best.tile.micro_kernel.a_type),
     )
     if parts > 1:
         planner.include(final.replaced({SUM: reduce_sum(sums)}), reduction.GPU_VARIANTS)
 
 
 def validate(params: Params[Product], device: Device) -> str | None:
-    return (
-        "does not take empty tensors" if params.work.size == 0 else too_large(params.work.tensors, params.work.values)
-    )
+    product = params.work
+    return "does not take empty tensors" if product.size == 0 else too_large(product.tensors, product.values)
 
 
 def priority(params: Params[Product], device: Device) -> int:
-    """A matrix times a vector or two is a reduction."""
-    return BEST if min(sizes(params.work)[:2]) > 2 else FAIR + 1
+    sizes = Sizes.of(params.work)
+    return BEST if min(sizes.height, sizes.width) > MAX_VECTOR_SIDE else FAIR + 1
 
 
 def plan(params: Params[Product], planner: Planner, **tuning: int) -> None:
     product = params.work
-    result = product.replaced({dot(product.a, product.b): SUM})
-    launch(result, (lift(product.a), lift(True)), (lift(product.b), lift(True)), Axes.of(product), planner, **tuning)
+    a, b = (Element(lift(factor), narrow_integers=isinstance(factor, Tensor)) for factor in (product.a, product.b))
+    launch(epilogue_of(product), a, b, Axes.of(product), planner, **tuning)
 
 
 VARIANT = Variant("gpu_tile", WITH_LOCAL_MEMORY, plan, priority, validate, TUNABLES)

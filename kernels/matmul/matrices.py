@@ -1,24 +1,37 @@
-"""A product's operands as matrices: viewed where their strides allow it, and reordered where not."""
+"""A product's factors and result as matrices: viewed where their strides allow it, and copied where they do not."""
 
+from __future__ import annotations
+
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dpprims.kernels import elementwise
 from dpprims.selector import DType, Loop, Number, Planner, Product, Program, Shape, Tensor
-from dpprims.selector.expression import SUM, lift
-from dpprims.selector.loop import dot
+from dpprims.selector.expression import SUM, lift, substitute, tensors_in
+from dpprims.selector.loop import Factor, dot, lead_of
+
+MULTIPLY_ADDS_PER_BYTE = 16  # so many cost a core about as much as moving one byte
+MIN_ROWS_TO_EXCHANGE = 32  # as columns, fewer would not fill a register tile
 
 
-def _in_order_of(tensor: Tensor, axes: Shape) -> Shape:
+def _in_memory_order(tensor: Tensor, axes: Shape) -> Shape:
     return tuple(sorted(axes, key=lambda axis: -abs(tensor.strides[axis])))
+
+
+def mergeable_runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
+    """`axes` one by one, except for the longest run at the end that all `tensors` can merge into one axis."""
+    first = next(n for n in itertools.count() if all(tensor.merged([axes[n:]]) for tensor in tensors))
+    return *((axis,) for axis in axes[:first]), axes[first:]
 
 
 @dataclass(frozen=True)
 class Axes:
     """The product's axes in four classes, each in the order that lets its largest operand stay where it is.
 
-    Each inner tuple becomes one axis. Rows and depth may keep several, as the windows of a convolution must.
+    Each inner tuple is merged into one axis. Rows and depth may keep several axes, as a convolution's windows must.
     """
 
     batch: tuple[Shape, ...]
@@ -27,17 +40,17 @@ class Axes:
     depth: tuple[Shape, ...]
 
     @classmethod
-    def of(cls, product: Product) -> "Axes":
-        a, b, result = product.a, product.b, product.targets[0]
+    def of(cls, product: Product) -> Axes:
+        a, b, result = lead_of(product.a), lead_of(product.b), product.targets[0]
 
         def largest(*tensors: Tensor) -> Tensor:
             return max(tensors, key=lambda tensor: (tensor.packed, tensor.distinct))
 
         return cls(
             tuple((axis,) for axis in product.kept if axis not in product.rows + product.columns),
-            (_in_order_of(largest(result, a), product.rows),),
-            _in_order_of(largest(b, result), product.columns),
-            (_in_order_of(largest(b, a), product.reduced),),
+            (_in_memory_order(largest(result, a), product.rows),),
+            _in_memory_order(largest(b, result), product.columns),
+            (_in_memory_order(largest(b, a), product.reduced),),
         )
 
     @property
@@ -53,37 +66,86 @@ class Axes:
         return *self.batch, *self.rows, self.columns
 
 
-def sizes(product: Product) -> tuple[int, int, int]:
-    """Rows, columns and depth."""
-    rows, columns, depth = (math.prod(product.sizes(axes)) for axes in (product.rows, product.columns, product.reduced))
-    return rows, columns, depth
+class Sizes(NamedTuple):
+    """M, N and K."""
+
+    height: int
+    width: int
+    depth: int
+
+    @classmethod
+    def of(cls, product: Product) -> Sizes:
+        return cls(*(math.prod(product.sizes(axes)) for axes in (product.rows, product.columns, product.reduced)))
+
+
+def cost_in_bytes(product: Product) -> int:
+    """What `core_each` weighs against the cost of waking a core."""
+    return product.size // MULTIPLY_ADDS_PER_BYTE + product.nbytes
+
+
+def is_constant(factor: Factor) -> bool:
+    """Whether it is a tensor that never changes, so that it is packed only once."""
+    return isinstance(factor, Tensor) and factor.packed
 
 
 def has_unit_stride(matrix: Tensor, axis: int) -> bool:
     return matrix.strides[axis] == 1 or matrix.shape[axis] == 1
 
 
-def matrix(tensor: Tensor, groups: Sequence[Shape], planner: Planner, suits: Callable[[Tensor], bool]) -> Tensor:
-    """`tensor` with one axis for each group: a view if there is one that `suits`, or else a dense float32 copy."""
-    view = tensor.merged(groups)
+def is_streamed(tensor: Tensor, loop: Loop) -> bool:
+    """Whether it has memory of its own for each element of `loop`, and so must be contiguous along the vectors."""
+    return tensor.distinct == loop.size and tensor.dtype != DType.POSITION
+
+
+def in_memory(factor: Factor, axes: Sequence[Shape], planner: Planner) -> Tensor:
+    """A tensor as it is. An expression is computed into scratch, in the order of `axes`, by a launch of its own."""
+    if isinstance(factor, Tensor):
+        return factor
+    planner.note("computes a factor before the product")
+    tensors, order = tensors_in([factor]), list(itertools.chain(*axes))
+    whole = tensors[0].shape
+    shape = tuple(
+        size if any(each.strides[axis] for each in tensors) else min(size, 1) for axis, size in enumerate(whole)
+    )
+    dense = planner.scratch(shape, order=[*(axis for axis in range(len(shape)) if axis not in order), *order])
+    value = substitute(factor, {}, lambda tensor: tensor.view(shape, tensor.strides))
+    planner.include(Loop(shape, ((dense, value),)), elementwise.VARIANTS)
+    return dense.broadcast_to(whole)
+
+
+def as_matrix(factor: Factor, axes: Sequence[Shape], planner: Planner, suits: Callable[[Tensor], bool]) -> Tensor:
+    """`factor` with each tuple of `axes` merged into one axis: a view that `suits`, or else a dense float32 copy."""
+    tensor = in_memory(factor, axes, planner)
+    view = tensor.merged(axes)
     if view and suits(view):
         return view
     planner.note(f"reorders a {tensor.dtype} operand of {tensor.distinct} elements")
-    source = tensor.transpose([axis for group in groups for axis in group])
-    ends = [sum(map(len, groups[: number + 1])) for number in range(len(groups))]
-    first_matrix_axis = ends[-3] if len(groups) > 2 else 0
-    shape = tuple(1 if a < first_matrix_axis and not source.strides[a] else size for a, size in enumerate(source.shape))
+    source = tensor.transpose(list(itertools.chain(*axes)))
+    bounds = list(itertools.accumulate(map(len, axes), initial=0))
+    leading = bounds[-3]  # the axes before the last two tuples; those that are broadcast are copied only once
+    shape = tuple(1 if axis < leading and not source.strides[axis] else size for axis, size in enumerate(source.shape))
     dense = planner.scratch(shape)
     elementwise.copy(source.view(shape, source.strides), dense, planner)
-    merged = dense.broadcast_to(source.shape).merged([range(e - len(g), e) for g, e in zip(groups, ends, strict=True)])
+    merged = dense.broadcast_to(source.shape).merged(itertools.starmap(range, itertools.pairwise(bounds)))
     assert merged is not None
     return merged
 
 
-class Epilogue:
-    """What becomes of each sum: a program over (*batch, rows, columns) that is given it.
+def epilogue_of(product: Product) -> Loop:
+    """Its stores, with `SUM` in place of the matrix product."""
+    return product.replaced({dot(product.a, product.b): SUM})
 
-    If the stores cannot be walked as matrices with adjacent columns, the sums go to scratch and `finish` does the rest.
+
+def fused_epilogue(product: Product, axes: Axes) -> Loop | None:
+    """The epilogue over (*batch, *rows, columns), or None if its tensors are not matrices with adjacent columns."""
+    fused = epilogue_of(product).merged(axes.of_result)
+    return fused if fused and all(has_unit_stride(t, -1) for t in fused.tensors if is_streamed(t, fused)) else None
+
+
+class Epilogue:
+    """The program that a kernel gives each sum to, over (*batch, *rows, columns).
+
+    If the product's epilogue cannot be fused, this program stores the sums to scratch, and `finish` adds the rest.
     """
 
     program: Program
@@ -91,18 +153,14 @@ class Epilogue:
 
     def __init__(self, product: Product, axes: Axes, planner: Planner) -> None:
         self._planner, self._rest = planner, None
-        groups = axes.of_result
-        order = [axis for group in groups for axis in group]
-        stores = product.replaced({dot(product.a, product.b): SUM}).viewed(lambda tensor: tensor.transpose(order))
-        groups = tuple(tuple(map(order.index, group)) for group in groups)
-        fused = stores.merged(groups)
-        if not fused or not all(
-            has_unit_stride(tensor, -1) for tensor in fused.tensors if tensor.distinct == fused.size
-        ):
+        fused = fused_epilogue(product, axes)
+        if not fused:
             planner.note("reorders the result")
+            order = list(itertools.chain(*axes.of_result))
+            stores = epilogue_of(product).viewed(lambda tensor: tensor.transpose(order))
             sums = planner.scratch(stores.shape)
             self._rest = stores.replaced({SUM: lift(sums)})
-            fused = Loop(stores.shape, ((sums, SUM),)).merged(groups)
+            fused = Loop(stores.shape, ((sums, SUM),)).merged([tuple(map(order.index, run)) for run in axes.of_result])
             assert fused is not None
         self.program, self.operands = fused.as_program(given=[SUM])
 
@@ -111,15 +169,18 @@ class Epilogue:
             self._planner.include(self._rest, elementwise.VARIANTS)
 
 
-def facing_result(product: Product) -> Product:
-    """With `a` and `b` exchanged, if the result's rows are what is adjacent in memory.
+def oriented(product: Product) -> Product:
+    """`product`, or its transpose B' A' if that suits a kernel whose vectors run along the columns.
 
-    Also if `b` would have to be transposed, and is so much larger that turning `a` and the result costs less.
+    That is so if the result is contiguous along its rows. It is also so if B would have to be transposed, and is so
+    large that transposing A and the result moves less.
     """
-    (height, width, depth), result = sizes(product), product.targets[0]
-    turns_b = any(product.b.strides[axis] == 1 for axis in product.reduced) and product.b.dtype == DType.FLOAT32
-    cheaper = turns_b and height >= 32 and 2 * height * (width + depth) < width * depth
-    if product.b.packed or not (cheaper or any(result.strides[axis] == 1 for axis in product.rows)) or width == 1:
+    (height, width, depth), result, b = Sizes.of(product), product.targets[0], lead_of(product.b)
+    transposes_b = any(b.strides[axis] == 1 for axis in product.reduced) and b.dtype == DType.FLOAT32
+    moves_less = transposes_b and height >= MIN_ROWS_TO_EXCHANGE and 2 * height * (width + depth) < width * depth
+    if is_constant(product.b) or width == 1:
+        return product
+    if not moves_less and all(result.strides[axis] != 1 for axis in product.rows):
         return product
     stores = product.replaced({dot(product.a, product.b): dot(product.b, product.a)}).stores
     return replace(product, stores=stores, a=product.b, b=product.a, rows=product.columns, columns=product.rows)

@@ -1,7 +1,9 @@
-"""Packs a matrix into panels: (panel, depth, columns of one tile), so that a tile reads one run of memory."""
+"""Packs a matrix into panels of (panel, depth, columns of one tile), so that a tile reads contiguous memory."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dpprims.kernels.language import (
     View,
@@ -9,48 +11,74 @@ from dpprims.kernels.language import (
     device_function,
     inline,
     kernel,
-    load,
-    prefetch,
+    private,
     share,
     shifted,
     size_of,
     store,
-    transposed,
     unravel,
 )
 from dpprims.kernels.language.tile import Tile
 from dpprims.kernels.language.vectors import transpose_square
-from dpprims.kernels.matmul.matrices import has_unit_stride, matrix
-from dpprims.selector import Constants, Planner, Shape, Tensor, ceil_div, core_each, round_up
+from dpprims.kernels.matmul.matrices import as_matrix, has_unit_stride
+from dpprims.kernels.matmul.packing import packed_as
+from dpprims.kernels.matmul.prologue import FactorOperands, Prologue, prefetch_factor, read_factor, transposed_factor
+from dpprims.selector import Constants, Planner, Shape, Tensor, ceil_div, core_each
+from dpprims.selector.loop import Factor
 
-AHEAD = 8  # rows; each is a new page, where the processor's own prefetcher starts again
+PREFETCH_ROWS = 8  # each row may be on a new page, where the hardware prefetcher has to start again
 
 
 @device_function
-def _copy_rows(tile: Tile, b: View, panels: View, depth: int, columns: int) -> None:
+def _copy_rows(
+    tile: Tile, prologue: Prologue | None, b: FactorOperands, panels: View, depth: int, columns: int
+) -> None:
     padded = (columns + tile.columns - 1) // tile.columns * tile.columns
     for k in range(depth):
         for column in range(0, padded, tile.lanes):
             source = min(column, (columns - 1) // tile.lanes * tile.lanes)
-            vector = load(b, (k, source), tile.lanes, columns - source)
+            vector = read_factor(prologue, b, (k, source), tile.lanes, columns - source)
             store(panels, (column // tile.columns, k, column % tile.columns), vector, tile.lanes)
-            prefetch(b, (k + AHEAD, source))
+            prefetch_factor(b, (k + PREFETCH_ROWS, source))
 
 
 @device_function
-def _transpose(tile: Tile, b: View, panels: View, depth: int, columns: int) -> None:
+def _compute_square(tile: Tile, prologue: Prologue, b: FactorOperands, square: View, rows: int, columns: int) -> None:
+    for row in range(min(rows, tile.lanes)):
+        store(square, (row,), read_factor(prologue, b, (row, 0), tile.lanes, columns), tile.lanes)
+
+
+@inline
+def _square(tile: Tile, prologue: Prologue | None, b: FactorOperands, rows: int, columns: int) -> View:
+    """Memory that holds the square of `lanes` by `lanes` elements at the origin of `b`."""
+    if isinstance(b, View):
+        return b
+    assert prologue is not None
+    square = private(tile.lanes, tile.lanes)
+    _compute_square(tile, prologue, b, square, rows, columns)
+    return square
+
+
+@device_function
+def _transpose(
+    tile: Tile, prologue: Prologue | None, b: FactorOperands, panels: View, depth: int, columns: int
+) -> None:
     padded = (columns + tile.columns - 1) // tile.columns * tile.columns
     for column in range(0, padded, tile.lanes):
         source = min(column, columns - 1)
         for k in range(0, depth, tile.lanes):
             target = shifted(at(panels, (column // tile.columns,)), (k, column % tile.columns))
-            transpose_square(transposed(shifted(b, (k, source))), target, tile.lanes, columns - source, depth - k)
+            square = _square(tile, prologue, transposed_factor(shifted(b, (k, source))), columns - source, depth - k)
+            transpose_square(square, target, tile.lanes, columns - source, depth - k)
 
 
 @inline
-def pack(tile: Tile, b: View, panels: View, depth: int, columns: int) -> None:
-    """Columns past the last repeat real ones. `panels` must have room for a depth rounded up to whole vectors."""
-    (_transpose if b.kind.strides[0] == 1 else _copy_rows)(tile, b, panels, depth, columns)
+def pack(
+    tile: Tile, b: FactorOperands, panels: View, depth: int, columns: int, prologue: Prologue | None = None
+) -> None:
+    """Pack `b[:depth, :columns]`. `panels` needs room for `tile.padded_depth(depth)`, and its padding is arbitrary."""
+    is_transposed = b.kind.strides[0] == 1 if isinstance(b, View) else prologue is not None and prologue.is_transposed
+    (_transpose if is_transposed else _copy_rows)(tile, prologue, b, panels, depth, columns)
 
 
 @kernel
@@ -63,23 +91,19 @@ def pack_panels(c: Constants, b: View, panels: View) -> None:
         pack(c.tile, source, target, b.shape[-2], min(c.tile.columns, b.shape[-1] - left))
 
 
-def packable(b: Tensor, groups: Sequence[Shape], planner: Planner) -> Tensor:
-    """As (*batch, depth, columns), with a unit stride along one of the last two."""
-    return matrix(b, groups, planner, lambda view: has_unit_stride(view, -1) or has_unit_stride(view, -2))
+def packable(b: Factor, axes: Sequence[Shape], planner: Planner) -> Tensor:
+    """`b` as (*batch, depth, columns), contiguous along one of the last two axes."""
+    return as_matrix(b, axes, planner, lambda view: has_unit_stride(view, -1) or has_unit_stride(view, -2))
 
 
-def packed(b: Tensor, groups: Sequence[Shape], tile: Tile, planner: Planner) -> Tensor:
-    """All of `b` in panels, of its own type."""
-    *batch, depth, columns = (math.prod(b.shape[axis] for axis in group) for group in groups)
-    shape = (*batch, ceil_div(columns, tile.columns), round_up(depth, tile.lanes), tile.columns)
+def packed(b: Tensor, axes: Sequence[Shape], tile: Tile, planner: Planner) -> Tensor:
+    """All of `b` in panels. They keep its type, since a tile converts them as it loads."""
+    *batch, depth, columns = (math.prod(b.shape[axis] for axis in run) for run in axes)
+    shape = (*batch, ceil_div(columns, tile.columns), tile.padded_depth(depth), tile.columns)
 
     def fill(planner: Planner, panels: Tensor) -> None:
-        constants, dispatch = (
-            Constants(tile=Tile(1, tile.vectors, tile.lanes)),
-            core_each(planner.device, math.prod(shape[:-2]), b.nbytes),
-        )
-        planner.launch(pack_panels, dispatch, constants, packable(b, groups, planner), panels)
+        dispatch = core_each(planner.device, math.prod(shape[:-2]), b.nbytes)
+        constants = Constants(tile=replace(tile, rows=1))  # tiles of every height share one kernel
+        planner.launch(pack_panels, dispatch, constants, packable(b, axes, planner), panels)
 
-    source = b.transpose([axis for group in groups for axis in group])
-    layout = f"panels {shape} from {source.start} of {source.shape} by {source.strides}"
-    return planner.reordered(b, layout, shape, b.dtype, fill)
+    return packed_as("panels", b.transpose(list(itertools.chain(*axes))), shape, b.dtype, fill, planner)

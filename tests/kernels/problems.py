@@ -21,7 +21,7 @@ from dpprims.selector.variant import rank
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis
 
 GUARD = 32  # elements on each side of a buffer, which no kernel may use or change
-FEATURES_LAST = (0, 3, 4, 1, 2)  # of (batch, group, feature, y, x)
+FEATURES_LAST, PLANAR = (0, 3, 4, 1, 2), (0, 1, 2, 3, 4)  # orders of (batch, group, feature, y, x)
 
 
 class Buffers:
@@ -206,7 +206,9 @@ class Transposed(Forward):
 
     def work(self, factors, stores):
         dy, weights = factors
-        return Convolution(dy, weights.transpose((0, 2, 1, 3, 4)), self.window_axes, Loop(self.shape, tuple(stores)), True)
+        return Convolution(
+            dy, weights.transpose((0, 2, 1, 3, 4)), self.window_axes, Loop(self.shape, tuple(stores)), True
+        )
 
     def reference(self, dy, weights):
         dx = np.zeros(self.x_shape)

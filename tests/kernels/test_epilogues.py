@@ -9,7 +9,7 @@ import dpprims as dp
 from dpprims.selector import DType
 from dpprims.selector.expression import SUM, affine, fma, lift, maximum, runtime_scalar, take, where
 from dpprims.selector.tensor import dense_strides
-from tests.kernels.problems import Buffers, Forward, Matmul, Transposed, Weights
+from tests.kernels.problems import PLANAR, Buffers, Forward, Matmul, Transposed, Weights
 from tests.support import device, random
 
 WINOGRAD_ERROR = 0.02  # on sums of small integers, where any slip costs at least 0.5
@@ -183,7 +183,7 @@ def case(name, problem, slow=False, **tuning):
     return pytest.param(name, problem, tuning, marks=[pytest.mark.exhaustive] * slow, id=f"{name}-{problem}-{tuning}")
 
 
-DEPTHWISE, PLANAR = {"inputs": 1, "outputs": 1, "groups": 37}, (0, 1, 2, 3, 4)
+DEPTHWISE = {"inputs": 1, "outputs": 1, "groups": 37}
 POINTWISE = {"window": (1, 1), "padding": 0}
 CASES = [
     case("cpu_tile", Matmul(37, 83, 70, packed=True)),
@@ -245,7 +245,7 @@ def test_operands_and_targets_in_other_layouts(name, problem, tuning):
 def test_short_epilogues_run_straight_from_the_registers(kinds):
     plan, _ = run("cpu_tile", Matmul(37, 23, 20, packed=True), kinds)
     (launch,) = plan.launches
-    assert launch.arguments[0].direct
+    assert launch.arguments[0].from_registers
 
 
 @pytest.mark.exhaustive

@@ -105,7 +105,8 @@ def test_the_image_layout_is_cldnns():
     with forced("image_c4", "fully_connected"):
         dp.fully_connected(device(random(1, 10)), packed)
     dp.synchronize()
-    image = packed.reordered["image_c4"].copy_to_host().view("float32")[:36].reshape(3, 3, 4)
+    (block,) = packed.reordered.values()
+    image = block.copy_to_host().view("float32")[:36].reshape(3, 3, 4)
     np.testing.assert_array_equal(image, np.pad(host.reshape(3, 10), [(0, 0), (0, 2)]).reshape(3, 3, 4))
 
 

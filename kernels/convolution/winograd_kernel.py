@@ -1,0 +1,161 @@
+"""The kernel of a Winograd convolution, which does all three stages in one launch.
+
+A core transforms a block of Winograd tiles into its own scratch. For each point, those tiles are the rows of a matrix
+product with a panel of the transformed weights. The products are transformed back straight into the epilogue.
+"""
+
+from typing import NamedTuple
+
+from dpprims.kernels.convolution.channels_last import ImageShape
+from dpprims.kernels.convolution.padding import Padding
+from dpprims.kernels.convolution.winograd import split_into_vectors, transform_2d, transform_patch
+from dpprims.kernels.language import (
+    Index,
+    KernelOperands,
+    Value,
+    View,
+    as_dense,
+    at,
+    device_function,
+    inline,
+    item_id,
+    kernel,
+    load,
+    private,
+    run,
+    select,
+    share,
+    shifted,
+    size_of,
+    store,
+    unravel,
+)
+from dpprims.kernels.language.tile import (
+    Prefetch,
+    multiply,
+    prefetch_two_lines,
+    rows_of,
+    store_sums,
+    zero_sums,
+)
+from dpprims.selector import Constants
+
+
+class Task(NamedTuple):
+    """One block of Winograd tiles times one panel of the weights."""
+
+    group: int
+    panel: int
+    tile_grid: Index  # the sizes (batch, down, across) over which the tiles are numbered
+    first_tile: int
+    tiles: int
+
+
+@device_function
+def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, inputs: View) -> None:
+    size = c.scheme.tile_size
+    for t in range(task.tiles):
+        image, row, column = unravel(task.first_tile + t, task.tile_grid)
+        target = split_into_vectors(select(inputs, 1, t), c.register_tile.lanes)
+        top, left = row * size - padding.top, column * size - padding.left
+        transform_patch(c.transform, at(x, (task.group, image)), top, left, target)
+
+
+@inline
+def _image_prefetches(c: Constants, task: Task, x: View, y: View, tile: int, row: int) -> tuple[Prefetch, ...]:
+    """One row of a tile's inputs, and this panel's share of one row of its outputs."""
+    if not c.output_prefetch_stride:
+        return ()
+    (image, down, across), size = unravel(tile, task.tile_grid), c.scheme.tile_size
+    corner = task.group, image, down * size + row, across * size
+    outputs = as_dense(as_dense(y, corner, 1), (task.panel * size * c.register_tile.columns,), 1)
+    return Prefetch(as_dense(x, corner, 1), size), Prefetch(outputs, c.output_prefetch_stride)
+
+
+@device_function
+def _multiply_points(
+    c: Constants, task: Task, x: View, y: View, weights: View, prefetch_stride: int, inputs: View, products: View
+) -> None:
+    """Meanwhile, prefetch the next point's weights, and the parts of the images `x` and `y` under the next block."""
+    register_tile, rows, depth = c.register_tile, c.register_tile.rows, x.shape[-1]
+    for point in range(c.scheme.points):
+        b = at(weights, (task.group, task.panel, point))
+        next_b = as_dense(weights, (task.group, task.panel, point + 1), 1)
+        for t in range(0, task.tiles, rows):
+            a = rows_of(at(inputs, (point,)), (task.tiles,), t, task.tiles, rows)
+            of_weights = prefetch_two_lines(next_b, t // rows * depth * prefetch_stride, prefetch_stride)
+            of_images = _image_prefetches(c, task, x, y, task.first_tile + task.tiles + t + point % rows, point // rows)
+            sums = multiply(register_tile, zero_sums(register_tile), a, b, depth, None, of_weights + of_images)
+            store_sums(register_tile, as_dense(products, (point, t), rows, register_tile.columns), sums)
+
+
+@inline
+def _transform_output_vector(c: Constants, products: View, column: int, pixels: View) -> None:
+    lanes = c.register_tile.lanes
+
+    def product(i: int, j: int) -> Value:
+        return load(products, (i * c.scheme.patch_size + j, column), lanes, ordered=True)  # type: ignore[no-any-return]
+
+    for y, x, value in transform_2d(c.scheme.outputs, product):
+        store(pixels, (y, x, column), value, lanes)
+
+
+@device_function
+def _finish_tile(c: Constants, products: View, operands: KernelOperands, height: int, width: int, outputs: int) -> None:
+    """`operands` are (y, x, output) from the tile's corner, and `height` and `width` reach to the image's edges."""
+    size, lanes, columns = c.scheme.tile_size, c.register_tile.lanes, c.register_tile.columns
+    pixels = private(c.scheme.tile_size, c.scheme.tile_size, c.register_tile.columns)
+    for column in range(0, outputs, lanes):
+        _transform_output_vector(c, products, column, pixels)
+    for y in range(min(height, size)):
+        for x in range(min(width, size)):
+            if outputs == columns:
+                for column in range(0, columns, lanes):
+                    run(c.epilogue, operands, (y, x, column), (load(pixels, (y, x, column), lanes),), lanes)
+            else:
+                for column in range(0, outputs, lanes):
+                    sums = load(pixels, (y, x, column), lanes)
+                    run(c.epilogue, operands, (y, x, column), (sums,), lanes, outputs - column)
+
+
+@device_function
+def _transform_outputs(c: Constants, task: Task, products: View, operands: KernelOperands, shape: ImageShape) -> None:
+    size, first_output = c.scheme.tile_size, task.panel * c.register_tile.columns
+    for t in range(task.tiles):
+        image, row, column = unravel(task.first_tile + t, task.tile_grid)
+        top, left, outputs = row * size, column * size, min(c.register_tile.columns, shape.features - first_output)
+        corner = shifted(at(operands, (task.group, image)), (top, left, first_output))
+        _finish_tile(c, select(products, 1, t), corner, shape.height - top, shape.width - left, outputs)
+
+
+@kernel
+def convolve_tiles(
+    c: Constants,
+    x: View,
+    weights: View,
+    operands: KernelOperands,
+    groups: int,
+    shape: ImageShape,
+    padding: Padding,
+    blocks: int,
+    prefetch_stride: int,
+    scratch: tuple[View, View],
+) -> None:
+    """`x` and `operands` are (group, batch, y, x, feature), and `weights` is (group, panel, point, input, column).
+
+    `shape` is that of one group's result. Its tiles are cut into `blocks`, each of whole register tiles.
+    """
+    size, rows, panels = c.scheme.tile_size, c.register_tile.rows, weights.shape[1]
+    tile_grid = shape.batch, (shape.height + size - 1) // size, (shape.width + size - 1) // size
+    register_tiles = (size_of(tile_grid) + rows - 1) // rows
+    inputs, products = at(scratch, (item_id(),))  # both are (point, tile, feature)
+    first, last = share(groups * blocks * panels)
+    for number in range(first, last):
+        group, block, panel = unravel(number, (groups, blocks, panels))
+        first_tile = register_tiles * block // blocks * rows
+        tiles = min(register_tiles * (block + 1) // blocks * rows, size_of(tile_grid)) - first_tile
+        task = Task(group, panel, tile_grid, first_tile, tiles)
+        if panel == 0 or number == first:
+            _transform_inputs(c, task, x, padding, inputs)
+        _multiply_points(c, task, x, operands[0], weights, prefetch_stride, inputs, products)
+        _transform_outputs(c, task, products, operands, shape)

@@ -1,0 +1,39 @@
+"""Cuts work into smaller tasks where the natural ones would leave many of a CPU's cores idle."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from dpprims.kernels.language.tile import Tile
+from dpprims.selector import ceil_div
+
+T = TypeVar("T")
+
+TOLERANCE = 1.1  # smaller tasks reuse less of what they load, so they must shorten the busiest core's work by this much
+FEW_CORES = 2  # so many are never more than one task apart, which is not worth a smaller task or another kernel
+
+
+def _coarsest(candidates: Sequence[T], busiest: Callable[[T], float], cores: int) -> T:
+    """The first of `candidates` that leaves the busiest core nearly as little work as any does."""
+    if cores <= FEW_CORES:
+        return candidates[0]
+    least = min(map(busiest, candidates))
+    return next(each for each in candidates if busiest(each) <= TOLERANCE * least)
+
+
+def balanced_blocks(rows: int, columns: int, cores: int, at_least: int = 1) -> int:
+    """Into how many blocks to cut `columns`, where a task is one of `rows` across one block."""
+
+    def busiest(blocks: int) -> int:
+        return ceil_div(rows * blocks, cores) * ceil_div(columns, blocks)
+
+    return _coarsest(range(at_least, min(at_least + 2 * cores, columns) + 1), busiest, cores)
+
+
+def balanced_tile(tile: Tile, rows: int, panels: int, cores: int) -> Tile:
+    """`tile` or a lower one, where a task is one tile of `rows` rows in one of `panels` panels."""
+
+    def busiest(candidate: Tile) -> float:
+        return ceil_div(ceil_div(rows, candidate.rows) * panels, cores) * candidate.cycles
+
+    return _coarsest([replace(tile, rows=height) for height in range(tile.rows, 0, -1)], busiest, cores)

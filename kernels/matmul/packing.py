@@ -1,0 +1,30 @@
+"""The record under which a packed form of constant weights is kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dpprims.selector import DType, Planner, Shape, Tensor
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """Two requests on the same weights share one packed copy exactly when these fields are equal."""
+
+    name: str  # of the arrangement
+    shape: Shape
+    dtype: DType
+    # The view of the weights that is packed. A program may use several views of one array.
+    source_start: int
+    source_shape: Shape
+    source_strides: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype}{list(self.shape)}"
+
+
+def packed_as(
+    name: str, source: Tensor, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None], planner: Planner
+) -> Tensor:
+    """`source` in the arrangement `name`, which `fill` writes: once for constant weights, and else at every run."""
+    layout = PackedLayout(name, shape, dtype, source.start, source.shape, source.strides)
+    return planner.reordered(source, layout, shape, dtype, fill)

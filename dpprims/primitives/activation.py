@@ -1,6 +1,6 @@
 """Activations, and their gradients with respect to the input and to the parameters."""
 
-from typing import Any
+from typing import TypeAlias
 
 from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, resolve
@@ -15,6 +15,8 @@ from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import lift, reduce_sum
 from dpprims.selector.program import Store
 
+Parameter: TypeAlias = Array | float | None
+
 
 @primitive(elementwise.VARIANTS)
 def _activation(call: Call, x: Description, a: Description, b: Description, *, function: Formula) -> Loop:
@@ -22,8 +24,10 @@ def _activation(call: Call, x: Description, a: Description, b: Description, *, f
     return Loop(x.shape, ((call.result_like(x), Fused(x, function, a, b)(lift(x))),))
 
 
-def activation(x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, out: Array | None = None) -> Array:
-    """y = function(x, a, b), where `a` and `b` are numbers or hold one value a feature."""
+def activation(
+    x: Array, function: ActivationLike, a: Parameter = None, b: Parameter = None, *, out: Array | None = None
+) -> Array:
+    """y = function(x, a, b), where `a` and `b` are numbers or hold one value per feature."""
     formula, a, b = resolve("activation", function, a, b)
     return apply(_activation, (x, a, b), (formula,), out)
 
@@ -38,7 +42,7 @@ def _activation_grad(
 
 
 def activation_grad(
-    dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, out: Array | None = None
+    dy: Array, x: Array, function: ActivationLike, a: Parameter = None, b: Parameter = None, *, out: Array | None = None
 ) -> Array:
     """dx = dy * function'(x, a, b), where `x` is the forward input."""
     formula, a, b = resolve("activation_grad", function, a, b)
@@ -77,20 +81,26 @@ def _activation_grad_params(
 
 
 def activation_grad_params(
-    dy: Array, x: Array, function: ActivationLike, a: Any = None, b: Any = None, *, optimizer: Optimizer | None = None
-) -> Any:
+    dy: Array,
+    x: Array,
+    function: ActivationLike,
+    a: Parameter = None,
+    b: Parameter = None,
+    *,
+    optimizer: Optimizer | None = None,
+) -> tuple[Array | None, Array | None] | None:
     """(da, db), with None for one that is not an array. Given `optimizer`, updates them in place instead."""
     formula, a, b = resolve("activation_grad_params", function, a, b)
     learned = (each for each in (a, b) if not isinstance(each, float))
-    return apply_or_update(_activation_grad_params, (dy, x, a, b), (formula,), optimizer, *learned)
+    return apply_or_update(_activation_grad_params, (dy, x, a, b), (formula,), optimizer, *learned)  # type: ignore[no-any-return]
 
 
 @_activation.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
-    (x, a, b), (function,) = forward.operands, forward.options
-    learned = (None, None)
-    if any(forward.wanted[1:]):
-        learned = apply(_activation_grad_params, (dy, x, a, b), (function, None))
-    # ReLU's result tells as much as its input, which then need not be kept.
-    seen = forward.results[0] if function is FORMULAS["relu"] else x
-    return apply(_activation_grad, (dy, seen, a, b), (function,)), *learned
+def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
+    (x, a, b), function = forward.operands, forward.arguments.function
+    da = db = None
+    if forward.needs_grad.a or forward.needs_grad.b:
+        da, db = apply(_activation_grad_params, (dy, x, a, b), (function, None))
+    # ReLU's result is positive exactly where its input is, so the input need not be kept for the backward pass.
+    saved = forward.result if function is FORMULAS["relu"] else x
+    return apply(_activation_grad, (dy, saved, a, b), (function,)), da, db

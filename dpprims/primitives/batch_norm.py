@@ -1,7 +1,7 @@
 """Batch normalisation: with given statistics, with the batch's own, and the gradient of the latter."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, optional
@@ -31,13 +31,14 @@ def _affine(x: Tensor, gamma: Description, beta: Description) -> Affine:
     return Affine.of(gamma, beta, lambda name, operand: checks.along(name, operand, x))
 
 
-def _statistic(call: Call, x: Tensor, like: Description = None) -> Tensor:
+def _per_feature_result(call: Call, x: Tensor, like: Description = None) -> Tensor:
+    """Declares a result with one value per feature, in the shape and type of `like` if that is given."""
     result = call.result_like(like) if isinstance(like, Tensor) else call.result(x.shape[1:2], x.dtype.compute_type)
     return checks.along("result", result, x)
 
 
 def _batch_axes(x: Tensor) -> tuple[Shape, int]:
-    """The axes that statistics run over, and how many elements those hold."""
+    """The axes that the statistics are reduced over, and the number of elements per feature."""
     return (0, *range(2, x.rank)), x.shape[0] * math.prod(x.shape[2:])
 
 
@@ -72,7 +73,7 @@ def batch_norm(
     activation: ActivationLike | None = None,
     out: Array | None = None,
 ) -> Array:
-    """activation((x - mean) / sqrt(var + eps) * gamma + beta), with one value of each a feature."""
+    """activation((x - mean) / sqrt(var + eps) * gamma + beta), with one value of each per feature."""
     formula, a, b = optional("batch_norm", activation)
     return apply(
         _batch_norm, (x, mean, var, gamma, beta, checks.number("batch_norm", "eps", eps), a, b), (formula,), out
@@ -101,7 +102,7 @@ def _batch_norm_train(
     mean, var = moments(lift(x), count)
     inv_std = 1.0 / sqrt(var + eps)
     y = Fused(x, activation, a, b)(_affine(x, gamma, beta)(lift(x) - mean, inv_std))
-    stores = [(call.result_like(x), y), (_statistic(call, x), mean), (_statistic(call, x), inv_std)]
+    stores = [(call.result_like(x), y), (_per_feature_result(call, x), mean), (_per_feature_result(call, x), inv_std)]
     unbiased = var * runtime_scalar(count / (count - 1))
     for name, running, new in (("running_mean", running_mean, mean), ("running_var", running_var, unbiased)):
         if running is not None:
@@ -121,7 +122,7 @@ def batch_norm_train(
     momentum: float = 0.1,
     activation: ActivationLike | None = None,
 ) -> BatchNormResult:
-    """`batch_norm` by the batch's own statistics, which are returned for the gradient.
+    """`batch_norm` with the batch's own statistics, which are returned for the gradient.
 
     The running statistics move towards them in place, by `momentum`; `running_var` takes the unbiased variance.
     """
@@ -154,11 +155,11 @@ def _batch_norm_grad(
     centred, affine = lift(x) - centre, _affine(x, gamma, beta)
     g = Fused(x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
     dbeta, dgamma = reduce_sum(g), reduce_sum(g * centred) * inverse
-    dx = input_gradient(g, lift(x), centre, inverse, affine.gain(inverse), count, near=centre)
+    dx = input_gradient(g, lift(x), centre, inverse, affine.gain(inverse), count, pivot=centre)
     stores = (
         (call.result_like(dy, x.dtype), dx),
-        (_statistic(call, x, gamma), dgamma),
-        (_statistic(call, x, beta), dbeta),
+        (_per_feature_result(call, x, gamma), dgamma),
+        (_per_feature_result(call, x, beta), dbeta),
     )
     return Loop(x.shape, stores, axes)
 
@@ -182,17 +183,17 @@ def batch_norm_grad(
 
 
 @_batch_norm.differentiate_by
-def _fixed_gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+def _inference_gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
     x, mean, var, gamma, beta, eps, *_ = forward.operands
     inv_std = activation(var + eps, "sqrt") ** -1
-    _, moment, dsum = batch_norm_grad(dy, x, mean, inv_std)
+    _, dgamma, dbeta = batch_norm_grad(dy, x, mean, inv_std)
     gain = (inv_std if gamma is None else inv_std * gamma.reshape(var.shape)).reshape(-1)
-    gradients = -dsum * gain, -0.5 * moment * gain * inv_std.reshape(-1), moment, dsum
+    gradients = -dbeta * gain, -0.5 * dgamma * gain * inv_std.reshape(-1), dgamma, dbeta
     parameters = zip(gradients, (mean, var, gamma, beta), strict=True)
     return scale_grad_input(dy, gain), *(None if each is None else d.reshape(each.shape) for d, each in parameters)
 
 
 @_batch_norm_train.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
     (x, gamma, beta, *_), (_, mean, inv_std) = forward.operands, forward.results
     return batch_norm_grad(dy, x, mean, inv_std, gamma, beta)

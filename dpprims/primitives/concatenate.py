@@ -1,9 +1,9 @@
-"""Joining arrays, and padding one: copies between views."""
+"""Concatenation and padding, which are both lists of copies between views."""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,21 +15,24 @@ from dpprims.kernels import elementwise, reduction
 from dpprims.primitives.eltwise import converted
 from dpprims.selector import DType, Loop, Number, Shape, Tensor
 from dpprims.selector.dtype import ARRAY_TYPES
-from dpprims.selector.expression import lift, reduce_sum
+from dpprims.selector.expression import Expr, lift, reduce_sum
+
+Widths = int | Sequence[int | Sequence[int]]  # a number, (before, after), or such a pair for each axis
 
 PAD_MODES = ("constant", "reflect", "edge")
 INTEGER_TYPES = tuple(np.dtype(dtype) for dtype in ARRAY_TYPES if dtype.is_integer)
 
 
-def copies(call: Call, pairs: Iterable[tuple[Tensor, Any]]) -> Loop:
-    """Write each value to its target, in order. The first is the main work."""
+def copies(call: Call, pairs: Iterable[tuple[Tensor, Tensor | Expr | float]]) -> Loop:
+    """Copies each (target, value) pair in order. Returns the first copy as the main work; the others follow it."""
     first, *rest = (Loop(target.shape, ((target, lift(value)),)) for target, value in pairs)
     for loop in rest:
         call.then(loop, elementwise.VARIANTS)
     return first
 
 
-def _joined(operands: Sequence[Description], axis: int) -> tuple[list[Tensor], int, Shape]:
+def _checked(operands: Sequence[Description], axis: int) -> tuple[list[Tensor], int, Shape]:
+    """The inputs, the axis as a non-negative number, and the shape of the result."""
     arrays = [checks.array(f"arrays[{number}]", each) for number, each in enumerate(operands)]
     first, axis = arrays[0], checks.axis_of(axis, arrays[0].rank)
     for each in arrays:
@@ -43,11 +46,12 @@ def _joined(operands: Sequence[Description], axis: int) -> tuple[list[Tensor], i
 
 
 def _parts(whole: Tensor, arrays: list[Tensor], axis: int) -> list[Tensor]:
+    """The slice of the concatenation `whole` that each array occupies."""
     sizes = [each.shape[axis] for each in arrays]
     return [whole.narrow(axis, end - size, size) for end, size in zip(itertools.accumulate(sizes), sizes, strict=True)]
 
 
-def _listed(caller: str, arrays: Any) -> tuple[Any, ...]:
+def _as_operands(caller: str, arrays: object) -> tuple[Array, ...]:
     if not isinstance(arrays, list | tuple):
         raise TypeError(f"{caller}: arrays must be a list of dpnp arrays, got {type(arrays).__name__}")
     if not arrays:
@@ -57,31 +61,39 @@ def _listed(caller: str, arrays: Any) -> tuple[Any, ...]:
 
 @primitive(elementwise.VARIANTS)
 def _concatenate(call: Call, *arrays: Description, axis: int) -> Loop:
-    tensors, axis, shape = _joined(arrays, axis)
+    tensors, axis, shape = _checked(arrays, axis)
     y = call.result(shape, tensors[0].dtype, max(tensors, key=lambda tensor: tensor.shape[axis] > 1).order)
     return copies(call, zip(_parts(y, tensors, axis), tensors, strict=True))
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None) -> Array:
     """The arrays, one after another along `axis`."""
-    return apply(_concatenate, _listed("concatenate", arrays), (axis,), out)
+    return apply(_concatenate, _as_operands("concatenate", arrays), (axis,), out)
 
 
 @primitive(elementwise.VARIANTS)
 def _concatenate_grad(call: Call, dy: Description, *arrays: Description, axis: int) -> Loop:
-    tensors, axis, shape = _joined(arrays, axis)
+    tensors, axis, shape = _checked(arrays, axis)
     parts = _parts(checks.shaped("dy", dy, shape, tensors[0]), tensors, axis)
     return copies(call, zip(map(call.result_like, tensors), parts, strict=True))
 
 
 def concatenate_grad(dy: Array, arrays: Sequence[Array], axis: int = 0) -> list[Array]:
     """The part of `dy` that belongs to each array."""
-    parts = apply(_concatenate_grad, (dy, *_listed("concatenate_grad", arrays)), (axis,))
+    parts = apply(_concatenate_grad, (dy, *_as_operands("concatenate_grad", arrays)), (axis,))
     return list(parts) if len(arrays) > 1 else [parts]
 
 
+class _Border(NamedTuple):
+    axis: int
+    target: Tensor  # the padding on one side of the axis
+    source: Tensor  # the elements that "reflect" or "edge" copy into it
+
+
 class _Padding:
-    def __init__(self, x: Tensor, widths: Any, mode: str) -> None:
+    """The checked widths of a call, and the views of the padded array that they define."""
+
+    def __init__(self, x: Tensor, widths: Widths, mode: str) -> None:
         if mode not in PAD_MODES:
             raise ValueError(f"there is no mode {mode!r}: choose from {', '.join(PAD_MODES)}")
         listed = widths if isinstance(widths, tuple) and any(isinstance(each, tuple) for each in widths) else (widths,)
@@ -91,19 +103,20 @@ class _Padding:
             )
         self.widths = [windows.per_axis("widths", each, 2, least=0) for each in listed * (x.rank // len(listed))]
         for size, pair in zip(x.shape, self.widths, strict=True):
-            if max(pair) > max({"reflect": size - 1, "edge": size * max(pair)}.get(mode, max(pair)), 0):
+            needed = {"constant": 0, "edge": 1, "reflect": max(pair) + 1}[mode]
+            if max(pair) and size < needed:
                 raise ValueError(f"an axis of size {size} is too short to {mode}-pad by {pair}")
         self.x, self.mode = x, mode
         self.shape = tuple(size + sum(pair) for size, pair in zip(x.shape, self.widths, strict=True))
 
     def inside(self, padded: Tensor, first_axis: int = 0) -> Tensor:
-        """Without the padding of the axes from `first_axis` on."""
+        """The view of `padded` without the padding of the axes from `first_axis` on."""
         for axis in range(first_axis, self.x.rank):
             padded = padded.narrow(axis, self.widths[axis][0], self.x.shape[axis])
         return padded
 
-    def borders(self, padded: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each border's axis, the border, and what it repeats. Later ones take in the earlier, and so the corners."""
+    def borders(self, padded: Tensor) -> Iterator[_Border]:
+        """The borders in order of filling. Each spans the earlier axes' borders, which fills the corners."""
         for axis, (size, (before, after)) in enumerate(zip(self.x.shape, self.widths, strict=True)):
             slab = self.inside(padded, axis + 1)
             for first, count, mirror, edge in (
@@ -112,11 +125,11 @@ class _Padding:
             ):
                 source = slab.narrow(axis, mirror, count, -1) if self.mode == "reflect" else slab.narrow(axis, edge, 1)
                 if count:
-                    yield axis, slab.narrow(axis, first, count), source
+                    yield _Border(axis, slab.narrow(axis, first, count), source)
 
 
 @primitive(elementwise.VARIANTS)
-def _pad(call: Call, x: Description, value: Description, *, widths: Any, mode: str) -> Loop:
+def _pad(call: Call, x: Description, value: Description, *, widths: Widths, mode: str) -> Loop:
     x = checks.array("x", x)
     if not isinstance(value, Number):
         raise TypeError("value must be a number")
@@ -128,7 +141,7 @@ def _pad(call: Call, x: Description, value: Description, *, widths: Any, mode: s
     return copies(call, [(padding.inside(y), x), *borders])
 
 
-def pad(x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out: Array | None = None) -> Array:
+def pad(x: Array, widths: Widths, mode: str = "constant", value: float = 0, *, out: Array | None = None) -> Array:
     """As NumPy's pad: `widths` is (before, after) for each axis, and `mode` is "constant", "reflect" or "edge"."""
     if mode == "constant" and isinstance(value, float | np.floating) and getattr(x, "dtype", None) in INTEGER_TYPES:
         if not math.isfinite(value):
@@ -138,7 +151,7 @@ def pad(x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out:
 
 
 @primitive(elementwise.VARIANTS)
-def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode: str) -> Loop:
+def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Widths, mode: str) -> Loop:
     x = checks.floats("x", x)
     padding = _Padding(x, widths, mode)
     dy = checks.shaped("dy", dy, padding.shape, x)
@@ -156,11 +169,11 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Any, mode:
 
 
 def pad_grad(
-    dy: Array, x: Array, widths: Any, mode: str = "constant", value: float = 0, *, out: Array | None = None
+    dy: Array, x: Array, widths: Widths, mode: str = "constant", value: float = 0, *, out: Array | None = None
 ) -> Array:
     """The gradient of `pad`."""
     return apply(_pad_grad, (dy, x), (*windows.hashable("pad_grad", widths=widths), mode), out)
 
 
 _concatenate.differentiate_by(through(_concatenate_grad))
-_pad.differentiate_by(lambda dy, forward: (apply(_pad_grad, (dy, forward.operands[0]), forward.options),))
+_pad.differentiate_by(lambda dy, forward: (apply(_pad_grad, (dy, forward.arguments.x), forward.options),))

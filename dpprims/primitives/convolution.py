@@ -1,6 +1,7 @@
 """Convolution, its transpose, and their gradients."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from dpprims.core import checks, windows
 from dpprims.core.activations import ActivationLike, Fused, optional
@@ -17,15 +18,16 @@ from dpprims.selector import Loop, Shape, Tensor
 from dpprims.selector.expression import SUM, Expr, reduce_sum
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis
 
-Steps = int | tuple[int, ...]  # one for all the spatial axes, or one for each
+PerAxis = int | Sequence[int]  # one value for all the spatial axes, or one for each
+Padding = int | Sequence[PerAxis]  # each axis's may be (before, after)
 
 
 class Geometry(NamedTuple):
     """A convolution's options as the caller gave them."""
 
-    stride: Steps
-    padding: int | tuple[Steps, ...]
-    dilation: Steps
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
     groups: int
 
     def __repr__(self) -> str:
@@ -33,12 +35,12 @@ class Geometry(NamedTuple):
         return repr(tuple(self))
 
 
-def _geometry(caller: str, stride: Any, padding: Any, dilation: Any, groups: Any) -> Geometry:
+def _geometry(caller: str, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int) -> Geometry:
     return Geometry(*windows.hashable(caller, stride=stride, padding=padding, dilation=dilation, groups=groups))
 
 
 class _Layer:
-    """A convolution from a wide side to a narrow one. A deconvolution runs the same layer backwards."""
+    """A convolution's checked weights and geometry. A deconvolution is the same layer with input and output swapped."""
 
     def __init__(self, weights: Tensor, geometry: Geometry) -> None:
         stride, padding, dilation, self.groups = geometry
@@ -50,12 +52,13 @@ class _Layer:
         if 0 in weights.shape[2:]:
             raise ValueError(f"weights must have at least one tap, got shape {weights.shape}")
         self.padding = windows.paddings(padding, self.rank)
-        steps = windows.per_axis("stride", stride, self.rank), windows.per_axis("dilation", dilation, self.rank)
-        self.window_axes = tuple(
-            map(WindowAxis, windows.as_image(weights).shape[2:], *steps, (pair[0] for pair in self.padding))
-        )
+        strides = windows.per_axis("stride", stride, self.rank)
+        dilations = windows.per_axis("dilation", dilation, self.rank)
+        taps, before = windows.as_image(weights).shape[2:], (before for before, _ in self.padding)
+        self.window_axes = tuple(map(WindowAxis, taps, strides, dilations, before))
 
     def _spatial(self, shape: Shape, features: int, name: str) -> Shape:
+        """The height and width of an input, after checking its rank and features."""
         if len(shape) != self.weights.rank or shape[1] != features or min(shape) < 0:
             raise ValueError(
                 f"{name} must have {self.weights.rank} axes and {features} features to match "
@@ -63,21 +66,23 @@ class _Layer:
             )
         return (1, *shape[2:])[-2:]
 
-    def narrow_shape(self, wide: Shape) -> Shape:
-        sizes = self._spatial(wide, self.weights.shape[1] * self.groups, "x")
-        room = [
+    def output_shape(self, x_shape: Shape) -> Shape:
+        sizes = self._spatial(x_shape, self.weights.shape[1] * self.groups, "x")
+        last_starts = [
             size + sum(pair) - window_axis.span
             for size, pair, window_axis in zip(sizes, self.padding, self.window_axes, strict=True)
         ]
-        if min(room) < 0:
+        if min(last_starts) < 0:
             raise ValueError(
-                f"the window of weights {self.weights.shape} is larger than x of shape {wide} with its padding"
+                f"the window of weights {self.weights.shape} is larger than x of shape {x_shape} with its padding"
             )
-        counts = [each // window_axis.stride + 1 for each, window_axis in zip(room, self.window_axes, strict=True)]
-        return wide[0], self.weights.shape[0], *counts[-self.rank :]
+        counts = [
+            each // window_axis.stride + 1 for each, window_axis in zip(last_starts, self.window_axes, strict=True)
+        ]
+        return x_shape[0], self.weights.shape[0], *counts[-self.rank :]
 
-    def wide_shape(self, narrow: Shape, output_padding: Any) -> Shape:
-        sizes = self._spatial(narrow, self.weights.shape[0], "x")
+    def transposed_output_shape(self, x_shape: Shape, output_padding: PerAxis) -> Shape:
+        sizes = self._spatial(x_shape, self.weights.shape[0], "x")
         extras = windows.per_axis("output_padding", output_padding, self.rank, least=0)
         if any(
             extra >= max(window_axis.stride, window_axis.dilation)
@@ -89,21 +94,23 @@ class _Layer:
             for s, n, pair, extra in zip(self.window_axes, sizes, self.padding, extras, strict=True)
         ]
         if min(*counts, *sizes) < 1:
-            raise ValueError(f"x of shape {narrow} leaves no output after the padding is taken off")
-        return narrow[0], self.weights.shape[1] * self.groups, *counts[-self.rank :]
+            raise ValueError(f"x of shape {x_shape} leaves no output after the padding is taken off")
+        return x_shape[0], self.weights.shape[1] * self.groups, *counts[-self.rank :]
 
     def grouped(self, tensor: Tensor, axis: int = 1) -> Tensor:
+        """The view with two spatial axes, and with `axis` split into (group, feature within the group)."""
         return windows.as_image(tensor).split(axis, (self.groups, tensor.shape[axis] // self.groups))
 
-    def convolving(self, x: Tensor, y: Tensor, value: Expr, transposed: bool = False) -> Convolution:
+    def work(self, x: Tensor, y: Tensor, value: Expr, transposed: bool = False) -> Convolution:
+        """The convolution of `x` whose epilogue stores `value` to `y`."""
         weights = self.grouped(self.weights, 0).transpose((0, 2, 1, 3, 4) if transposed else range(5))
         result = Loop(y.shape, ((y, value),)).viewed(self.grouped)
         return Convolution(self.grouped(x), weights, self.window_axes, result, transposed)
 
-    def weights_gradient(self, wide: Tensor, narrow: Tensor, gradients: Gradients) -> WeightsGradient:
+    def weights_gradient(self, x: Tensor, dy: Tensor, gradients: Gradients) -> WeightsGradient:
         stores = gradients.stores(self.weights, SUM, lambda tensor: self.grouped(tensor, 0))
         return WeightsGradient(
-            self.grouped(wide), self.grouped(narrow), self.window_axes, Loop(stores[0][0].shape, stores)
+            self.grouped(x), self.grouped(dy), self.window_axes, Loop(self.grouped(self.weights, 0).shape, stores)
         )
 
 
@@ -136,12 +143,12 @@ def _convolution(
 ) -> Convolution:
     x = checks.floats("x", x)
     layer = _Layer(checks.floats("weights", weights, x), geometry)
-    y, value = call.result(layer.narrow_shape(x.shape), x.dtype, windows.image_order(x)), SUM
-    if shift := _bias(bias, y):
-        value += shift
+    y, value = call.result(layer.output_shape(x.shape), x.dtype, windows.image_order(x)), SUM
+    if bias_view := _bias(bias, y):
+        value += bias_view
     if residual is not None:
         value += checks.shaped("residual", residual, y.shape, x)
-    return layer.convolving(x, y, Fused(y, activation, a, b)(value))
+    return layer.work(x, y, Fused(y, activation, a, b)(value))
 
 
 def convolution(
@@ -149,9 +156,9 @@ def convolution(
     weights: Array | Packed,
     bias: Array | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     residual: Array | None = None,
     activation: ActivationLike | None = None,
@@ -172,18 +179,18 @@ def _convolution_grad_input(
 ) -> Convolution:
     dy = checks.floats("dy", dy)
     layer = _Layer(checks.floats("weights", weights, dy), geometry)
-    checks.shaped("dy", dy, layer.narrow_shape(x_shape), dy)
-    return layer.convolving(dy, call.result(x_shape, dy.dtype, windows.image_order(dy)), SUM, transposed=True)
+    checks.shaped("dy", dy, layer.output_shape(x_shape), dy)
+    return layer.work(dy, call.result(x_shape, dy.dtype, windows.image_order(dy)), SUM, transposed=True)
 
 
 def convolution_grad_input(
     dy: Array,
     weights: Array | Packed,
-    x_shape: Any,
+    x_shape: Sequence[int],
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     out: Array | None = None,
 ) -> Array:
@@ -206,7 +213,7 @@ def _convolution_grad_weights(
 ) -> WeightsGradient:
     x = checks.floats("x", x)
     layer, gradients = _Layer(checks.floats("weights", weights, x), geometry), Gradients(call, rule, state)
-    dy = checks.shaped("dy", dy, layer.narrow_shape(x.shape), x)
+    dy = checks.shaped("dy", dy, layer.output_shape(x.shape), x)
     work = layer.weights_gradient(x, dy, gradients)
     _bias_gradient(call, bias, dy, gradients)
     return work
@@ -218,22 +225,23 @@ def convolution_grad_weights(
     weights: Array,
     bias: Array | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     optimizer: Optimizer | None = None,
-) -> Any:
+) -> tuple[Array, Array | None] | None:
     """(dweights, dbias) of `convolution`. Given `optimizer`, updates both in place instead."""
     geometry = _geometry("convolution_grad_weights", stride, padding, dilation, groups)
-    return apply_or_update(_convolution_grad_weights, (dy, x, weights, bias), (geometry,), optimizer, weights, bias)
+    return apply_or_update(_convolution_grad_weights, (dy, x, weights, bias), (geometry,), optimizer, weights, bias)  # type: ignore[no-any-return]
 
 
 @_convolution.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
-    (x, weights, bias, *_), (geometry, _) = forward.operands, forward.options
+def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
+    (x, weights, bias, *_), geometry = forward.operands, forward.arguments.geometry
     dx = apply(_convolution_grad_input, (dy, weights), (x.shape, geometry))
-    return dx, *apply(_convolution_grad_weights, (dy, x, weights, bias), (geometry, None)), dy
+    dweights, dbias = apply(_convolution_grad_weights, (dy, x, weights, bias), (geometry, None))
+    return dx, dweights, dbias, dy  # the residual's gradient is dy itself
 
 
 @primitive(kernels.VARIANTS, activation_at=3)
@@ -246,14 +254,14 @@ def _deconvolution(
     b: Description,
     *,
     geometry: Geometry,
-    output_padding: Any,
+    output_padding: PerAxis,
     activation: Formula | None,
 ) -> Convolution:
     x = checks.floats("x", x)
     layer = _Layer(checks.floats("weights", weights, x), geometry)
-    y = call.result(layer.wide_shape(x.shape, output_padding), x.dtype, windows.image_order(x))
-    shift = _bias(bias, y)
-    return layer.convolving(x, y, Fused(y, activation, a, b)(SUM + shift if shift else SUM), transposed=True)
+    y = call.result(layer.transposed_output_shape(x.shape, output_padding), x.dtype, windows.image_order(x))
+    bias_view = _bias(bias, y)
+    return layer.work(x, y, Fused(y, activation, a, b)(SUM + bias_view if bias_view else SUM), transposed=True)
 
 
 def deconvolution(
@@ -261,10 +269,10 @@ def deconvolution(
     weights: Array | Packed,
     bias: Array | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     activation: ActivationLike | None = None,
     out: Array | None = None,
@@ -285,12 +293,12 @@ def _deconvolution_grad(
     bias: Description,
     *,
     geometry: Geometry,
-    output_padding: Any,
+    output_padding: PerAxis,
 ) -> Convolution:
     x = checks.floats("x", x)
     layer, gradients = _Layer(checks.floats("weights", weights, x), geometry), Gradients(call, None, ())
-    dy = checks.shaped("dy", dy, layer.wide_shape(x.shape, output_padding), x)
-    work = layer.convolving(dy, call.result_like(x), SUM)
+    dy = checks.shaped("dy", dy, layer.transposed_output_shape(x.shape, output_padding), x)
+    work = layer.work(dy, call.result_like(x), SUM)
     call.then(layer.weights_gradient(dy, x, gradients), kernels.WEIGHTS_VARIANTS)
     _bias_gradient(call, bias, dy, gradients)
     return work
@@ -302,22 +310,24 @@ def deconvolution_grad(
     weights: Array,
     bias: Array | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
     activation: ActivationLike | None = None,
-) -> Any:
+) -> tuple[Array, Array, Array | None]:
     """(dx, dweights, dbias) of `deconvolution`."""
     name = "deconvolution_grad"
-    if activation is not None:
-        steps = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-        dy = activation_grad(dy, deconvolution(x, weights, bias, groups=groups, **steps), activation)
     options = _geometry(name, stride, padding, dilation, groups), *windows.hashable(name, output_padding=output_padding)
-    return apply(_deconvolution_grad, (dy, x, weights, bias), options)
+    if activation is not None:
+        y = apply(_deconvolution, (x, weights, bias, None, None), (*options, None))
+        dy = activation_grad(dy, y, activation)
+    return apply(_deconvolution_grad, (dy, x, weights, bias), options)  # type: ignore[no-any-return]
 
 
-_deconvolution.differentiate_by(
-    lambda dy, forward: apply(_deconvolution_grad, (dy, *forward.operands[:3]), forward.options[:2])
-)
+@_deconvolution.differentiate_by
+def _deconvolution_gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
+    given = forward.arguments
+    operands = dy, given.x, given.weights, given.bias
+    return apply(_deconvolution_grad, operands, (given.geometry, given.output_padding))  # type: ignore[no-any-return]

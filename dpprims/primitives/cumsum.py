@@ -3,7 +3,7 @@
 from dpprims.core import checks
 from dpprims.core.apply import apply
 from dpprims.core.operands import Array
-from dpprims.core.primitive import Call, Description, primitive
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import scan
 from dpprims.selector import DType
 
@@ -21,4 +21,6 @@ def cumsum(x: Array, axis: int = -1, *, reverse: bool = False, out: Array | None
     return apply(_cumsum, (x,), (axis, bool(reverse)), out)
 
 
-_cumsum.differentiate_by(lambda dy, forward: (cumsum(dy, forward.options[0], reverse=not forward.options[1]),))
+@_cumsum.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Array]:
+    return (cumsum(dy, forward.arguments.axis, reverse=not forward.arguments.reverse),)

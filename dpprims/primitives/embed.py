@@ -25,7 +25,7 @@ def _embed(call: Call, indices: Description, table: Description) -> Loop:
 
 
 def embed(indices: Array, table: Array, *, out: Array | None = None) -> Array:
-    """table[indices]. Waits for the indices to be checked."""
+    """table[indices]. The call blocks until the indices have been bounds-checked."""
     return apply(_embed, (indices, table), (), out)
 
 

@@ -1,7 +1,7 @@
 """The fully connected layer and its two gradients. All three are products over (batch, output, *input axes)."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, optional
@@ -20,35 +20,36 @@ from dpprims.selector.loop import dot, restride
 BATCH, OUTPUT = 0, 1
 
 
-class _Space:
-    """The index space of one layer, and each of its tensors as seen in it."""
+class _IndexSpace:
+    """The axes (batch, output, *input axes) of one layer, and views of its tensors along them."""
 
     def __init__(self, x_shape: Shape, weights: Tensor) -> None:
         inputs = math.prod(x_shape[1:])
         if math.prod(weights.shape[1:]) != inputs:
             raise ValueError(f"weights must have {inputs} inputs to match x of shape {x_shape}, got {weights.shape}")
-        spans = {tuple(size for size in shape[1:] if size != 1) for shape in (x_shape, weights.shape)}
-        if len(spans) > 1 and (inputs,) not in spans:
+        input_shapes = {tuple(size for size in shape[1:] if size != 1) for shape in (x_shape, weights.shape)}
+        if len(input_shapes) > 1 and (inputs,) not in input_shapes:
             raise ValueError(f"weights must be flat or match the axes of x of shape {x_shape}, got {weights.shape}")
-        self._span = max(spans, key=len) or (1,)
-        self.shape = (x_shape[0], weights.shape[0], *self._span)
+        self._input_shape = max(input_shapes, key=len) or (1,)
+        self.shape = (x_shape[0], weights.shape[0], *self._input_shape)
         self.inputs = tuple(range(2, len(self.shape)))
 
-    def _spanning(self, tensor: Tensor, first: int) -> Tensor:
+    def _view(self, tensor: Tensor, first: int) -> Tensor:
+        """`tensor` with its first axis at `first`, and its other axes as the input axes."""
         axes = [[axis] for axis in range(1, tensor.rank) if tensor.shape[axis] != 1] or [[]]
         view = tensor.merged([[0], *axes])
         assert view is not None
-        view = view.split(1, self._span) if view.rank == 2 else view
+        view = view.split(1, self._input_shape) if view.rank == 2 else view
         return view.along([first, *self.inputs], len(self.shape))
 
-    def of_x(self, tensor: Tensor) -> Tensor:
-        return self._spanning(tensor, BATCH)
+    def view_x(self, tensor: Tensor) -> Tensor:
+        return self._view(tensor, BATCH)
 
-    def of_weights(self, tensor: Tensor) -> Tensor:
-        return self._spanning(tensor, OUTPUT)
+    def view_weights(self, tensor: Tensor) -> Tensor:
+        return self._view(tensor, OUTPUT)
 
-    def of_y(self, tensor: Tensor) -> Tensor:
-        """Also for whatever broadcasts to y."""
+    def view_y(self, tensor: Tensor) -> Tensor:
+        """The view of y, or of an operand that broadcasts to y."""
         return tensor.along([BATCH, OUTPUT][2 - tensor.rank :], len(self.shape))
 
 
@@ -74,11 +75,13 @@ def _fully_connected(
 ) -> Product:
     x = checks.floats("x", x, min_rank=2)
     weights = checks.floats("weights", weights, x, min_rank=2)
-    space = _Space(x.shape, weights)
+    space = _IndexSpace(x.shape, weights)
     y = call.result(space.shape[:2], x.dtype)
     bias = _checked_bias(bias, y.shape, x)
-    stores = restride([(y, Fused(y, activation, a, b)(SUM if bias is None else SUM + bias))], space.of_y)
-    return Product.of(space.shape, stores, space.inputs, space.of_x(x), space.of_weights(weights), (BATCH,), (OUTPUT,))
+    stores = restride([(y, Fused(y, activation, a, b)(SUM if bias is None else SUM + bias))], space.view_y)
+    return Product.of(
+        space.shape, stores, space.inputs, space.view_x(x), space.view_weights(weights), (BATCH,), (OUTPUT,)
+    )
 
 
 def fully_connected(
@@ -103,14 +106,14 @@ def _fully_connected_grad_input(call: Call, dy: Description, weights: Descriptio
         x_shape = (dy.shape[0], *x_shape[1:])
     if len(x_shape) < 2 or min(x_shape) < 0:
         raise ValueError(f"x_shape must have at least two sizes and no negative one, got {x_shape}")
-    space = _Space(x_shape, weights)
-    dy, weights = space.of_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.of_weights(weights)
-    stores = ((space.of_x(call.result(x_shape, dy.dtype)), dot(dy, weights)),)
+    space = _IndexSpace(x_shape, weights)
+    dy, weights = space.view_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.view_weights(weights)
+    stores = ((space.view_x(call.result(x_shape, dy.dtype)), dot(dy, weights)),)
     return Product(space.shape, stores, (OUTPUT,), a=dy, b=weights, rows=(BATCH,), columns=space.inputs)
 
 
 def fully_connected_grad_input(
-    dy: Array, weights: Array | Packed, x_shape: Any = None, *, out: Array | None = None
+    dy: Array, weights: Array | Packed, x_shape: Sequence[int] | None = None, *, out: Array | None = None
 ) -> Array:
     """dx = dy @ weights, with shape `x_shape`, or else (batch, *weights.shape[1:])."""
     shape = None if x_shape is None else checks.integers("fully_connected_grad_input", "x_shape", x_shape)
@@ -129,10 +132,10 @@ def _fully_connected_grad_weights(
 ) -> Product:
     x = checks.floats("x", x, min_rank=2)
     weights = checks.floats("weights", weights, x, min_rank=2)
-    space, gradients = _Space(x.shape, weights), Gradients(call, rule, state)
+    space, gradients = _IndexSpace(x.shape, weights), Gradients(call, rule, state)
     dy = checks.shaped("dy", dy, space.shape[:2], x)
-    left, right = space.of_y(dy), space.of_x(x)
-    stores = gradients.stores(weights, dot(left, right), space.of_weights)
+    left, right = space.view_y(dy), space.view_x(x)
+    stores = gradients.stores(weights, dot(left, right), space.view_weights)
     if bias := _checked_bias(bias, dy.shape, x):
         bias_stores = gradients.stores(bias, reduce_sum(dy), lambda tensor: tensor)
         call.then(Loop(dy.shape, bias_stores, () if bias.shape == dy.shape else (BATCH,)), reduction.VARIANTS)
@@ -143,12 +146,13 @@ def _fully_connected_grad_weights(
 
 def fully_connected_grad_weights(
     dy: Array, x: Array, weights: Array, bias: Array | None = None, *, optimizer: Optimizer | None = None
-) -> Any:
+) -> tuple[Array, Array | None] | None:
     """(dweights, dbias): dy.T @ x, and dy summed. Given `optimizer`, updates both in the same pass instead."""
-    return apply_or_update(_fully_connected_grad_weights, (dy, x, weights, bias), (), optimizer, weights, bias)
+    return apply_or_update(_fully_connected_grad_weights, (dy, x, weights, bias), (), optimizer, weights, bias)  # type: ignore[no-any-return]
 
 
 @_fully_connected.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
+def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
     x, weights, bias, *_ = forward.operands
-    return fully_connected_grad_input(dy, weights, x.shape), *fully_connected_grad_weights(dy, x, weights, bias)
+    dweights, dbias = apply(_fully_connected_grad_weights, (dy, x, weights, bias), (None,))
+    return fully_connected_grad_input(dy, weights, x.shape), dweights, dbias

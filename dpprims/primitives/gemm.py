@@ -1,7 +1,5 @@
 """The batched, broadcasting matrix product."""
 
-from typing import Any
-
 from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, optional
 from dpprims.core.apply import apply
@@ -15,8 +13,11 @@ from dpprims.selector.expression import SUM, Expr
 from dpprims.selector.loop import restride
 
 
-class _Space:
-    """(*batch, row, column, depth). As in matmul, a 1-D operand has only the depth, and the result loses that axis."""
+class _IndexSpace:
+    """The axes (*batch, row, column, depth) of a product, and which of them a, b and y have.
+
+    As in NumPy's matmul, a 1-D operand has only the depth, and the result then has no row or no column axis.
+    """
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         if a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
@@ -33,11 +34,11 @@ class _Space:
         self.y_shape = tuple(self.shape[axis] for axis in self.y_axes)
 
     def product(self, target: Tensor, value: Expr, axes: list[int], first: Tensor, second: Tensor) -> Product:
-        """`target` lies along `axes`, and is summed over whichever others it lacks."""
+        """first @ second, summed over the axes that `target` lacks. `axes` are the positions of those that it has."""
         stores = restride(Loop(target.shape, ((target, value),)).stores, lambda tensor: tensor.along(axes, self.rank))
-        sizes = stores[0][0].shape
+        sizes = target.along(axes, self.rank).shape
         kept = [axis for axis in axes if sizes[axis] == self.shape[axis]]
-        # A batch axis that only one side varies along is just more of its rows or columns.
+        # A batch axis along which only one operand varies counts as more rows or columns of that operand.
         rows = tuple(axis for axis in kept if second.shape[axis] == 1)
         columns = tuple(axis for axis in kept if first.shape[axis] == 1 and axis not in rows and axis >= self.rank - 3)
         return Product.of(
@@ -45,10 +46,10 @@ class _Space:
         )
 
 
-def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _Space]:
+def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _IndexSpace]:
     a = checks.floats("a", a, min_rank=1)
     b = checks.floats("b", b, a, min_rank=1)
-    return a, b, _Space(a, b)
+    return a, b, _IndexSpace(a, b)
 
 
 @primitive(matmul.VARIANTS, activation_at=2)
@@ -76,11 +77,11 @@ def _gemm_grad(call: Call, dy: Description, a: Description, b: Description) -> P
     return da
 
 
-def gemm_grad(dy: Array, a: Array, b: Array, *, activation: ActivationLike | None = None) -> Any:
+def gemm_grad(dy: Array, a: Array, b: Array, *, activation: ActivationLike | None = None) -> tuple[Array, Array]:
     """(da, db) of `gemm`, each summed over the batch axes that it was broadcast along."""
     if activation is not None:
         dy = activation_grad(dy, gemm(a, b), activation)
-    return apply(_gemm_grad, (dy, a, b))
+    return apply(_gemm_grad, (dy, a, b))  # type: ignore[no-any-return]
 
 
-_gemm.differentiate_by(lambda dy, forward: gemm_grad(dy, *forward.operands[:2]))
+_gemm.differentiate_by(lambda dy, forward: gemm_grad(dy, forward.arguments.a, forward.arguments.b))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from dpprims.core import checks
 from dpprims.core.apply import apply, through
@@ -17,67 +16,70 @@ from dpprims.selector.expression import Expr, lift, reduce_sum, sample_mean, sqr
 
 @dataclass(frozen=True)
 class _Norm:
+    """A normalisation of `x` over the axes `reduced` of a view, in which each segment has its own statistics."""
+
     x: Tensor
-    of_data: Callable[[Tensor], Tensor]
-    of_parameter: Callable[[str, Description], Tensor]
+    view_data: Callable[[Tensor], Tensor]
+    view_parameter: Callable[[str, Description], Tensor]
     reduced: Shape
 
     @property
     def shape(self) -> Shape:
-        return self.of_data(self.x).shape
+        return self.view_data(self.x).shape
 
     @property
     def count(self) -> int:
         return math.prod(self.shape[axis] for axis in self.reduced)
 
     def statistics(self, eps: Number) -> tuple[Expr, Expr]:
-        mean, var = moments(lift(self.of_data(self.x)), self.count)
+        mean, var = moments(lift(self.view_data(self.x)), self.count)
         return mean, 1.0 / sqrt(var + eps)
 
     def affine(self, gamma: Description, beta: Description) -> Affine:
-        return Affine.of(gamma, beta, self.of_parameter)
+        return Affine.of(gamma, beta, self.view_parameter)
 
     def forward(self, call: Call, gamma: Description, beta: Description, eps: Number) -> Loop:
         mean, inv_std = self.statistics(eps)
-        y = self.affine(gamma, beta)(lift(self.of_data(self.x)) - mean, inv_std)
-        return Loop(self.shape, ((self.of_data(call.result_like(self.x)), y),), self.reduced)
+        y = self.affine(gamma, beta)(lift(self.view_data(self.x)) - mean, inv_std)
+        return Loop(self.shape, ((self.view_data(call.result_like(self.x)), y),), self.reduced)
 
     def backward(self, call: Call, dy: Description, gamma: Description, beta: Description, eps: Number) -> Loop:
         dy = checks.shaped("dy", dy, self.x.shape, self.x)
-        x, upstream, affine = lift(self.of_data(self.x)), lift(self.of_data(dy)), self.affine(gamma, beta)
+        x, upstream, affine = lift(self.view_data(self.x)), lift(self.view_data(dy)), self.affine(gamma, beta)
         mean, inv_std = self.statistics(eps)
-        dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, near=sample_mean(x))
-        stores, sums = [(self.of_data(call.result_like(dy, self.x.dtype)), dx)], []
+        dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, pivot=sample_mean(x))
+        stores, sums = [(self.view_data(call.result_like(dy, self.x.dtype)), dx)], []
         if isinstance(gamma, Tensor):
-            groups = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
-            means, inverses = (call.slots.new(groups, self.x.dtype.compute_type) for _ in range(2))
-            stores += [(means, mean), (inverses, inv_std)]
+            segments = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
+            means, inv_stds = (call.slots.new(segments, self.x.dtype.compute_type) for _ in range(2))
+            stores += [(means, mean), (inv_stds, inv_std)]
             sums.append(
-                (self.of_parameter("gamma", call.result_like(gamma)), reduce_sum(upstream * (x - means) * inverses))
+                (self.view_parameter("gamma", call.result_like(gamma)), reduce_sum(upstream * (x - means) * inv_stds))
             )
         else:
             call.results.append(None)
         if isinstance(beta, Tensor):
-            sums.append((self.of_parameter("beta", call.result_like(beta)), reduce_sum(upstream)))
+            sums.append((self.view_parameter("beta", call.result_like(beta)), reduce_sum(upstream)))
         else:
             call.results.append(None)
         if sums:
-            axes = tuple(axis for axis, size in enumerate(sums[0][0].shape) if size == 1)
+            (parameter_gradient, _), *_ = sums
+            axes = tuple(axis for axis, size in enumerate(parameter_gradient.shape) if size == 1)
             call.then(Loop(self.shape, tuple(sums), axes), reduction.VARIANTS)
         return Loop(self.shape, tuple(stores), self.reduced)
 
 
-def _layers(operand: Description, axis: int) -> _Norm:
+def _layer_norm_of(operand: Description, axis: int) -> _Norm:
     x = checks.floats("x", operand)
     axes = tuple(range(checks.axis_of(axis, x.rank), x.rank))
 
-    def of_parameter(name: str, parameter: Description) -> Tensor:
+    def view_parameter(name: str, parameter: Description) -> Tensor:
         return checks.shaped(name, parameter, x.shape[axes[0] :], x).along(axes, x.rank)
 
-    return _Norm(x, lambda tensor: tensor, of_parameter, axes)
+    return _Norm(x, lambda tensor: tensor, view_parameter, axes)
 
 
-def _groups(operand: Description, groups: int) -> _Norm:
+def _group_norm_of(operand: Description, groups: int) -> _Norm:
     x = checks.floats("x", operand, min_rank=2)
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(f"groups must be a divisor of the {x.shape[1]} features of x, got {groups}")
@@ -90,11 +92,17 @@ def _groups(operand: Description, groups: int) -> _Norm:
 
 @primitive(reduction.VARIANTS)
 def _layer_norm(call: Call, x: Description, gamma: Description, beta: Description, eps: Number, *, axis: int) -> Loop:
-    return _layers(x, axis).forward(call, gamma, beta, eps)
+    return _layer_norm_of(x, axis).forward(call, gamma, beta, eps)
 
 
 def layer_norm(
-    x: Array, gamma: Any = None, beta: Any = None, *, axis: int = -1, eps: float = 1e-5, out: Array | None = None
+    x: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    axis: int = -1,
+    eps: float = 1e-5,
+    out: Array | None = None,
 ) -> Array:
     """(x - mean) / sqrt(var + eps) * gamma + beta over the axes from `axis` on, whose shape `gamma` and `beta` have."""
     return apply(_layer_norm, (x, gamma, beta, checks.number("layer_norm", "eps", eps)), (axis,), out)
@@ -104,25 +112,31 @@ def layer_norm(
 def _layer_norm_grad(
     call: Call, dy: Description, x: Description, gamma: Description, beta: Description, eps: Number, *, axis: int
 ) -> Loop:
-    return _layers(x, axis).backward(call, dy, gamma, beta, eps)
+    return _layer_norm_of(x, axis).backward(call, dy, gamma, beta, eps)
 
 
 def layer_norm_grad(
-    dy: Array, x: Array, gamma: Any = None, beta: Any = None, *, axis: int = -1, eps: float = 1e-5
-) -> Any:
+    dy: Array, x: Array, gamma: Array | None = None, beta: Array | None = None, *, axis: int = -1, eps: float = 1e-5
+) -> tuple[Array, Array | None, Array | None]:
     """(dx, dgamma, dbeta) of `layer_norm`, with None for a parameter that is not given."""
-    return apply(_layer_norm_grad, (dy, x, gamma, beta, checks.number("layer_norm_grad", "eps", eps)), (axis,))
+    return apply(_layer_norm_grad, (dy, x, gamma, beta, checks.number("layer_norm_grad", "eps", eps)), (axis,))  # type: ignore[no-any-return]
 
 
 @primitive(reduction.VARIANTS)
 def _group_norm(call: Call, x: Description, gamma: Description, beta: Description, eps: Number, *, groups: int) -> Loop:
-    return _groups(x, groups).forward(call, gamma, beta, eps)
+    return _group_norm_of(x, groups).forward(call, gamma, beta, eps)
 
 
 def group_norm(
-    x: Array, groups: int, gamma: Any = None, beta: Any = None, *, eps: float = 1e-5, out: Array | None = None
+    x: Array,
+    groups: int,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out: Array | None = None,
 ) -> Array:
-    """Normalises each sample over each of `groups` runs of features. `gamma` and `beta` hold one value a feature."""
+    """Normalises each sample over each of `groups` groups of features. `gamma` and `beta` are per feature."""
     operands = x, gamma, beta, checks.number("group_norm", "eps", eps)
     return apply(_group_norm, operands, (checks.integer("group_norm", "groups", groups),), out)
 
@@ -131,13 +145,15 @@ def group_norm(
 def _group_norm_grad(
     call: Call, dy: Description, x: Description, gamma: Description, beta: Description, eps: Number, *, groups: int
 ) -> Loop:
-    return _groups(x, groups).backward(call, dy, gamma, beta, eps)
+    return _group_norm_of(x, groups).backward(call, dy, gamma, beta, eps)
 
 
-def group_norm_grad(dy: Array, x: Array, groups: int, gamma: Any = None, beta: Any = None, *, eps: float = 1e-5) -> Any:
+def group_norm_grad(
+    dy: Array, x: Array, groups: int, gamma: Array | None = None, beta: Array | None = None, *, eps: float = 1e-5
+) -> tuple[Array, Array | None, Array | None]:
     """(dx, dgamma, dbeta) of `group_norm`, with None for a parameter that is not given."""
     operands = dy, x, gamma, beta, checks.number("group_norm_grad", "eps", eps)
-    return apply(_group_norm_grad, operands, (checks.integer("group_norm_grad", "groups", groups),))
+    return apply(_group_norm_grad, operands, (checks.integer("group_norm_grad", "groups", groups),))  # type: ignore[no-any-return]
 
 
 _layer_norm.differentiate_by(through(_layer_norm_grad))

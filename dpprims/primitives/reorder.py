@@ -1,8 +1,7 @@
 """Layouts, conversion between them, and packed weights."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpprims.core import checks
 from dpprims.core.apply import apply
@@ -31,7 +30,7 @@ def _reorder(call: Call, x: Description, *, layout: str | None, dtype: str | Non
     return Loop(x.shape, ((y, lift(x)),))
 
 
-def reorder(x: Array, layout: str | None = None, *, dtype: Any = None, out: Array | None = None) -> Array:
+def reorder(x: Array, layout: str | None = None, *, dtype: DTypeLike | None = None, out: Array | None = None) -> Array:
     """A dense copy of `x` with the same logical shape, in another layout or type."""
     return apply(_reorder, (x,), (layout, None if dtype is None else np.dtype(dtype).name), out)
 
@@ -40,12 +39,12 @@ _reorder.differentiate_by(lambda dy, forward: (dy,))
 
 
 def layout_of(x: Array) -> str | None:
-    """The name for the order of `x`'s axes in memory, gaps or not: the first that fits, or None if none does."""
+    """The first named layout that fits the order of `x`'s axes in memory, ignoring gaps, or None if none does."""
     return next(iter(description_of("layout_of", "x", x).layouts), None)
 
 
 def pack(weights: Array | Packed) -> Packed:
-    """A snapshot of `weights` for inference. Each kernel reorders it once, as it needs, and reuses that."""
+    """A snapshot of `weights` for inference. Each kernel converts it to its own layout once, and reuses that."""
     if isinstance(weights, Packed):
         return weights
     checks.floats("pack: weights", description_of("pack", "weights", weights), min_rank=2)

@@ -1,7 +1,6 @@
 """A learned scale and bias, and their gradients."""
 
 import functools
-from typing import Any
 
 from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, optional
@@ -14,16 +13,17 @@ from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, fma, lift, reduce_sum
+from dpprims.selector.program import Store
 
 
-def _aligned(name: str, x: Tensor, axis: Any, operand: Description) -> Tensor:
+def _aligned(name: str, x: Tensor, axis: int, operand: Description) -> Tensor:
     tensor = checks.floats(name, operand, x)
     if tensor.rank == 1:
         return checks.along(name, tensor, x, checks.axis_of(axis, x.rank), shared=True)
     return checks.broadcasting(name, tensor, x.shape)
 
 
-def _factor(name: str, x: Tensor, axis: Any, operand: Description) -> Expr:
+def _factor(name: str, x: Tensor, axis: int, operand: Description) -> Expr:
     return checks.as_float(operand if isinstance(operand, Number) else _aligned(name, x, axis, operand))
 
 
@@ -47,8 +47,8 @@ def _scale(
 
 def scale(
     x: Array,
-    scale: Any,
-    bias: Any = None,
+    scale: Array | float,
+    bias: Array | float | None = None,
     *,
     axis: int = 1,
     activation: ActivationLike | None = None,
@@ -65,7 +65,7 @@ def _scale_grad_input(call: Call, dy: Description, scale: Description, *, axis: 
     return Loop(dy.shape, ((call.result_like(dy), lift(dy) * _factor("scale", dy, axis, scale)),))
 
 
-def scale_grad_input(dy: Array, scale: Any, *, axis: int = 1, out: Array | None = None) -> Array:
+def scale_grad_input(dy: Array, scale: Array | float, *, axis: int = 1, out: Array | None = None) -> Array:
     """dx = dy * scale"""
     return apply(_scale_grad_input, (dy, scale), (axis,), out)
 
@@ -85,7 +85,8 @@ def _scale_grad_weights(
     dy = checks.shaped("dy", dy, data.shape, data)
     gradients = Gradients(call, rule, state)
 
-    def summed(name: str, parameter: Description, term: Expr) -> tuple[Any, Shape]:
+    def summed(name: str, parameter: Description, term: Expr) -> tuple[tuple[Store, ...], Shape]:
+        """The stores of a parameter's gradient, and the axes that it is summed over."""
         align = functools.partial(_aligned, name, data, axis)
         reduced = tuple(each for each, size in enumerate(align(parameter).shape) if size == 1)
         return gradients.stores(checks.array(name, parameter), reduce_sum(term), align), reduced
@@ -103,16 +104,17 @@ def _scale_grad_weights(
 
 def scale_grad_weights(
     dy: Array, x: Array, scale: Array, bias: Array | None = None, *, axis: int = 1, optimizer: Optimizer | None = None
-) -> Any:
+) -> tuple[Array, Array | None] | None:
     """(dscale, dbias): the sums of dy * x and of dy. Given `optimizer`, updates both in the same pass instead."""
-    return apply_or_update(_scale_grad_weights, (dy, x, scale, bias), (axis,), optimizer, scale, bias)
+    return apply_or_update(_scale_grad_weights, (dy, x, scale, bias), (axis,), optimizer, scale, bias)  # type: ignore[no-any-return]
 
 
 @_scale.differentiate_by
-def _gradient(dy: Array, forward: Forward) -> tuple[Any, ...]:
-    (x, factor, bias, *_), (axis, _) = forward.operands, forward.options
-    dfactor = scale_grad_weights(dy, x, factor, axis=axis)[0] if forward.wanted[1] and not forward.wanted[2] else None
-    dbias = scale_grad_weights(dy, x, bias, bias, axis=axis)[1] if forward.wanted[2] and not forward.wanted[1] else None
-    if forward.wanted[1] and forward.wanted[2]:
-        dfactor, dbias = scale_grad_weights(dy, x, factor, bias, axis=axis)
-    return scale_grad_input(dy, factor, axis=axis), dfactor, dbias
+def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
+    given, needs_grad = forward.arguments, forward.needs_grad
+    dscale = dbias = None
+    if needs_grad.scale or needs_grad.bias:
+        # The scale may be a number. The bias then stands in for it, and that result is not used.
+        parameters = given.scale if needs_grad.scale else given.bias, given.bias if needs_grad.bias else None
+        dscale, dbias = apply(_scale_grad_weights, (dy, given.x, *parameters), (given.axis, None))
+    return scale_grad_input(dy, given.scale, axis=given.axis), dscale, dbias

@@ -1,14 +1,13 @@
 """Softmax, its logarithm and normalisation to unit length: formulas along one axis, with their gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 from dpprims.core import checks
 from dpprims.core.apply import apply, through
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
-from dpprims.selector import DType, Loop, Number
+from dpprims.selector import DType, Loop, Number, Tensor
 from dpprims.selector.expression import (
     Expr,
     exp_of_negative,
@@ -23,32 +22,33 @@ from dpprims.selector.expression import (
 )
 
 
-def exponentials(x: Any) -> Expr:
-    """Of `x` less its maximum, so that none overflows."""
+def exponentials(x: Expr | Tensor) -> Expr:
+    """exp(x - max(x)), which cannot overflow."""
     return exp_of_negative(lift(x) - reduce_fmax(x))  # type: ignore[no-any-return]
 
 
-def log_of_sum(x: Any) -> Expr:
-    """Of the exponentials. The 1 of the largest is kept apart, or a rest that is small would round away beside it."""
+def log_sum_exp(x: Expr | Tensor) -> Expr:
+    """log(sum(exp(x - max(x)))). The maximum's term of 1 is left to log1p, or it would absorb small terms."""
     is_largest = lift(x) - reduce_fmax(x) == 0
     rest = reduce_sum(where(is_largest, 0.0, exponentials(x))) + (reduce_sum(is_largest.to(DType.WEAK_FLOAT)) - 1.0)
     return log1p(rest)  # type: ignore[no-any-return]
 
 
-def _softmax_of(x: Any) -> Expr:
+def _softmax_of(x: Expr) -> Expr:
     return exponentials(x) * (1.0 / reduce_sum(exponentials(x)))  # type: ignore[no-any-return]
 
 
-def _softmax_gradient(dy: Any, x: Any) -> Any:
-    return _softmax_of(x) * (lift(dy) - reduce_sum(exponentials(x) * dy) / reduce_sum(exponentials(x)))
+def _softmax_gradient(dy: Expr, x: Expr) -> Expr:
+    expected: Expr = reduce_sum(exponentials(x) * dy) / reduce_sum(exponentials(x))
+    return _softmax_of(x) * (dy - expected)
 
 
-def _forward(call: Call, x: Description, axis: int, formula: Callable[[Expr], Any]) -> Loop:
+def _forward(call: Call, x: Description, axis: int, formula: Callable[[Expr], Expr]) -> Loop:
     x = checks.floats("x", x)
     return Loop(x.shape, ((call.result_like(x), formula(lift(x))),), (checks.axis_of(axis, x.rank),))
 
 
-def _backward(call: Call, dy: Description, x: Description, axis: int, formula: Callable[[Expr, Expr], Any]) -> Loop:
+def _backward(call: Call, dy: Description, x: Description, axis: int, formula: Callable[[Expr, Expr], Expr]) -> Loop:
     x = checks.floats("x", x)
     dy = checks.shaped("dy", dy, x.shape, x)
     return Loop(
@@ -78,7 +78,7 @@ def softmax_grad(dy: Array, x: Array, axis: int = -1, *, out: Array | None = Non
 
 @primitive(reduction.VARIANTS)
 def _log_softmax(call: Call, x: Description, *, axis: int) -> Loop:
-    return _forward(call, x, axis, lambda x: (x - reduce_fmax(x)) - log_of_sum(x))
+    return _forward(call, x, axis, lambda x: (x - reduce_fmax(x)) - log_sum_exp(x))
 
 
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
@@ -110,10 +110,11 @@ def normalize(x: Array, axis: int = 1, *, eps: float = 1e-12, out: Array | None 
 
 @primitive(reduction.VARIANTS)
 def _normalize_grad(call: Call, dy: Description, x: Description, eps: Number, *, axis: int) -> Loop:
-    def formula(dy: Expr, x: Expr) -> Any:
+    def formula(dy: Expr, x: Expr) -> Expr:
         length = sqrt(reduce_sum(x * x))
-        inverse = 1.0 / maximum(length, eps)
-        return fma(x, where(length < eps, 0.0, -reduce_sum(dy * x) * inverse * inverse), dy) * inverse
+        inverse: Expr = 1.0 / maximum(length, eps)
+        projected: Expr = fma(x, where(length < eps, 0.0, -reduce_sum(dy * x) * inverse * inverse), dy)
+        return projected * inverse
 
     return _backward(call, dy, x, axis, formula)
 

@@ -7,15 +7,15 @@ from dpprims.core.apply import apply
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import reduction
-from dpprims.primitives.softmax import exponentials, log_of_sum
+from dpprims.primitives.softmax import exponentials, log_sum_exp
 from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import Expr, affine, reduce_fmax, reduce_sum, runtime_scalar, where
 
-CLASSES = 1
+CLASSES = 1  # the axis of the logits
 
 
 def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tensor, Tensor, Expr]:
-    """Both with the axes of the logits, and whether an element is its sample's label. No address depends on a label."""
+    """The logits, the labels viewed with the same rank, and their one-hot mask. No address depends on a label."""
     logits = checks.floats("logits", logits, min_rank=2)
     labels = call.indices("labels", labels, logits.shape[CLASSES])
     samples = [axis for axis in range(logits.rank) if axis != CLASSES]
@@ -28,8 +28,8 @@ def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tens
 @primitive(reduction.VARIANTS)
 def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
-    top, losses = reduce_fmax(logits), call.slots.new(labels.shape, logits.dtype.compute_type)
-    loss = log_of_sum(logits) + (top - reduce_sum(where(is_label, logits, 0.0)))
+    row_max, losses = reduce_fmax(logits), call.slots.new(labels.shape, logits.dtype.compute_type)
+    loss = log_sum_exp(logits) + (row_max - reduce_sum(where(is_label, logits, 0.0)))
     mean = reduce_sum(losses) * runtime_scalar(1 / labels.size if labels.size else math.nan)
     call.then(
         Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS
@@ -38,21 +38,22 @@ def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
 
 
 def softmax_loss(logits: Array, labels: Array, *, out: Array | None = None) -> Array:
-    """mean(-log(softmax(logits)[label])), with the classes along axis 1. Waits for the labels to be checked."""
+    """mean(-log(softmax(logits)[label])), with the classes along axis 1. Blocks until the labels are checked."""
     return apply(_softmax_loss, (logits, labels), (), out)
 
 
 @primitive(reduction.VARIANTS)
 def _softmax_loss_grad(call: Call, logits: Description, labels: Description, dy: Tensor | None) -> Loop:
     logits, labels, is_label = _checked(call, logits, labels)
-    weight, grown = runtime_scalar(1 / max(labels.size, 1)), exponentials(logits)
-    weight = weight if dy is None else weight * dy  # before rounding, or a scaled float16 gradient would still vanish
-    gradient = grown * (weight / reduce_sum(grown)) - where(is_label, weight, 0.0)
+    weight, exps = runtime_scalar(1 / max(labels.size, 1)), exponentials(logits)
+    # The loss scale is applied before the result is rounded, or small float16 gradients would still vanish.
+    weight = weight if dy is None else weight * dy
+    gradient = exps * (weight / reduce_sum(exps)) - where(is_label, weight, 0.0)
     return Loop(logits.shape, ((call.result_like(logits), gradient),), (CLASSES,))
 
 
 def softmax_loss_grad(logits: Array, labels: Array, *, out: Array | None = None) -> Array:
-    """(softmax(logits) - one_hot(labels)) / number of labels. Waits for the labels to be checked."""
+    """(softmax(logits) - one_hot(labels)) / number of labels. Blocks until the labels are checked."""
     return apply(_softmax_loss_grad, (logits, labels, None), (), out)
 
 

@@ -32,7 +32,7 @@ erf, log2, normal_cdf = map(operation, ("erf", "log2", "normal_cdf"))
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A function of X and perhaps A and B. Its gradients are with respect to X, A and B, and also take DY."""
+    """An activation: a function of X and perhaps of the parameters A and B. Its gradients also take DY."""
 
     name: str
     value: Expr
@@ -59,7 +59,7 @@ def sigmoid_slope(x: Expr) -> Expr:
 
 
 def _gated(gate: Callable[[Expr], Expr], slope: Expr) -> tuple[Expr, Expr]:
-    """x * gate(x) and its gradient, from the gate's own slope."""
+    """Return x * gate(x) and its gradient, given the gate's derivative `slope`."""
     return X * gate(X), DY * fma(X, slope, gate(X))
 
 

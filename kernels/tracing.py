@@ -18,7 +18,7 @@ from dpprims.kernels.language.maths import BUILTINS
 from dpprims.selector import DType
 from dpprims.selector.expression import Expr, branch_oracle, lift, maximum, minimum, operation, where
 
-MAX_PATHS = 256
+MAX_PATHS = 256  # through a function; each is traced, and all are evaluated for every element
 MAX_BRANCHES = 64  # along one path
 
 
@@ -57,7 +57,9 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _either(real: Callable[..., Any]) -> Callable[..., Any]:
+def _overloaded(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `real` so that it records an operation when it is given an expression, and runs as usual otherwise."""
+
     def function(*args: Any, **options: Any) -> Any:
         items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
         return (_SYMBOLIC[real] if any(isinstance(item, Expr) for item in items) else real)(*args, **options)
@@ -66,6 +68,8 @@ def _either(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Module:
+    """A module whose attributes are translated by `_symbolic`."""
+
     def __init__(self, module: types.ModuleType) -> None:
         self._module = module
 
@@ -87,7 +91,7 @@ class _Globals(dict[str, Any]):
 
 
 def _symbolic(value: Any) -> Any:
-    """`value`, or a stand-in for it through which `math` takes symbols."""
+    """Return `value`, or a replacement for it in which the `math` and NumPy functions accept expressions."""
     match value:
         case types.ModuleType():
             return _Module(value)
@@ -100,20 +104,21 @@ def _symbolic(value: Any) -> Any:
         case np.number():
             return value.item()
         case type() | types.BuiltinFunctionType() | np.ufunc() if value in _SYMBOLIC:
-            return _either(value)
-    return _either(value) if value is np.where else value
+            return _overloaded(value)
+    return _overloaded(value) if value is np.where else value
 
 
 def _call(function: types.FunctionType, *args: Any, **options: Any) -> Any:
+    """Call a copy of `function` whose globals, closure and defaults are translated by `_symbolic`."""
     closure = tuple(types.CellType(_symbolic(cell.cell_contents)) for cell in function.__closure__ or ())
     defaults = tuple(map(_symbolic, function.__defaults__ or ()))
-    twin = types.FunctionType(function.__code__, _Globals(function.__globals__), None, defaults, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin(*args, **options)
+    translated = types.FunctionType(function.__code__, _Globals(function.__globals__), None, defaults, closure)
+    translated.__kwdefaults__ = function.__kwdefaults__
+    return translated(*args, **options)
 
 
 def trace(function: Callable[..., Any], *args: Expr) -> Expr:
-    """What `function` returns for `args`, whichever way its branches go."""
+    """Return the expression that `function` computes from `args`, covering every path through its branches."""
     is_object = isinstance(type(function).__call__, types.FunctionType)
     callee, paths = _symbolic(function.__call__ if is_object else function), 0  # type: ignore[operator]
 

@@ -32,7 +32,7 @@ class Device:
 
     @property
     def prefers_wide_storage(self) -> bool:
-        """Whether a model's float16 intermediates are best kept as float32, which spares each kernel two conversions."""
+        """Whether a model's float16 intermediates are best kept as float32, which saves converting them."""
         return Capability.CPU in self.capabilities
 
     @property

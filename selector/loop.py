@@ -219,7 +219,7 @@ class Product(Loop):
     def of(
         cls, shape: Shape, epilogue: Iterable[Store], reduced: Shape, a: Factor, b: Factor, rows: Shape, columns: Shape
     ) -> Product:
-        """From stores in which `SUM` stands for the product."""
+        """Make a product from the stores of its epilogue, in which `SUM` stands for the product."""
         stores = tuple((target, substitute(value, {SUM: dot(a, b)})) for target, value in epilogue)
         return cls(shape, stores, reduced, a=a, b=b, rows=rows, columns=columns)
 

@@ -2,15 +2,29 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from dpprims.selector.dtype import DType
 from dpprims.selector.expression import Expr, walk
 from dpprims.selector.tensor import Number, Tensor
 
 Store = tuple[Tensor, Expr]  # a target, and the value that is written to it
-# An operation and its earlier steps; or ("operand", n), ("take", n, offset's step), ("given", n), ("constant", text).
-Instruction = tuple[Any, ...]
+MAX_INTERLEAVED = 48  # instructions; a longer program has too many live values for several vectors to fit in registers
+INTERLEAVING = 4  # independent vectors that hide the latency of a CPU's arithmetic
+
+
+class Instruction(NamedTuple):
+    """One value of a program. `op` is an operation, or "operand", "take", "given" or "constant"."""
+
+    op: str
+    args: tuple[int, ...] = ()  # the earlier instructions that it uses; for a "take", the offset
+    number: int = 0  # which operand it loads, or which of the kernel's given values it is
+    literal: str = ""  # the text of a constant
+
+
+class Write(NamedTuple):
+    operand: int
+    instruction: int
 
 
 @dataclass(frozen=True)
@@ -18,18 +32,23 @@ class Program:
     """Straight-line code over numbered operands. It holds no size or slot, so it is part of a kernel's cache key."""
 
     instructions: tuple[Instruction, ...]
-    stores: tuple[tuple[int, int], ...]  # an operand, and the step that is written to it
-    results: tuple[int, ...]  # the steps handed back to the kernel
+    stores: tuple[Write, ...]
+    results: tuple[int, ...]  # the instructions whose values are returned to the kernel
     compute_type: DType  # the floating type that it computes in, or int64 in a reduction of integers
 
     @property
+    def gathers(self) -> bool:
+        return any(each.op == "take" for each in self.instructions)
+
+    @property
+    def loaded_operands(self) -> set[int]:
+        """The operands that it loads at the loop's own index."""
+        return {each.number for each in self.instructions if each.op == "operand"}
+
+    @property
     def interleaving(self) -> int:
-        """How many vectors a CPU should work on at once: as many as its registers hold the values of."""
-        return (
-            1
-            if len(self.instructions) > 48 or any(instruction[0] == "take" for instruction in self.instructions)
-            else 4
-        )
+        """The number of vectors that a CPU should work on at once."""
+        return 1 if len(self.instructions) > MAX_INTERLEAVED or self.gathers else INTERLEAVING
 
 
 class Operands:
@@ -42,7 +61,7 @@ class Operands:
     def program(
         self, stores: Iterable[Store] = (), results: Sequence[Expr] = (), given: Sequence[Expr] = ()
     ) -> Program:
-        """Code that writes `stores` and returns `results`, when the kernel supplies the values of `given`."""
+        """Return code that does `stores` and returns `results`. The kernel supplies the values of `given`."""
         stores = tuple(stores)
         targets = [self._number(target) for target, _ in stores]
         supplied = {node: number for number, node in enumerate(given)}
@@ -51,16 +70,15 @@ class Operands:
 
         def instruction(node: Expr) -> Instruction:
             if node in supplied:
-                return "given", supplied[node]
-            if node.op in ("operand", "take"):
-                return node.op, self._number(node.leaf), *(number_of[arg] for arg in node.args)
+                return Instruction("given", number=supplied[node])
             if node.op == "constant":
-                return "constant", node.leaf
-            return node.op, *(number_of[arg] for arg in node.args)
+                return Instruction("constant", literal=node.leaf)
+            args = tuple(number_of[arg] for arg in node.args)
+            return Instruction(node.op, args, self._number(node.leaf) if node.op in ("operand", "take") else 0)
 
         return Program(
             tuple(map(instruction, nodes)),
-            tuple(zip(targets, (number_of[value] for _, value in stores), strict=True)),
+            tuple(map(Write, targets, (number_of[value] for _, value in stores))),
             tuple(number_of[node] for node in results),
             self.compute_type,
         )

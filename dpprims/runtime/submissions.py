@@ -55,7 +55,7 @@ class Single:
         kernel, dispatch, fixed, places = self._kernel, self.launches[0].dispatch, [self._table], []
         sizes = [dispatch.groups * dispatch.group_size], [dispatch.group_size]
         for source in self._sources:
-            key, convert = _key(source), None if source.kind == "memory" else _C_TYPES[source.dtype]
+            key, convert = _key(source), None if source.kind in ("memory", "local") else _C_TYPES[source.dtype]
             if source.kind == "local":
                 fixed.append(dpctl.LocalAccessor(f"u{source.dtype.nbytes()}", (source.slot,)))
             elif key in known:

@@ -1,9 +1,9 @@
-"""One launch. A core packs a head's keys and values, and takes its queries a block at a time.
+"""Attention in one launch. A core packs one head's keys and values, and takes its queries a block at a time.
 
-Only that block's scores ever exist, so they stay in cache and memory is linear in the length.
+Only that block's scores exist at any time, so they stay in cache and the memory is linear in the sequence length.
 """
 
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.kernels.language import (
@@ -21,20 +21,23 @@ from dpprims.kernels.language import (
     run,
     share,
     shifted,
+    size_of,
     store,
     transposed,
     unravel,
 )
 from dpprims.kernels.language.tile import LINE, Prefetch, Tile, multiply, rows_of, store_sums, with_stored, zero_sums
 from dpprims.kernels.matmul.panels import pack
-from dpprims.kernels.reduction.accumulators import through_stages
+from dpprims.kernels.reduction.accumulators import run_stages
 from dpprims.kernels.reduction.stages import schedule
 from dpprims.kernels.reduction.sweep import sweep
 from dpprims.selector import (
     ON_CPU,
     Constants,
     Device,
+    DType,
     Loop,
+    Number,
     Params,
     Planner,
     Tensor,
@@ -46,11 +49,52 @@ from dpprims.selector import (
 from dpprims.selector.expression import SUM
 
 DEPTH_STEP = 128  # rows of a panel that stay in the first-level cache
+QUERY_STEP = 24  # blocks of queries are multiples of this, which every tile's height divides
+MIN_STEPS, MAX_STEPS = 2, 4  # in a block: enough to reuse the keys' panels, and few enough to share among the cores
+SCORES_IN_CACHE = 4  # a block's scores may take one part in so many of a core's cache, beside the keys and values
+LARGE = 1 << 10  # a matrix size that does not limit the choice of a tile
+MULTIPLY_ADDS_A_BYTE = 16  # that take as long as moving one byte, which is the unit of `core_each`
+
+T = TypeVar("T")  # a Tensor while planning, and a View in the kernel
+
+
+class Heads(NamedTuple, Generic[T]):
+    """The queries, keys and values, or their gradients, as (batch, head, length, width)."""
+
+    q: T
+    k: T
+    v: T
+
+
+class ForwardScratch(NamedTuple, Generic[T]):
+    """Each core's own matrices. Panels are the packed right-hand operands of products."""
+
+    scores: T
+    factors: T  # one over each row's sum of exponentials
+    queries: T
+    sums: T
+    key_panels: T
+    value_panels: T
+
+
+class BackwardScratch(NamedTuple, Generic[T]):
+    scores: T
+    factors: T
+    dscores: T
+    left: T  # a block of q or of dy, as the left-hand operand
+    dq: T
+    dk: T
+    dv: T
+    transposed_key_panels: T
+    transposed_value_panels: T
+    key_panels: T
+    query_panels: T
+    dy_panels: T
 
 
 @device_function
 def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds: bool) -> None:
-    """target (+)= a @ panels, in whole tiles, for which `target` has room."""
+    """Store a @ panels in `target`, or add it if `adds`. It writes whole tiles, for which `target` must have room."""
     height, width, depth = sizes
     for column in range(0, width, tile.columns):
         for k in range(0, depth, DEPTH_STEP):
@@ -60,8 +104,8 @@ def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds
                     shifted(target, (row, column)),
                     rows_of(shifted(a, (0, k)), (height,), row, height, tile.rows),
                 )
-                ahead = as_dense(b, (length, row // tile.rows * length * LINE), 1)
-                sums = multiply(tile, zero_sums(tile), rows, b, length, None, (Prefetch(ahead, LINE),))
+                next_panel = as_dense(b, (length, row // tile.rows * length * LINE), 1)
+                sums = multiply(tile, zero_sums(tile), rows, b, length, None, (Prefetch(next_panel, LINE),))
                 store_sums(tile, place, with_stored(tile, place, sums) if adds or k else sums)
 
 
@@ -88,74 +132,92 @@ def _copy(tile: Tile, source: View, target: View, height: int, width: int) -> No
 
 
 @inline
-def _row(step: Constants, operands: Any, index: Index, blocks: Any, row: int) -> Any:
-    """One query's operands. Those that stand for the whole scores become rows of this core's blocks."""
-    group = at(operands, index)
-    return tuple(
-        each if mine is None else at(blocks[mine], (row,)) for mine, each in zip(step.blocks, group, strict=True)
-    )
+def _query_operands(
+    step: Constants, operands: KernelOperands, index: Index, blocks: tuple[View, ...], row: int
+) -> KernelOperands:
+    """Return one query's operands. Those that stand for the whole matrix of scores become rows of `blocks`."""
+    pairs = zip(step.blocks, at(operands, index), strict=True)
+    return tuple(operand if block is None else at(blocks[block], (row,)) for block, operand in pairs)
 
 
 @device_function
-def _each_row(step: Constants, operands: Any, first: Index, blocks: Any, rows: int, keys: int) -> None:
+def _each_row(
+    step: Constants, operands: KernelOperands, head: Index, top: int, blocks: tuple[View, ...], rows: int, keys: int
+) -> None:
+    """Run a reduction over the first `keys` scores of each of `rows` queries, from the query `top` on."""
     for row in range(rows):
-        group = _row(step, operands, (first[0], first[1], first[2] + row), blocks, row)
-        run(step.schedule.finish, group, (), through_stages(step.schedule, step.sweep, group, (keys,), (None, None)))
+        segment = _query_operands(step, operands, (*head, top + row), blocks, row)
+        run(step.schedule.finish, segment, (), run_stages(step.schedule, step.sweep, segment, (keys,), None))
 
 
 @kernel
-def attend(c: Constants, tensors: Any, operands: Any, block: int, scratch: Any) -> None:
-    q, k, v, result = tensors
-    scores, factors, queries, sums, keys, values = at(scratch, (item_id(),))
-    (_, _, length, width), (_, _, full, out_width) = q.shape, v.shape
-    blocks = q.shape[0], q.shape[1], (length + block - 1) // block
-    first, last = share(blocks[0] * blocks[1] * blocks[2])
+def attend(
+    c: Constants,
+    inputs: Heads[View],
+    softmax: KernelOperands,
+    result: KernelOperands,
+    block: int,
+    scratch: ForwardScratch[View],
+) -> None:
+    (q, k, v), own = inputs, at(scratch, (item_id(),))
+    (batch, heads, queries, width), (keys, out_width) = q.shape, v.shape[2:]
+    blocks = batch, heads, (queries + block - 1) // block
+    first, last = share(size_of(blocks))
     for number in range(first, last):
         index = unravel(number, blocks)
         head, top = index[:2], index[2] * block
         if top == 0 or number == first:
-            pack(c.by_key, transposed(at(k, head)), keys, width, full)
-            pack(c.by_value, at(v, head), values, full, out_width)
-        rows = min(block, length - top)
-        seen = min(top + rows, full) if c.causal else full
-        _copy(c.by_key, shifted(at(q, head), (top,)), queries, rows, width)
-        _product(c.by_key, queries, keys, scores, (rows, seen, width), False)
-        _each_row(c.softmax, operands, (index[0], index[1], top), (scores, factors), rows, seen)
-        _product(c.by_value, scores, values, sums, (rows, out_width, seen), False)
-        _store_result(c, sums, factors, shifted(at(result, head), (top,)), rows, out_width)
+            pack(c.by_key, transposed(at(k, head)), own.key_panels, width, keys)
+            pack(c.by_value, at(v, head), own.value_panels, keys, out_width)
+        rows = min(block, queries - top)
+        visible = min(top + rows, keys) if c.causal else keys
+        _copy(c.by_key, shifted(at(q, head), (top,)), own.queries, rows, width)
+        _product(c.by_key, own.queries, own.key_panels, own.scores, (rows, visible, width), False)
+        _each_row(c.softmax, softmax, head, top, (own.scores, own.factors), rows, visible)
+        _product(c.by_value, own.scores, own.value_panels, own.sums, (rows, out_width, visible), False)
+        _store_result(c, own.sums, own.factors, shifted(at(result, head), (top,)), rows, out_width)
 
 
 @kernel
-def attend_backward(c: Constants, tensors: Any, operands: Any, block: int, scratch: Any) -> None:
-    q, k, v, dy, dq, dk, dv = tensors
-    scores, factors, slopes, copied, sums, key_sums, value_sums, keys, values, key_rows, query_rows, dy_rows = at(
-        scratch, (item_id(),)
-    )
-    (_, _, length, width), (_, _, full, out_width), blocks = q.shape, v.shape, (scores, factors, slopes)
-    first, last = share(q.shape[0] * q.shape[1])
+def attend_backward(
+    c: Constants,
+    inputs: Heads[View],
+    dy: View,
+    gradients: Heads[View],
+    softmax: KernelOperands,
+    softmax_gradient: KernelOperands,
+    block: int,
+    scratch: BackwardScratch[View],
+) -> None:
+    """A core takes whole heads, since every block of queries adds to all of dk and dv."""
+    (q, k, v), own = inputs, at(scratch, (item_id(),))
+    (batch, heads, queries, width), (keys, out_width) = q.shape, v.shape[2:]
+    blocks = own.scores, own.factors, own.dscores
+    first, last = share(batch * heads)
     for number in range(first, last):
-        head = unravel(number, q.shape[:2])
-        pack(c.by_key, transposed(at(k, head)), keys, width, full)
-        pack(c.by_key, transposed(at(v, head)), values, out_width, full)
-        pack(c.by_width, at(k, head), key_rows, full, width)
-        for top in range(0, length, block):
-            rows, my_q, my_dy = min(block, length - top), shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
-            # Whole tiles, as they add to the keys' sums. The first block starts every key's.
-            seen = min(top + block, full) if c.causal and top else full
-            _copy(c.by_key, my_q, copied, rows, width)
-            _product(c.by_key, copied, keys, scores, (rows, seen, width), False)
-            _copy(c.by_key, my_dy, copied, rows, out_width)
-            _product(c.by_key, copied, values, slopes, (rows, seen, out_width), False)
-            _each_row(c.softmax, operands[0], (head[0], head[1], top), blocks, rows, seen)
-            _each_row(c.slopes, operands[1], (head[0], head[1], top), blocks, rows, seen)
-            _product(c.by_width, slopes, key_rows, sums, (rows, width, seen), False)
-            _copy(c.by_key, sums, shifted(at(dq, head), (top,)), rows, width)
-            pack(c.by_width, my_q, query_rows, rows, width)
-            _product(c.by_width, transposed(slopes), query_rows, key_sums, (seen, width, rows), top > 0)
-            pack(c.by_value, my_dy, dy_rows, rows, out_width)
-            _product(c.by_value, transposed(scores), dy_rows, value_sums, (seen, out_width, rows), top > 0)
-        _copy(c.by_key, key_sums, at(dk, head), full, width)
-        _copy(c.by_key, value_sums, at(dv, head), full, out_width)
+        head = unravel(number, (batch, heads))
+        pack(c.by_key, transposed(at(k, head)), own.transposed_key_panels, width, keys)
+        pack(c.by_key, transposed(at(v, head)), own.transposed_value_panels, out_width, keys)
+        pack(c.by_width, at(k, head), own.key_panels, keys, width)
+        for top in range(0, queries, block):
+            rows = min(block, queries - top)
+            q_block, dy_block = shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
+            # This must end on a whole tile, as tiles add to dk and dv. The first block initialises all of those.
+            visible = min(top + block, keys) if c.causal and top else keys
+            _copy(c.by_key, q_block, own.left, rows, width)
+            _product(c.by_key, own.left, own.transposed_key_panels, own.scores, (rows, visible, width), False)
+            _copy(c.by_key, dy_block, own.left, rows, out_width)
+            _product(c.by_key, own.left, own.transposed_value_panels, own.dscores, (rows, visible, out_width), False)
+            _each_row(c.softmax, softmax, head, top, blocks, rows, visible)
+            _each_row(c.softmax_gradient, softmax_gradient, head, top, blocks, rows, visible)
+            _product(c.by_width, own.dscores, own.key_panels, own.dq, (rows, width, visible), False)
+            _copy(c.by_key, own.dq, shifted(at(gradients.q, head), (top,)), rows, width)
+            pack(c.by_width, q_block, own.query_panels, rows, width)
+            _product(c.by_width, transposed(own.dscores), own.query_panels, own.dk, (visible, width, rows), top > 0)
+            pack(c.by_value, dy_block, own.dy_panels, rows, out_width)
+            _product(c.by_value, transposed(own.scores), own.dy_panels, own.dv, (visible, out_width, rows), top > 0)
+        _copy(c.by_key, own.dk, at(gradients.k, head), keys, width)
+        _copy(c.by_key, own.dv, at(gradients.v, head), keys, out_width)
 
 
 def validate(params: Params[Attention], device: Device) -> str | None:
@@ -164,63 +226,67 @@ def validate(params: Params[Attention], device: Device) -> str | None:
 
 def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
     work, device = params.work, planner.device
-    (batch, heads, length, full), width, out_width = work.shape, work.q.shape[3], work.v.shape[3]
-    by_key, by_width, by_value = (Tile.fitting(device, 1 << 10, columns) for columns in (1 << 10, width, out_width))
-    block = block or min(max(device.cache_bytes // 4 // (4 * full) // 24, 2), 4) * 24
-    tasks = batch * heads * (1 if work.gradients else ceil_div(length, block))
-    dispatch = core_each(device, tasks, batch * heads * length * full * width // 16)
-    workers = max(dispatch.groups, 2)
+    (batch, heads, queries, keys), width, out_width = work.shape, work.q.shape[3], work.v.shape[3]
+    # The tiles of the products whose columns are the keys, the width of q and k, and the width of v.
+    by_key, by_width, by_value = (Tile.fitting(device, LARGE, columns) for columns in (LARGE, width, out_width))
+    fitting = device.cache_bytes // SCORES_IN_CACHE // DType.FLOAT32.nbytes(keys)
+    block = block or min(max(fitting // QUERY_STEP, MIN_STEPS), MAX_STEPS) * QUERY_STEP
+    tasks = batch * heads * (1 if work.gradients else ceil_div(queries, block))
+    dispatch = core_each(device, tasks, size_of(work.shape) * width // MULTIPLY_ADDS_A_BYTE)
+    workers = max(dispatch.groups, 2)  # an axis of size 1 would have stride 0, and so need another kernel
 
     def matrix(rows: int, columns: int, tile: Tile) -> Tensor:
-        return planner.scratch((workers, round_up(rows, 24), round_up(columns, tile.columns) + LINE))
+        return planner.scratch((workers, round_up(rows, QUERY_STEP), round_up(columns, tile.columns) + LINE))
 
     def panels(depth: int, columns: int, tile: Tile) -> Tensor:
-        return planner.scratch(
-            (workers, max(ceil_div(columns, tile.columns), 2), tile.padded_depth(depth), tile.columns)
-        )
+        count = max(ceil_div(columns, tile.columns), 2)
+        return planner.scratch((workers, count, tile.padded_depth(depth), tile.columns))
 
-    blocks = [matrix(block, full, by_key), planner.scratch((workers, block, 1))]
-    blocks += [matrix(block, full, by_key)] if work.gradients else []
-    whole = [each.view((*work.shape[:3], max(full, 2) if each.shape[2] > 1 else 1), (0, 0, 0, 1)) for each in blocks]
+    def as_whole(tensor: Tensor) -> Tensor:
+        """Let a core's block stand for the whole matrix in a loop. `_query_operands` puts the block back."""
+        return tensor.view((*work.shape[:3], max(keys, 2) if tensor.shape[2] > 1 else 1), (0, 0, 0, 1))
 
-    def step(loop: Loop) -> tuple[Constants, Any]:
+    def row_step(loop: Loop, *blocks: Tensor) -> tuple[Constants, tuple[Tensor | Number, ...]]:
         stages, operands = schedule(loop, device.lanes)
-        slots = [each.slot for each in blocks]
-        mine = tuple(slots.index(each.slot) if each.slot in slots else None for each in operands)
-        return Constants(schedule=stages, sweep=sweep, blocks=mine), operands
+        numbers = {tensor.slot: number for number, tensor in enumerate(blocks)}
+        return Constants(
+            schedule=stages, sweep=sweep, blocks=tuple(numbers.get(each.slot) for each in operands)
+        ), operands
 
-    softmax, operands = step(work.weights(*whole[:2]))
+    scores, factors = matrix(block, keys, by_key), planner.scratch((workers, block, 1))
+    softmax, softmax_operands = row_step(work.weights(as_whole(scores), as_whole(factors)), scores, factors)
+    inputs, left = Heads(work.q, work.k, work.v), matrix(block, max(width, out_width), by_key)
     common = {"by_key": by_key, "by_value": by_value, "causal": work.causal, "softmax": softmax}
-    copied, keys, tensors = (
-        matrix(block, max(width, out_width), by_key),
-        panels(width, full, by_key),
-        (work.q, work.k, work.v),
-    )
     if work.epilogue:
         epilogue, result = work.epilogue.as_program(given=[SUM])
-        scratch = *blocks, copied, matrix(block, out_width, by_value), keys, panels(full, out_width, by_value)
-        planner.launch(
-            attend, dispatch, Constants(**common, epilogue=epilogue), (*tensors, result), operands, block, scratch
+        forward = ForwardScratch(
+            scores,
+            factors,
+            queries=left,
+            sums=matrix(block, out_width, by_value),
+            key_panels=panels(width, keys, by_key),
+            value_panels=panels(keys, out_width, by_value),
         )
+        constants = Constants(**common, epilogue=epilogue)
+        planner.launch(attend, dispatch, constants, inputs, softmax_operands, result, block, forward)
         return
-    slopes, more = step(work.score_gradients(*whole))
-    sums = matrix(block, width, by_width), matrix(full, width, by_width), matrix(full, out_width, by_value)
-    packs = (
-        panels(out_width, full, by_key),
-        panels(full, width, by_width),
-        panels(block, width, by_width),
-        panels(block, out_width, by_value),
+    blocks = scores, factors, matrix(block, keys, by_key)
+    softmax_gradient, gradient_operands = row_step(work.score_gradients(*map(as_whole, blocks)), *blocks)
+    backward = BackwardScratch(
+        *blocks,
+        left,
+        dq=matrix(block, width, by_width),
+        dk=matrix(keys, width, by_width),
+        dv=matrix(keys, out_width, by_value),
+        transposed_key_panels=panels(width, keys, by_key),
+        transposed_value_panels=panels(out_width, keys, by_key),
+        key_panels=panels(keys, width, by_width),
+        query_panels=panels(block, width, by_width),
+        dy_panels=panels(block, out_width, by_value),
     )
-    constants = Constants(**common, by_width=by_width, slopes=slopes)
-    planner.launch(
-        attend_backward,
-        dispatch,
-        constants,
-        (*tensors, work.y, *work.gradients),
-        (operands, more),
-        block,
-        (*blocks, copied, *sums, keys, *packs),
-    )
+    constants = Constants(**common, by_width=by_width, softmax_gradient=softmax_gradient)
+    tensors = inputs, work.y, Heads(*work.gradients)
+    planner.launch(attend_backward, dispatch, constants, *tensors, softmax_operands, gradient_operands, block, backward)
 
 
 VARIANT = Variant("cpu_fused", ON_CPU, plan, validate=validate, tunables={"block": (24, 48, 96)})

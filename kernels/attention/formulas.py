@@ -56,7 +56,7 @@ class Attention(Work):
         return logits
 
     def _exponentials(self, scores: Tensor) -> tuple[Expr, Expr]:
-        """The softmax as a product: exp(logit - the row's maximum), and the row's normalising factor."""
+        """Return the softmax as two factors: exp(logit - the row's maximum), and the row's normalising factor."""
         logits = self._logits(scores)
         row_max = reduce_fmax(logits)
         if self.nan_weight is None:

@@ -1,6 +1,7 @@
-"""For windows and resampling in bfyx, where each lane would read at an index of its own.
+"""For windows and resampling in bfyx, where each vector lane would gather from an index of its own.
 
-Planes are interleaved on the way in and parted on the way out. In between, all the lanes of a vector share one index.
+Planes are interleaved into a blocked layout on the way in, and separated on the way out. In between, the lanes of a
+vector lie across planes, so they share one index and a gather is a plain load.
 """
 
 import functools
@@ -9,18 +10,20 @@ from dataclasses import replace
 
 from dpprims.kernels.elementwise import cpu_transpose, cpu_vector
 from dpprims.selector import BEST, ON_CPU, Device, DType, Loop, Params, Planner, Tensor, Variant
-from dpprims.selector.expression import Expr, lift, runtime_scalar, steps_of_take, tensors_in, walk
+from dpprims.selector.expression import Expr, lift, runtime_scalar, steps_of_take, tensors_in
 
 COPIES = (cpu_transpose.VARIANT, cpu_vector.VARIANT)
-TOGETHER = (64, 32, 48, *range(128, 5, -1))  # planes, from the best count to the worst
-SMALL = 1 << 12  # elements, for which the copies cost more than they save
+# from the best count to the worst; the first that divides the planes is used
+PLANES_A_BLOCK = (64, 32, 48, *range(128, 5, -1))
+MIN_ELEMENTS = 1 << 12  # below this, the copies cost more than they save
 
 
 def _takes(loop: Loop) -> list[Expr]:
-    return [node for node in walk(loop.values) if node.op == "take"]
+    return [node for node in loop.nodes if node.op == "take"]
 
 
 def _span(take: Expr) -> int:
+    """Return the number of elements from the first that a gather can read to the last."""
     return 1 + sum(stride * (size - 1) for stride, size in steps_of_take(take))
 
 
@@ -30,8 +33,8 @@ def _lies_in_planes(take: Expr) -> bool:
 
 
 def _per_plane(loop: Loop) -> list[Tensor]:
-    """The tensors that vary from plane to plane, but for those that are read at computed indices."""
-    read = (node.leaf for node in walk(loop.values) if node.op == "operand" and isinstance(node.leaf, Tensor))
+    """Return the tensors that vary from plane to plane, except those that are gathered from."""
+    read = (node.leaf for node in loop.nodes if node.op == "operand" and isinstance(node.leaf, Tensor))
     return [tensor for tensor in dict.fromkeys([*loop.targets, *read]) if tensor.strides[0]]
 
 
@@ -42,10 +45,10 @@ def validate(params: Params[Loop], device: Device) -> str | None:
     indices = tensors_in([take.args[0] for take in takes])
     if not any(each.strides[loop.kept[-1]] for each in indices) or any(each.strides[0] for each in indices):
         return "needs computed indices that vary along the fastest axis, and not along the slowest"
-    if loop.shape[0] < TOGETHER[-1] or loop.size < SMALL:
-        return f"needs {TOGETHER[-1]} planes and {SMALL} elements"
+    if loop.shape[0] < PLANES_A_BLOCK[-1] or loop.size < MIN_ELEMENTS:
+        return f"needs {PLANES_A_BLOCK[-1]} planes and {MIN_ELEMENTS} elements"
     per_plane = _per_plane(loop)
-    if any(each.dtype not in (DType.FLOAT16, DType.FLOAT32) for each in (*per_plane, *(take.leaf for take in takes))):
+    if any(each.dtype.compute_type != DType.FLOAT32 for each in (*per_plane, *(take.leaf for take in takes))):
         return "takes planes of float16 and float32"
     if max(map(_span, takes)) * loop.shape[0] > len(takes) * loop.size:
         return "would copy more of each plane than is read"
@@ -55,31 +58,32 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> None:
     loop = params.work.collapsed
-    together = next((count for count in TOGETHER if loop.shape[0] % count == 0), loop.shape[0])
+    block = next((count for count in PLANES_A_BLOCK if loop.shape[0] % count == 0), loop.shape[0])
     reduced = [axis + 1 for axis in loop.reduced]
-    loop = loop.viewed(lambda tensor: tensor.split(0, (loop.shape[0] // together, together)), reduced)
+    loop = loop.viewed(lambda tensor: tensor.split(0, (loop.shape[0] // block, block)), reduced)
 
     @functools.cache
     def interleaved(tensor: Tensor, is_read: bool) -> Tensor:
         shape = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-        twin = planner.scratch(shape, order=(0, *range(2, tensor.rank), 1))
+        blocked = planner.scratch(shape, order=(0, *range(2, tensor.rank), 1))
         if is_read:
-            planner.include(Loop(shape, ((twin, lift(tensor.view(shape, tensor.strides))),)), COPIES)
-        return twin
+            planner.include(Loop(shape, ((blocked, lift(tensor.view(shape, tensor.strides))),)), COPIES)
+        return blocked
 
     def taken(take: Expr) -> Expr:
         planes = take.leaf.view((*loop.shape[:2], _span(take)), (*take.leaf.strides[:2], 1))
         origin = interleaved(planes, True).narrow(2, 0, 1).along(range(3), len(loop.shape))
-        return Expr("take", (take.args[0] * runtime_scalar(together),), origin)
+        return Expr("take", (take.args[0] * runtime_scalar(block),), origin)
 
     per_plane = _per_plane(loop)
     read = {lift(each): lift(interleaved(each, True)) for each in loop.sources if each in per_plane}
     values = loop.replaced(read | {take: taken(take) for take in _takes(loop)}).values
-    twins = [interleaved(target, False) for target in loop.targets]
-    planner.include(Loop(loop.shape, tuple(zip(twins, values, strict=True)), loop.reduced), inner, windowed=True)
-    for target, twin in zip(loop.targets, twins, strict=True):
-        planner.include(Loop(twin.shape, ((target.view(twin.shape, target.strides), lift(twin)),)), COPIES)
+    results = [interleaved(target, False) for target in loop.targets]
+    planner.include(Loop(loop.shape, tuple(zip(results, values, strict=True)), loop.reduced), inner, windowed=True)
+    for target, blocked in zip(loop.targets, results, strict=True):
+        planner.include(Loop(blocked.shape, ((target.view(blocked.shape, target.strides), lift(blocked)),)), COPIES)
 
 
 def around(inner: Sequence[Variant]) -> Variant:
+    """Return the variant that runs the interleaved loop on the best of `inner`."""
     return Variant("cpu_interleaved", replace(ON_CPU, windowed=True), functools.partial(plan, inner), BEST, validate)

@@ -1,10 +1,11 @@
-"""For inputs whose fastest axis is not the output's: squares of them are transposed in registers on the way in."""
+"""For inputs whose fastest axis is not the output's. Squares of them are transposed in registers as they are loaded."""
 
 from typing import Any
 
 from dpprims.kernels.elementwise import crossing
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
     at,
     device_function,
     inline,
@@ -24,29 +25,29 @@ BLOCK = 64  # rows and columns that are finished together, so that each cache li
 
 
 @inline
-def _turned(operands: Any, lanes: int, rows: int, columns: int | None) -> Any:
-    """The operands of one square, with a transposed copy in place of each float input that runs down the rows."""
+def _with_transposed_inputs(operands: KernelOperands, lanes: int, rows: int, columns: int | None) -> KernelOperands:
+    """Return the operands of one square, with a private copy in place of each column-major input."""
 
-    def turned(operand: Any) -> Any:
-        if not crossing.runs_down(operand):
+    def row_major(operand: Any) -> Any:
+        if not crossing.is_column_major(operand):
             return operand
         copy = private(lanes, lanes)
         transpose_square(transposed(operand), copy, lanes, *((lanes, None) if columns is None else (columns, rows)))
         return copy
 
-    return tuple(map(turned, operands))
+    return tuple(map(row_major, operands))
 
 
 @device_function
-def _map_square(c: Constants, operands: Any, rows: int, columns: int | None) -> None:
-    """Without `columns` it is whole, which spares the masks. The processor does not fetch ahead of masked loads."""
-    square = _turned(operands, c.lanes, rows, columns)
+def _map_square(c: Constants, operands: KernelOperands, rows: int, columns: int | None) -> None:
+    """Run the program on one square. A whole one has `columns` None, as masked loads defeat the prefetcher."""
+    square = _with_transposed_inputs(operands, c.lanes, rows, columns)
     for row in range(rows):
         run(c.program, square, (row,), (), c.lanes, columns)
 
 
 @kernel
-def map_squares(c: Constants, operands: Any, blocks: Index, height: int, width: int) -> None:
+def map_squares(c: Constants, operands: KernelOperands, blocks: Index, height: int, width: int) -> None:
     first, last = share(size_of(blocks))
     for block in range(first, last):
         index = unravel(block, blocks)

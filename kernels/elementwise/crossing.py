@@ -1,16 +1,17 @@
-"""Loops with an input whose fastest axis is not the output's, as the transposing variants see them."""
-
-from typing import Any
+"""Analysis for the transposing variants. An input is *crossing* if its fastest axis is not the output's."""
 
 from dpprims.kernels.language import View
 from dpprims.selector import Device, DType, Loop, Params, Tensor
 
-TURNED_TYPES = (DType.FLOAT16, DType.FLOAT32)
+
+def _fits_float32(dtype: DType) -> bool:
+    """Squares are transposed as float32."""
+    return dtype.compute_type == DType.FLOAT32
 
 
 def _crossing_axis(loop: Loop) -> int | None:
-    """The fastest axis of the largest input that is strided along the last."""
-    crossing = [t for t in loop.sources if t.strides[-1] not in (0, 1) and 1 in t.strides and t.dtype in TURNED_TYPES]
+    """Return the fastest axis of the largest input that is strided along the last axis."""
+    crossing = [t for t in loop.sources if t.strides[-1] not in (0, 1) and 1 in t.strides and _fits_float32(t.dtype)]
     return max(crossing, key=lambda tensor: tensor.distinct).strides.index(1) if crossing else None
 
 
@@ -24,16 +25,17 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 
 def in_planes(work: Loop) -> Loop:
-    """With the input's fastest axis as the rows, and the output's as the columns."""
+    """Reorder the axes so that the last two are the crossing input's fastest axis and the output's."""
     loop = work.collapsed
     *outer, last = range(len(loop.shape))
     order = [*sorted(outer, key=lambda axis: axis == _crossing_axis(loop)), last]
     return loop.viewed(lambda tensor: tensor.transpose(order))
 
 
-def runs_down(operand: Any) -> bool:
-    """Of an operand of such a loop, while planning or inside the kernel."""
+def is_column_major(operand: object) -> bool:
+    """Whether an operand of such a loop is column-major. It takes a planner's tensors and a kernel's views."""
     if isinstance(operand, View):
-        return operand.kind.strides[-2:] == (1, None) and operand.kind.dtype in TURNED_TYPES
-    strides = operand.strides if isinstance(operand, Tensor) else (0, 0)
-    return strides[-2] == 1 and strides[-1] not in (0, 1) and operand.dtype in TURNED_TYPES
+        return operand.kind.strides[-2:] == (1, None) and _fits_float32(operand.kind.dtype)
+    if not isinstance(operand, Tensor):
+        return False
+    return operand.strides[-2] == 1 and operand.strides[-1] not in (0, 1) and _fits_float32(operand.dtype)

@@ -1,4 +1,4 @@
-"""What every GPU variant asks of its tensors while it plans."""
+"""Checks of sizes and alignment that all the GPU variants share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,21 +8,22 @@ from dpprims.selector import FOR_GPU, Capability, DType, Tensor
 from dpprims.selector.expression import Expr, steps_of_take, tensors_in, walk
 
 WITH_LOCAL_MEMORY = replace(FOR_GPU, requires=Capability.LOCAL_MEMORY)
-VECTOR = 4  # elements
+VECTOR = 4  # elements; 16 bytes of float32, the widest load that a work-item does in one instruction
+MAX_INDEX = LIMIT - (LIMIT >> 4)  # leaves room for a loop to count past the end
 
 
 def too_large(tensors: Iterable[Tensor], values: Iterable[Expr] = ()) -> str | None:
-    """A reason to refuse, if an offset or a count may not fit 32 bits. There is room to count past the end."""
+    """Return a reason to refuse, if an offset or a count may not fit in 32 bits."""
     taken = sum(abs(step) * size for node in walk(values) for step, size in steps_of_take(node))
     for tensor in tensors:
         reach = sum(abs(stride) * size for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-        if max(reach + taken, tensor.distinct) >= LIMIT - (LIMIT >> 4):
+        if max(reach + taken, tensor.distinct) >= MAX_INDEX:
             return "indexes in 32 bits"
     return None
 
 
 def vector_lanes(width: int, values: Sequence[Expr], targets: Sequence[Tensor] = (), most: int = VECTOR) -> int:
-    """The widest vector along the last axis that is always aligned, and so never straddles a cache line."""
+    """Return the widest vector along the last axis that is always aligned, and so never straddles a cache line."""
     tensors = [each for each in (*targets, *tensors_in(values)) if each.dtype != DType.POSITION]
     largest = max((each.distinct for each in tensors), default=0)
     if any(each.strides[-1] not in (0, 1) and each.distinct == largest for each in tensors):

@@ -1,11 +1,11 @@
-"""A work-group turns a square of each crossing input in local memory, so that reads and writes both coalesce."""
+"""A work-group transposes a square of each crossing input in local memory, so that reads and writes both coalesce."""
 
 import math
-from typing import Any
 
 from dpprims.kernels.elementwise import crossing, gpu_vector
 from dpprims.kernels.elementwise.gpu_shapes import WITH_LOCAL_MEMORY, vector_lanes
 from dpprims.kernels.language import (
+    KernelOperands,
     View,
     as_dense,
     at,
@@ -36,24 +36,31 @@ from dpprims.selector import (
 )
 from dpprims.selector.expression import lift, minimum
 
-ITEMS = 256
-MAX_TURNED = 3
+ITEMS = 256  # in a work-group
+MAX_TRANSPOSED = 3  # inputs; the squares of more would take so much local memory that fewer work-groups run at once
+SIDE = 32  # of a square, or twice this for a single large input
+MIN_SIDE = 8  # of a plane that is worth transposing
 
 
 @inline
-def _place(c: Constants, number: Any, lanes: int) -> Any:
-    """The row and column of a square's `number`th vector."""
+def _vector_index(c: Constants, number: int, lanes: int) -> tuple[int, int]:
+    """Return the row and column of the `number`th vector of a square."""
     element = narrow(number) * lanes
     return element >> c.side.bit_length() - 1, element & c.side - 1
 
 
 @inline
-def _turned(c: Constants, operands: Any, board: View, rows: Any, columns: Any) -> Any:
-    """The operands of one square, with a copy in local memory in place of each that runs down the rows."""
+def _with_transposed_inputs(
+    c: Constants, operands: KernelOperands, local: View, rows: int, columns: int
+) -> KernelOperands:
+    """Return the operands of one square, with a copy in local memory for each column-major input.
+
+    The copy's rows are padded by one element, which avoids bank conflicts.
+    """
     results, lanes = list(operands), c.read_lanes
-    for number, slot in enumerate(n for n, each in enumerate(operands) if crossing.runs_down(each)):
-        copy = results[slot] = transposed(as_dense(board, (number * c.side * (c.side + 1),), c.side, c.side + 1))
-        places = [_place(c, local_id() + first, lanes) for first in range(0, c.side**2 // lanes, ITEMS)]
+    for number, slot in enumerate(n for n, each in enumerate(operands) if crossing.is_column_major(each)):
+        copy = results[slot] = transposed(as_dense(local, (number * c.side * (c.side + 1),), c.side, c.side + 1))
+        places = [_vector_index(c, local_id() + first, lanes) for first in range(0, c.side**2 // lanes, ITEMS)]
         inside = [(minimum(x, narrow(columns) - 1), minimum(y, narrow(rows) - lanes)) for x, y in places]
         for (x, y), vector in zip(
             places, [load(transposed(operands[slot]), index, lanes) for index in inside], strict=True
@@ -64,14 +71,16 @@ def _turned(c: Constants, operands: Any, board: View, rows: Any, columns: Any) -
 
 
 @kernel
-def turn_squares(c: Constants, operands: Any, squares: Divisors, height: int, width: int, board: View) -> None:
+def transpose_squares(
+    c: Constants, operands: KernelOperands, squares: Divisors, height: int, width: int, local: View
+) -> None:
     index = split_index(group_id(), squares)
     top, left = index[-2] * c.side, index[-1] * c.side
     corner = shifted(at(narrowed(operands), index[:-2]), (narrow(top), narrow(left)))
-    square = _turned(c, corner, board, height - top, width - left)
+    square = _with_transposed_inputs(c, corner, local, height - top, width - left)
     barrier()
-    for turn in range(c.turns):
-        row, column = _place(c, local_id() + turn * ITEMS, c.lanes)
+    for number in range(c.passes):
+        row, column = _vector_index(c, local_id() + number * ITEMS, c.lanes)
         if row < height - top and column < width - left:
             run(c.program, square, (row, column), (), c.lanes)
 
@@ -79,31 +88,38 @@ def turn_squares(c: Constants, operands: Any, squares: Divisors, height: int, wi
 def validate(params: Params[Loop], device: Device) -> str | None:
     if reason := crossing.validate(params, device) or gpu_vector.validate(params, device):
         return reason
-    turned = sum(map(crossing.runs_down, crossing.in_planes(params.work).sources))
-    return f"turns at most {MAX_TURNED} inputs" if turned > MAX_TURNED else None
+    crossed = sum(map(crossing.is_column_major, crossing.in_planes(params.work).sources))
+    return f"transposes at most {MAX_TRANSPOSED} inputs" if crossed > MAX_TRANSPOSED else None
 
 
 def priority(params: Params[Loop], device: Device) -> int:
     """A thin plane would leave most of each square idle, and its few strided accesses share their lines anyway."""
-    return BEST if min(crossing.in_planes(params.work).shape[-2:]) >= 8 else FAIR
+    return BEST if min(crossing.in_planes(params.work).shape[-2:]) >= MIN_SIDE else FAIR
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop = crossing.in_planes(params.work)
     (*planes, height, width), (program, operands) = loop.shape, loop.as_program()
-    turned, rank = list(filter(crossing.runs_down, loop.sources)), len(loop.shape)
-    side = 64 if len(turned) == 1 and min(height, width) > 32 else 32
-    down = [lift(each.transpose([*range(rank - 2), rank - 1, rank - 2])) for each in turned]
-    lanes = vector_lanes(width, [lift(each) for each in loop.sources if each not in turned], loop.targets)
+    crossed, rank = list(filter(crossing.is_column_major, loop.sources)), len(loop.shape)
+    side = 2 * SIDE if len(crossed) == 1 and min(height, width) > SIDE else SIDE
+    down = [lift(each.transpose([*range(rank - 2), rank - 1, rank - 2])) for each in crossed]
+    lanes = vector_lanes(width, [lift(each) for each in loop.sources if each not in crossed], loop.targets)
     constants = Constants(
-        program=program, side=side, lanes=lanes, read_lanes=vector_lanes(height, down), turns=side**2 // lanes // ITEMS
+        program=program, side=side, lanes=lanes, read_lanes=vector_lanes(height, down), passes=side**2 // lanes // ITEMS
     )
-    squares, board = (
+    squares, local = (
         (*planes, ceil_div(height, side), ceil_div(width, side)),
-        LocalMemory(len(turned) * side * (side + 1)),
+        LocalMemory(len(crossed) * side * (side + 1)),
     )
     planner.launch(
-        turn_squares, Dispatch(math.prod(squares), ITEMS), constants, operands, divisors(squares), height, width, board
+        transpose_squares,
+        Dispatch(math.prod(squares), ITEMS),
+        constants,
+        operands,
+        divisors(squares),
+        height,
+        width,
+        local,
     )
 
 

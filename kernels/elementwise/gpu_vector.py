@@ -1,17 +1,15 @@
 """Neighbouring work-items take neighbouring short vectors, so that a sub-group's accesses coalesce."""
 
-from typing import Any
-
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, too_large, vector_lanes
-from dpprims.kernels.language import item_id, kernel, run
+from dpprims.kernels.language import KernelOperands, item_id, kernel, run
 from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
-from dpprims.selector import FOR_GPU, Constants, Device, DType, Loop, Params, Planner, Variant, item_each
+from dpprims.selector import FOR_GPU, Constants, Device, Loop, Params, Planner, Variant, item_each
 
-WORTH_A_TAIL = 1 << 12  # elements, from which a second launch for the last few pays for the vectors
+WORTH_A_TAIL = 1 << 12  # elements; from here on, vectors pay for a second launch that does the remainder
 
 
 @kernel
-def map_vectors(c: Constants, operands: Any, shape: Divisors, count: int) -> None:
+def map_vectors(c: Constants, operands: KernelOperands, shape: Divisors, count: int) -> None:
     if item_id() < count:
         run(c.program, narrowed(operands), split_index(item_id() * c.lanes, shape), (), c.lanes)
 
@@ -28,7 +26,7 @@ def _launch(loop: Loop, planner: Planner, most: int) -> None:
 
 def plan(params: Params[Loop], planner: Planner, lanes: int = 0) -> None:
     loop = params.work.collapsed
-    lanes = lanes or (2 * VECTOR if loop.lead.dtype == DType.FLOAT16 and not loop.gathers else VECTOR)
+    lanes = lanes or (2 * VECTOR if loop.lead.dtype.bits == 16 and not loop.gathers else VECTOR)
     if len(loop.shape) == 1 and loop.size >= WORTH_A_TAIL and (tail := loop.size % lanes):
         whole = loop.size - tail
         _launch(loop.viewed(lambda tensor: tensor.narrow(0, whole, tail)), planner, 1)

@@ -1,13 +1,11 @@
-"""A work-item for each element. Takes everything."""
+"""The reference variant, which takes every problem: one work-item for each element."""
 
-from typing import Any
-
-from dpprims.kernels.language import Index, item_count, item_id, kernel, run, size_of, unravel
+from dpprims.kernels.language import Index, KernelOperands, item_count, item_id, kernel, run, size_of, unravel
 from dpprims.selector import EVERYTHING, FALLBACK, Constants, Loop, Params, Planner, Variant, item_each
 
 
 @kernel
-def map_elements(c: Constants, operands: Any, shape: Index) -> None:
+def map_elements(c: Constants, operands: KernelOperands, shape: Index) -> None:
     for element in range(item_id(), size_of(shape), item_count()):
         run(c.program, operands, unravel(element, shape))
 

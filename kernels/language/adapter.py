@@ -1,4 +1,4 @@
-"""numba-dpex 0.23 as a compiler only. Every patch that it needs beside today's dpctl and dpnp is in this file."""
+"""Uses numba-dpex 0.23 as a compiler only. Every patch that it needs beside today's dpctl and dpnp is in this file."""
 
 import contextlib
 import gc
@@ -67,12 +67,15 @@ _jit_kernel = _dpex.kernel(error_model="numpy")
 jit_device_function = _dpex.device_func(error_model="numpy")
 _attributes = ContextVar[str]("attributes")
 # Stops the CPU driver from also vectorising across work-items, which makes its build many times longer for nothing.
-_ALONE = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x float> undef, i32 0}"
+_SINGLE_ITEM_ATTRIBUTES = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x float> undef, i32 0}"
 
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """numba makes millions of objects that die together, and looking at them on the way takes a sixth of its time."""
+    """Pause garbage collection.
+
+    numba makes millions of short-lived objects, and scanning them takes a sixth of its time.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(0)
     try:
@@ -82,8 +85,8 @@ def _collector_paused() -> Iterator[None]:
 
 
 def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> str:
-    """The LLVM IR of a kernel that takes one tuple, and whose work-groups have one item if `alone`."""
-    _attributes.set(_ALONE if alone else "")
+    """Return the LLVM IR of a kernel that takes one tuple. If `alone`, each of its work-groups has one item."""
+    _attributes.set(_SINGLE_ITEM_ATTRIBUTES if alone else "")
     # numba describes its flags to listeners before every pass, and counts references to tuples that hold none.
     with (
         global_compiler_lock,
@@ -96,7 +99,7 @@ def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) 
 
 
 def _simplify(library: Any) -> None:
-    """Inline and tidy, no more. The driver optimises anyway, for its own hardware."""
+    """Only inline and clean up, as the driver optimises anyway, for its own hardware."""
     passes = llvm.ModulePassManager()
     passes.add_function_inlining_pass(1 << 30)
     for _ in range(2):
@@ -118,6 +121,7 @@ _VECTOR_SELECT = r"""  %"\2.one" = insertelement <\5 x i1> undef, i1 \3, i32 0
 
 
 def _finish(context: Any, module: Any, bitcode: bytes) -> bytes:
+    """Stand in for numba-dpex's translation to SPIR-V: repair the module, and return it as LLVM text."""
     text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
     text = re.sub(r"(spir_kernel void @)\S+?(\(.*) {$", rf"\1{KERNEL_NAME}\2 {_attributes.get()} {{", text, flags=re.M)
     # Inlining names blocks after mangled functions, and LLVM's parser cuts names short, which makes two of them one.

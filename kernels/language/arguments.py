@@ -1,7 +1,8 @@
 """How a launch's arguments reach its kernel.
 
-dpctl spends half a microsecond on each argument, so all the integers of a plan (sizes, strides, fixed numbers) travel
-in one table in device memory. The real arguments are that table, a pointer a slot, and what changes at each run.
+dpctl spends half a microsecond on each argument, so all the integers of a plan (sizes, strides, run-time scalars)
+travel in one table in device memory. The real arguments are that table, one pointer for each slot, and the offsets and
+numbers that change at each run.
 """
 
 from __future__ import annotations
@@ -21,7 +22,10 @@ KERNEL_NAME = "dpprims_kernel"
 
 
 class Source(NamedTuple):
-    """One real argument: the "memory", "offset" or "number" of a slot, or so many floats of "local" memory."""
+    """One real argument of a kernel: the "memory", "offset" or "number" of a slot, or "local" memory.
+
+    For local memory, `slot` is the number of elements.
+    """
 
     kind: str
     slot: int
@@ -30,7 +34,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelKey:
-    """All that decides a kernel's code. Its text is the cache key."""
+    """Everything that decides a kernel's code. Its text is the cache key."""
 
     kernel: Any
     structure: tuple[Any, ...]
@@ -44,7 +48,7 @@ class KernelKey:
 
 
 class Arguments:
-    """A launch taken apart into its signature, its table and the sources of its real arguments."""
+    """A launch, split into its kernel's key, its table of integers and the sources of its real arguments."""
 
     def __init__(self, launch: Launch) -> None:
         self.table: list[int] = []
@@ -68,7 +72,7 @@ class Arguments:
                 return "local", len(self.sources), DType(dtype)
             case Number(slot, dtype, value) if slot == NO_SLOT:
                 self.table += struct.unpack("q", struct.pack(DType(dtype).struct_format, value).ljust(8, b"\0"))
-                return "fixed", dtype
+                return "scalar", dtype
             case Number(slot, dtype):
                 return "number", self._source("number", slot, DType.INT32 if dtype == DType.BOOL else dtype), dtype
             case Tensor(slot, shape, strides, dtype, offset, start):
@@ -93,7 +97,7 @@ class Arguments:
 
 @inline
 def enter(signature: KernelKey, real: tuple[Any, ...]) -> None:
-    """Rebuild the launch's arguments from the real ones, in the order that `Arguments` took them apart, and call."""
+    """Rebuild the launch's arguments from the real ones, in the order of `Arguments`, and call the kernel."""
     read, geometries = 0, list[Any]()
 
     def integer() -> Value:
@@ -111,7 +115,7 @@ def enter(signature: KernelKey, real: tuple[Any, ...]) -> None:
                 return tuple_like(kind, map(rebuild, items))
             case "local", number, dtype:
                 return View.of(real[number], (0,), (1,), dtype)
-            case "fixed", dtype:
+            case "scalar", dtype:
                 return integer().to(DType.INT32 if dtype.bits == 32 else DType.INT64).bits_as(dtype)
             case "number", number, dtype:
                 return real[number].to(dtype)

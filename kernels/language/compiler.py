@@ -25,11 +25,11 @@ from dpprims.kernels.language.values import TYPES, Value, as_value
 from dpprims.kernels.language.views import tuple_like
 from dpprims.selector import DType
 
-_SCALARS = {name: getattr(types, name.replace(DType.BOOL, "boolean")) for name in TYPES}
+_SCALARS = {dtype: types.boolean if dtype == DType.BOOL else getattr(types, dtype) for dtype in TYPES}
 
 
 class Static(types.Type):  # type: ignore[misc]
-    """The type of one Python object, which exists only while compiling."""
+    """The numba type of one Python object, such as a JIT constant, which exists only at compile time."""
 
     _numbers = itertools.count()
 
@@ -78,7 +78,7 @@ def _static_attribute(context: Any, builder: ir.IRBuilder, owner: Static, _: Any
 
 
 def _type_of(thing: Any) -> Any:
-    """The numba type of what an inline function returns, or passes to a device function."""
+    """Return the numba type of what an inline function returns, or passes to a device function."""
     match thing:
         case bool() | int() | float():
             return _type_of(as_value(thing))
@@ -93,9 +93,11 @@ def _type_of(thing: Any) -> Any:
 
 @dataclasses.dataclass
 class _Emitter:
+    """Runs an inline function inside numba's lowering, converting between numba's values and the language's."""
+
     context: Any
     builder: ir.IRBuilder
-    rehearsal: bool
+    infers_types: bool  # whether the code is thrown away, and only the types of its results are wanted
 
     def to_python(self, numba_type: Any, value: ir.Value) -> Any:
         match numba_type:
@@ -125,7 +127,7 @@ class _Emitter:
     def call(self, function: DeviceFunction, args: tuple[Any, ...]) -> Any:
         callee = _function_type(function)
         signature = adapter.typing_context.resolve_function_type(callee, tuple(map(_type_of, args)), {})
-        if self.rehearsal:
+        if self.infers_types:
             result = self.context.get_constant_null(signature.return_type)
         else:
             result = self.context.get_function(callee, signature)(self.builder, list(map(self.to_llvm, args)))
@@ -140,11 +142,11 @@ class _Emitter:
 
 
 def _result_type(function: Callable[..., Any], arg_types: Sequence[Any]) -> Any:
-    """Found by running the function into a module that is thrown away."""
+    """Infer an inline function's result type, by emitting it into a module that is thrown away."""
     context = adapter.target_context
     scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), map(context.get_value_type, arg_types)), "f")
-    rehearsal = _Emitter(context, ir.IRBuilder(scratch.append_basic_block()), rehearsal=True)
-    return _type_of(rehearsal.run(function, arg_types, scratch.args))
+    inference = _Emitter(context, ir.IRBuilder(scratch.append_basic_block()), infers_types=True)
+    return _type_of(inference.run(function, arg_types, scratch.args))
 
 
 def _function_type(function: DeviceFunction | InlineFunction) -> Any:
@@ -157,7 +159,7 @@ def _numba_function(function: DeviceFunction | InlineFunction) -> Any:
         return adapter.jit_device_function(function.source)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
-        emitting, (arg_types,) = _Emitter(context, builder, rehearsal=False), signature.args
+        emitting, (arg_types,) = _Emitter(context, builder, infers_types=False), signature.args
         return emitting.to_llvm(
             emitting.run(function, arg_types, cgutils.unpack_tuple(builder, args[0], len(arg_types)))
         )

@@ -18,6 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Emitter(Protocol):
+    """What an inline function needs of the compiler: where to emit code, and how to call a device function."""
+
     builder: ir.IRBuilder
 
     def call(self, function: DeviceFunction, args: tuple[Any, ...]) -> Any: ...
@@ -56,7 +58,7 @@ def device_function(source: F) -> F:
 
 
 def kernel(source: F) -> F:
-    """A device function that a plan launches."""
+    """Mark a device function that a plan launches."""
     return device_function(source)
 
 

@@ -20,7 +20,7 @@ def size_of(shape: Index) -> Any:
 
 @inline
 def unravel(number: Any, shape: Index) -> Index:
-    """The index of the element that comes `number`th in row-major order."""
+    """Return the index of the `number`th element in row-major order."""
     index = []
     for size in shape[:0:-1]:
         above = Value.apply("quotient", as_value(number), size)
@@ -36,7 +36,7 @@ def first_index(shape: Index) -> Index:
 
 @inline
 def next_index(index: Index, shape: Index) -> Index:
-    """The following index in row-major order, without a division."""
+    """Return the next index in row-major order, without a division."""
     following, carry = [], as_value(True)
     for at, size in zip(index[::-1], shape[::-1], strict=True):
         carried = at + carry
@@ -46,6 +46,8 @@ def next_index(index: Index, shape: Index) -> Index:
 
 
 def _query(name: str) -> Callable[[], int]:
+    """Return an inline function that calls one of OpenCL's work-item functions."""
+
     def ask() -> Any:
         if "sub_group" in name:
             return Value(call(f"_Z{len(name)}{name}v", I32)).to(DType.INT64)
@@ -69,5 +71,5 @@ def barrier() -> None:
 
 @device_function
 def share(count: int) -> tuple[int, int]:
-    """This work-item's run of `range(count)`, as its start and stop."""
+    """Return the start and stop of this work-item's contiguous share of `range(count)`."""
     return count * item_id() // item_count(), count * (item_id() + 1) // item_count()

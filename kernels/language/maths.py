@@ -39,7 +39,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
 def _for_float32(
     op: str, otherwise: Callable[[Value], Value] | None = None
 ) -> Callable[[Callable[[Value], Any]], None]:
-    """Use the decorated function for float32, and the built-in for float64."""
+    """Register the decorated function as `op` for float32. float64 uses `otherwise`, or else the built-in."""
 
     def register(narrow: Callable[[Value], Any]) -> None:
         @implements(op)
@@ -51,7 +51,7 @@ def _for_float32(
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """n and p such that e**x = 2**n * (1 + p). The low bits of the first hold n + 127."""
+    """Return n and p such that e**x = 2**n * (1 + p). The first result holds n + 127 in its low bits."""
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
@@ -113,7 +113,7 @@ def _normal_cdf(x: Value) -> Any:
 
 
 def _log_of_normal(x: Value, correction: Value | None = None, bias: Value | float = 0.0) -> Any:
-    """ln(x) + correction + bias * ln(2), with the special cases of ln(x)."""
+    """Return ln(x) + correction + bias * ln(2) for an x that is not denormal, with the special cases of ln(x)."""
     bits = x.bits_as(DType.INT32)
     exponent = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
     m = (bits - (exponent << 23)).bits_as(DType.FLOAT32) - 1.0

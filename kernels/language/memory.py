@@ -46,9 +46,9 @@ def read(
     ordered: bool = False,
     aligned: bool = False,
 ) -> Value:
-    """`lanes` adjacent elements. With `count` (CPU only), the rest are zeros and their memory is not touched.
+    """Load `lanes` adjacent elements. With `count` (CPU only), the lanes from there on are zeros and are not accessed.
 
-    `ordered` loads keep their order. Left free, the driver's scheduler draws a tile's loads together and spills it.
+    `ordered` loads are volatile. Otherwise the driver's scheduler hoists all of a tile's loads and spills registers.
     """
     address = pointer.to_vector(lanes)
     vector = address.type.pointee
@@ -74,7 +74,7 @@ def write(
     streaming: bool = False,
     aligned: bool = False,
 ) -> None:
-    """A streaming store bypasses the caches, and must be aligned to its own size."""
+    """Store `value`, or its first `count` lanes. A `streaming` store is non-temporal, and must be aligned."""
     address = pointer.to_vector(value.lanes)
     vector, emit = address.type.pointee, builder()
     if dtype == DType.FLOAT16:
@@ -94,17 +94,19 @@ def write(
 
 
 def fetch(pointer: Pointer, level: int) -> None:
-    """Ask a CPU to bring one line into cache `level`. Any address is harmless."""
+    """Prefetch one line into a CPU's cache of `level`. An invalid address is harmless."""
     space = pointer.ir.type.addrspace
     address = builder().bitcast(pointer.ir, ir.IntType(8).as_pointer(space))
     call(f"llvm.prefetch.p{space}i8", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
+    """Return the mask of the first `count` lanes."""
     return lane_numbers(lanes, DType.INT32) < minimum(count, lanes).to(DType.INT32)  # type: ignore[no-any-return]
 
 
 def _masked(action: str, address: Any) -> str:
+    """Return the name of LLVM's masked load or store for the vector at `address`."""
     vector = address.type.pointee
     suffix = f"v{vector.count}{vector.element.intrinsic_name}"
     return f"llvm.masked.{action}.{suffix}.p{address.type.addrspace}{suffix}"

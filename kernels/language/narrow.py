@@ -1,30 +1,41 @@
-"""Index arithmetic in 32 bits and without division, for GPUs. Intel's emulate 64 bits, and none has a divider."""
+"""Index arithmetic in 32 bits and without division, for GPUs. Intel's emulate 64-bit integers and have no divider."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value
-from dpprims.kernels.language.views import Index, View
+from dpprims.kernels.language.views import Index, KernelOperands, View
 from dpprims.selector import DType, Shape
 
-LIMIT = 1 << 31  # on every count and offset
-Divisors = tuple[tuple[Any, Any, Any], ...]
+LIMIT = 1 << 31  # every count and offset must be below this
+
+
+class Divisor(NamedTuple):
+    """Division by `size` as a multiplication and a shift, by Granlund and Montgomery's method."""
+
+    size: int
+    multiplier: int
+    shift: int
+
+
+Divisors = tuple[Divisor, ...]
 
 
 def divisors(shape: Shape) -> Divisors:
-    """For each size but the first, a multiplier and a shift that divide by it (Granlund and Montgomery's method)."""
+    """Return a divisor for each size of `shape` but the first, which is all that `split_index` needs."""
     shifts = [(max(size, 1), (max(size, 1) - 1).bit_length()) for size in shape[1:]]
-    return tuple((size, -(-(LIMIT << shift) // size), shift) for size, shift in shifts)
+    return tuple(Divisor(size, -(-(LIMIT << shift) // size), shift) for size, shift in shifts)
 
 
 @inline
 def narrow(number: Any) -> Any:
+    """Convert an index to int32."""
     return number if isinstance(number, int) else number.to(DType.INT32)
 
 
 @inline
 def split_index(number: Any, by: Divisors) -> Index:
-    """`unravel`, for a shape given by its `divisors`."""
+    """Do `unravel` for a shape that is given by its `divisors`."""
     index, rest = [], as_value(number).to(DType.INT32)
     for size, multiplier, shift in by[::-1]:
         product = ((rest << 1).to(DType.INT64) & 0xFFFFFFFF) * (multiplier & 0xFFFFFFFF)
@@ -35,10 +46,10 @@ def split_index(number: Any, by: Divisors) -> Index:
 
 
 @inline
-def narrowed(operands: Any, positions: bool = False) -> Any:
-    """With 32-bit strides, and vectors that are aligned, as `vector_lanes` plans them.
+def narrowed(operands: KernelOperands, positions: bool = False) -> KernelOperands:
+    """Give the operands 32-bit strides, and mark their vectors as aligned, which `vector_lanes` has made sure of.
 
-    `positions` and integers become 32-bit too, for programs that are known not to overflow.
+    With `positions`, position tensors and integers become 32-bit too. The program must be known not to overflow.
     """
 
     def of(each: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 from dpprims.kernels.language.functions import builder, inline
 from dpprims.kernels.language.values import Value, as_value, constant
-from dpprims.kernels.language.views import Index, View, as_dense, gather, load, prefetch, store
+from dpprims.kernels.language.views import Index, KernelOperands, View, as_dense, gather, load, prefetch, store
 from dpprims.selector import DType, Program
 from dpprims.selector.expression import literal_type
+from dpprims.selector.program import Instruction
 
 T = TypeVar("T")
 
@@ -16,40 +17,40 @@ T = TypeVar("T")
 @inline
 def run(
     program: Program,
-    operands: Any,
+    operands: KernelOperands,
     index: Index = (),
     given: tuple[Any, ...] = (),
     lanes: int = 1,
-    count: Any = None,
-    ahead: Any = None,
-    streamed: int = -1,
+    count: int | None = None,
+    distance: int | None = None,
+    streamed: int | None = None,
 ) -> tuple[Any, ...]:
     """Do the program's stores and return its results. All loads come first, so a target may also be a source.
 
-    `lanes` and `count` are those of `load`. On a CPU, `ahead` is the distance of `fetch_operands`, and the operand
-    numbered `streamed` is written past the caches.
+    `lanes` and `count` are those of `load`. On a CPU, `distance` is the prefetch distance of `fetch_operands`, and the
+    operand numbered `streamed` is written with non-temporal stores.
     """
-    fetch_operands(program, operands, index, ahead, streamed)
+    fetch_operands(program, operands, index, distance, streamed)
     values: list[Value] = []
 
-    def step(op: str, *args: Any) -> Any:
+    def evaluate(instruction: Instruction) -> Value:
+        op, args = instruction.op, [values[earlier] for earlier in instruction.args]
         if op == "constant":
-            return _literal(args[0], program.compute_type)
+            return _literal(instruction.literal, program.compute_type)
         if op == "given":
-            return as_value(given[args[0]])
+            return as_value(given[instruction.number])
         if op not in ("operand", "take"):
-            return Value.apply(
-                op.replace("to_weak_float", f"to_{program.compute_type}"), *(values[earlier] for earlier in args)
-            )
-        value = operands[args[0]]
+            return Value.apply(op.replace("to_weak_float", f"to_{program.compute_type}"), *args)
+        operand = operands[instruction.number]
+        value: Value = operand
         if op == "take":
-            value = gather(value, index, values[args[1]], lanes, count, ahead)
-        elif isinstance(value, View):
-            value = load(value, index, lanes, count)
+            value = gather(operand, index, args[0], lanes, count, distance)
+        elif isinstance(operand, View):
+            value = load(operand, index, lanes, count)
         return value.to(program.compute_type) if value.is_float else value
 
-    for each in program.instructions:
-        values.append(step(*each))
+    for instruction in program.instructions:
+        values.append(evaluate(instruction))
     for target, source in program.stores:
         store(operands[target], index, values[source], lanes, count, target == streamed)
     return tuple(values[source] for source in program.results)
@@ -58,20 +59,20 @@ def run(
 @inline
 def run_several(
     program: Program,
-    row: Any,
-    begin: Any,
+    row: KernelOperands,
+    begin: int,
     given: tuple[Any, ...],
     lanes: int,
     times: int,
-    ahead: Any,
-    streamed: int = -1,
+    distance: int | None,
+    streamed: int | None = None,
 ) -> tuple[tuple[Any, ...], ...]:
-    """`run` on `times` adjacent vectors together."""
-    return interleaved(lambda n: run(program, row, (begin + n * lanes,), given, lanes, None, ahead, streamed), times)
+    """Do `run` on `times` adjacent vectors, with their instructions interleaved."""
+    return interleaved(lambda n: run(program, row, (begin + n * lanes,), given, lanes, None, distance, streamed), times)
 
 
 def interleaved(emit: Callable[[int], T], times: int) -> tuple[T, ...]:
-    """`emit` for each of `range(times)`, with their instructions taken in turn.
+    """Call `emit` for each of `range(times)`, and interleave the instructions that the calls emit.
 
     A long formula is one chain of dependent instructions, and a core cannot look far enough ahead to overlap several.
     """
@@ -86,14 +87,14 @@ def interleaved(emit: Callable[[int], T], times: int) -> tuple[T, ...]:
 
 
 @inline
-def fetch_operands(program: Program, operands: Any, index: Index, distance: Any, streamed: int = -1) -> None:
-    """Have a CPU fetch, of each operand that runs along the last axis, what lies `distance` elements after `index`.
+def fetch_operands(
+    program: Program, operands: KernelOperands, index: Index, distance: int | None, streamed: int | None = None
+) -> None:
+    """On a CPU, prefetch `distance` elements after `index` in each operand that is contiguous along the last axis.
 
-    Targets count too, as a store first reads its line, unless it is the `streamed` one.
+    Targets are included, as an ordinary store first reads its cache line. The `streamed` one is not.
     """
-    numbers = {step[1] for step in program.instructions if step[0] == "operand"} | {
-        target for target, _ in program.stores
-    }
+    numbers = program.loaded_operands | {write.operand for write in program.stores}
     for number in sorted(numbers - {streamed}) if distance is not None else ():
         operand = operands[number]
         if isinstance(operand, View) and operand.kind.strides[-1] == 1 and operand.kind.dtype != DType.POSITION:

@@ -63,6 +63,7 @@ class Value(Symbol):
         return self.dtype.is_float
 
     def spread(self, lanes: int) -> Value:
+        """Broadcast a scalar to a vector of `lanes`."""
         if self.lanes == lanes:
             return self
         empty = widened(self.ir.type, lanes)(ir.Undefined)
@@ -105,7 +106,7 @@ def vector_of(scalars: Sequence[Value]) -> Value:
 
 
 def shuffle(first: Value, second: Value, picks: Sequence[int]) -> Value:
-    """The lanes `picks` of the two vectors laid end to end."""
+    """Pick lanes by number from the concatenation of two vectors."""
     if len(picks) == 1:
         return (first, second)[picks[0] // first.lanes].lane(picks[0] % first.lanes)
     return Value(builder().shuffle_vector(first.ir, second.ir, ir.VectorType(I32, len(picks))(list(picks))))
@@ -121,7 +122,7 @@ def call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
 
 
 def builtin(name: str, *args: Value | float) -> Value:
-    """An OpenCL maths function whose arguments and result have one floating type."""
+    """Call an OpenCL maths function whose arguments and result have one floating type."""
     values = unify(*args, at_least=DType.FLOAT32)
     first = values[0]
     letter = "f" if first.dtype == DType.FLOAT32 else "d"
@@ -136,6 +137,7 @@ def _literal_type(value: float, integer: DType) -> DType:
 
 
 def unify(*args: Value | float, at_least: DType = DType.BOOL, lanes: int = 1) -> list[Value]:
+    """Promote the arguments to one type and one number of lanes."""
     dtypes = [arg.dtype if isinstance(arg, Value) else _literal_type(arg, DType.INT32) for arg in args]
     dtype = promote([at_least, *dtypes])
     lanes = max(lanes, *(getattr(arg, "lanes", 1) for arg in args))
@@ -162,7 +164,7 @@ def _convert(op: str, source: Value | float) -> Value:
 
 @implements("to_float16")
 def _round_to_half(op: str, source: Value | float) -> Value:
-    """The float32 that would be read back after a store as float16."""
+    """Round to float16, and return the result as a float32."""
     return from_half(to_half(as_value(source)))
 
 
@@ -175,7 +177,7 @@ def from_half(half: ir.Value) -> Value:
 
 
 def _rounded_to_odd(value: Value) -> Value:
-    """As float32, in such a way that going on to float16 does not round twice."""
+    """Convert to float32 with round-to-odd, so that a further conversion to float16 is correctly rounded."""
     narrow = value.to(DType.FLOAT32)
     if value.dtype != DType.FLOAT64:
         return narrow
@@ -197,7 +199,7 @@ def _divide(op: str, *args: Value | float) -> Value:
 
 @implements("quotient")
 def _quotient(op: str, *args: Value | int) -> Value:
-    """Of indices, which are never negative."""
+    """Divide indices, which are never negative."""
     x, y = unify(*args)
     return Value(builder().udiv(x.ir, y.ir))
 
@@ -249,7 +251,7 @@ def _where(op: str, condition: Value | bool, *args: Value | float) -> Value:
 
 @implements("max", "min", "fmax")
 def _extreme(op: str, *args: Value | float) -> Value:
-    """By compare and select, since the built-ins drop NaN. So may fmax."""
+    """Use a comparison and a select, since the built-ins drop NaN. Only "fmax" is allowed to drop it."""
     x, y = unify(*args)
     takes_y = x > y if op == "min" else x < y
     if x.is_float and op != "fmax" and not isinstance(y.ir, ir.Constant):

@@ -13,7 +13,7 @@ from dpprims.selector.expression import minimum, where
 
 
 def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
-    """Reduce each of 2**n vectors (no more than they have lanes) to one lane of the result, by a shared tree."""
+    """Reduce each of 2**n vectors to one lane of the result, by a shared tree. n is at most log2 of their lanes."""
     lanes = vectors[0].lanes
 
     def halve(first: Value, second: Value, count: int) -> Value:
@@ -27,24 +27,24 @@ def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
 
 
 def fold_sub_group(op: str, value: Value) -> Any:
+    """Reduce a float32 across the sub-group, and give every item the result."""
     name = f"sub_group_reduce_{op.removeprefix('f')}"
     folded = Value(call(f"_Z{len(name)}{name}f", value.ir.type, value.ir))
     if op in ("add", "fmax"):
         return folded
-    return where(
-        fold_sub_group("add", (value != value).to(DType.FLOAT32)) > 0, math.nan, folded
-    )  # the built-in drops NaN
+    nans = fold_sub_group("add", (value != value).to(DType.FLOAT32))  # the built-in maximum and minimum drop NaN
+    return where(nans > 0, math.nan, folded)
 
 
 def within_groups(vector: Value, size: int, member: int) -> Value:
-    """Each run of `size` lanes, filled with its lane number `member`."""
+    """Fill each run of `size` lanes with that run's lane number `member`."""
     if size == 1:
         return vector
     return shuffle(vector, vector, [lane // size * size + member for lane in range(vector.lanes)])
 
 
 def transpose_vectors(vectors: Sequence[Value]) -> list[Value]:
-    """A square of vectors, by exchanging ever smaller blocks."""
+    """Transpose a square of vectors, by exchanging ever smaller blocks."""
     rows, lanes = list(vectors), len(vectors)
     block = lanes // 2
     while block:
@@ -60,7 +60,7 @@ def transpose_vectors(vectors: Sequence[Value]) -> list[Value]:
 
 @inline
 def transpose_square(source: View, target: View, lanes: int, rows: Any, columns: Any) -> None:
-    """Write a whole square to `target` from the first `rows` by `columns` of `source`. The rest holds stale values."""
+    """Transpose the first `rows` by `columns` of `source` into the square `target`, whose rest is unspecified."""
     vectors = [load(source, (minimum(as_value(rows) - 1, row),), lanes, columns).spread(lanes) for row in range(lanes)]
     for row, vector in enumerate(transpose_vectors(vectors)):
         store(target, (row,), vector, lanes)

@@ -1,13 +1,13 @@
 """Tensors inside a kernel, and the one place where an index becomes an address.
 
-A vector runs along the last axis. Whether a stride is 0, 1 or something else is compiled in; its value is not.
+A vector runs along the last axis. Whether a stride is 0, 1 or something else is compiled in; any other value is not.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from llvmlite import ir
 
@@ -24,7 +24,7 @@ Index = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class ViewType:
-    """What is compiled in of a view."""
+    """The part of a view that is known at compile time."""
 
     dtype: DType
     strides: tuple[int | None, ...]  # None where the stride is known only at run time
@@ -32,7 +32,9 @@ class ViewType:
 
 
 class View(NamedTuple):
-    origin: Any  # a Pointer; in a tensor of positions, the first position
+    """A tensor inside a kernel."""
+
+    origin: Any  # the Pointer to its first element; in a tensor of positions, the first position
     shape: Index
     strides: Index
     kind: ViewType
@@ -48,57 +50,60 @@ class View(NamedTuple):
         return tuple(s if known is None else known for s, known in zip(self.strides, self.kind.strides, strict=True))
 
     def address(self, index: Index) -> Any:
-        """Of the element at `index`, which may leave out trailing axes."""
+        """Return the address of the element at `index`, which may leave out trailing axes."""
         pairs = zip(index, self.steps, strict=False)
         return self.origin + sum(at * step for at, step in pairs if not (isinstance(step, int) and step == 0))
 
 
 KernelOperands = tuple[Any, ...]  # a program's operands inside a kernel: a `View` for a tensor, a `Value` for a number
+Views = TypeVar("Views", bound=tuple[Any, ...])  # one view, or a tuple that holds some
 
 
 def tuple_like(kind: Any, items: Iterable[Any]) -> Any:
-    """A tuple, or a record if `kind` is a `NamedTuple`."""
+    """Return `items` as a tuple, which is of the class `kind` if that is a `NamedTuple`."""
     return kind._make(items) if hasattr(kind, "_make") else tuple(items)
 
 
-def _each(operands: Any, change: Any) -> Any:
+def _map_views(operands: Views, change: Callable[[View], View]) -> Views:
     if isinstance(operands, View):
-        return change(operands)
-    return tuple_like(type(operands), (change(each) if isinstance(each, View) else each for each in operands))
+        return cast(Views, change(operands))
+    return cast(
+        Views, tuple_like(type(operands), (change(each) if isinstance(each, View) else each for each in operands))
+    )
 
 
 @inline
-def at(operands: Any, index: Index) -> Any:
-    """`view[index]`, with the leading axes gone, for one view or each view in a tuple of operands."""
+def at(operands: Views, index: Index) -> Views:
+    """Index the leading axes, which are dropped, of one view or of each view in a tuple of operands."""
     rank = len(index)
-    return _each(
+    return _map_views(
         operands, lambda x: View.of(x.address(index), x.shape[rank:], x.steps[rank:], x.kind.dtype, x.kind.aligned)
     )
 
 
 @inline
 def select(view: View, axis: int, index: Any) -> View:
-    """`view` at one index of one axis, which is then gone."""
+    """Index one axis of `view`, which is dropped."""
     shape, steps = ((*each[:axis], *each[axis + 1 :]) for each in (view.shape, view.steps))
     return View.of(view.address((*(0,) * axis, index)), shape, steps, view.kind.dtype)
 
 
 @inline
-def shifted(operands: Any, index: Index) -> Any:
-    """Like `at`, but keeping all the axes: `index` becomes the origin."""
-    return _each(operands, lambda x: x._replace(origin=x.address(index)))
+def shifted(operands: Views, index: Index) -> Views:
+    """Move the origin to `index`. Unlike `at`, this keeps all the axes."""
+    return _map_views(operands, lambda x: x._replace(origin=x.address(index)))
 
 
 @inline
 def transposed(view: View) -> View:
-    """With the last two axes exchanged."""
+    """Exchange the last two axes."""
     shape, steps = ((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.steps))
     return View.of(view.origin, shape, steps, view.kind.dtype, view.kind.aligned)
 
 
 @inline
 def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, ordered: bool = False) -> Any:
-    """One element, or a vector of them. Given `count` (1 or more), only that many lanes are read and meaningful."""
+    """Load one element, or a vector. Given `count` (1 or more), only that many lanes are read and meaningful."""
     first, dtype = view.address(index), view.kind.dtype
     step = view.kind.strides[-1] if lanes > 1 else 0
     if dtype == DType.POSITION:
@@ -110,12 +115,12 @@ def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, order
     return vector_of([memory.read(pointer, dtype) for pointer in _lane_addresses(view, first, lanes, count)])
 
 
-def gather(view: View, index: Index, offset: Value, lanes: int, count: Any, ahead: Any) -> Any:
-    """Like `load`, but `offset` elements further on. That is one plain load unless the lanes' offsets differ."""
+def gather(view: View, index: Index, offset: Value, lanes: int, count: Any, distance: int | None) -> Any:
+    """Load from `offset` elements after `index`. That is one plain load unless the lanes' offsets differ."""
     if offset.lanes == 1:
         moved = view._replace(origin=view.origin + offset)
-        if ahead is not None:
-            prefetch(as_dense(moved, index, 1), (ahead,))
+        if distance is not None:
+            prefetch(as_dense(moved, index, 1), (distance,))
         return load(moved, index, lanes, count)
     addresses = _lane_addresses(view, view.address(index), lanes, count)
     return vector_of([memory.read(first + offset.lane(lane), view.kind.dtype) for lane, first in enumerate(addresses)])
@@ -127,7 +132,7 @@ def store(view: View, index: Index, value: Any, lanes: int = 1, count: Any = Non
     if lanes == 1 or view.kind.strides[-1] == 1:
         memory.write(first, dtype, vector, count if lanes > 1 else None, streaming, view.kind.aligned)
         return
-    # Lanes past `count` land on the last good one, so going backwards leaves the right value there.
+    # The lanes past `count` have the last valid lane's address, so storing backwards leaves its value there.
     for lane, pointer in reversed(list(enumerate(_lane_addresses(view, first, lanes, count)))):
         memory.write(pointer, dtype, vector.lane(lane))
 
@@ -144,14 +149,14 @@ def prefetch(view: View, index: Index, level: int = 2) -> None:
 
 @inline
 def misalignment(view: View, index: Index, lanes: int) -> Any:
-    """How many elements the one at `index` lies past a whole vector."""
+    """Return the number of elements by which the one at `index` lies past an aligned vector."""
     address = Value(builder().ptrtoint(view.address(index).ir, I64))
     return Value.apply("quotient", address, view.kind.dtype.nbytes()) & (lanes - 1)
 
 
 @inline
 def as_dense(view: View, index: Index, *shape: int) -> View:
-    """The memory from `index` on, as a dense array of constant shape."""
+    """View the memory from `index` on as a dense array of constant shape."""
     return View.of(view.address(index), shape, dense_strides(shape), view.kind.dtype)
 
 

@@ -1,7 +1,7 @@
 """The CPU's matrix product: a register tile over a block of B that stays in cache, while the rows of A stream past."""
 
 from enum import Enum, auto
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from dpprims.kernels.language import (
     Index,
@@ -101,11 +101,12 @@ class Step(NamedTuple):
 def _block_of_b(c: Constants, b: FactorOperands, scratch: Scratch[View], block: Block, k: int, depth: int) -> View:
     """As (panel, depth, column)."""
     if c.source is SourceOfB.PACKED:
-        return shifted(b, (block.first_panel, k))  # type: ignore[no-any-return]
+        return shifted(cast(View, b), (block.first_panel, k))
     part = shifted(b, (k, block.first_panel * c.tile.columns))
     if c.source is SourceOfB.COPIED:
         panels.pack(c.tile, part, scratch.b_panels, depth, block.columns, c.b_prologue)
         return scratch.b_panels
+    assert isinstance(part, View)
     return View.of(part.origin, (0, *part.shape), (c.tile.columns, *part.steps), part.kind.dtype)
 
 

@@ -80,7 +80,7 @@ def _fits(tile: GroupTile, factors: Sequence[FactorProgram], device: Device) -> 
     sums, operands = VECTOR**2 * tile.blocks_down * tile.blocks_across, VECTOR * (tile.blocks_down + tile.blocks_across)
     registers = sums + operands + EPILOGUE_REGISTERS
     for factor, extent in zip(factors, (tile.rows, tile.columns), strict=True):
-        gathers = any(step[0] == "take" for step in factor.program.instructions)
+        gathers = factor.program.gathers
         vectors = extent * tile.depth // (tile.items * factor.lanes)
         registers += vectors * (factor.lanes + ADDRESS_REGISTERS + GATHER_REGISTERS * gathers)
     return tile.items <= device.max_work_group_size and registers <= device.item_registers

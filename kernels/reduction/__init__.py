@@ -1,4 +1,7 @@
-"""Variants that run any `Loop` with reductions: statistics, norms, softmax, losses and weight gradients."""
+"""Variants that run any `Loop` with reductions: statistics, norms, softmax, losses and weight gradients.
+
+A *segment* is the elements that one reduction result covers, such as one row of a softmax.
+"""
 
 from dpprims.kernels.elementwise import cpu_interleaved
 from dpprims.kernels.reduction import (

@@ -1,4 +1,4 @@
-"""A stage's running results inside a kernel: a tuple with one scalar or vector for each reduction."""
+"""The running results of one stage inside a kernel: a tuple with one scalar or vector for each reduction."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,28 +7,25 @@ from typing import Any, TypeVar
 from dpprims.kernels.language import Index, Value, constant, inline, size_of
 from dpprims.kernels.language.memory import first_lanes
 from dpprims.kernels.language.vectors import fold_lanes
-from dpprims.kernels.reduction.stages import Stage
-from dpprims.selector import DType
+from dpprims.kernels.reduction.stages import Schedule, Stage
 from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
 T = TypeVar("T")
 Sums = tuple[Any, ...]
-BLOCK = 128  # terms that are added plainly, before their sum is added with its rounding error kept
+BLOCK = 128  # terms that are added plainly, before their sum is added with Kahan's compensation
 IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": math.inf}
 
 
 @inline
 def identities(stage: Stage) -> Sums:
-    compute_type, limit = (
-        stage.program.compute_type,
-        math.inf if stage.program.compute_type != DType.INT64 else (1 << 63) - 1,
-    )
-    return tuple(constant(max(min(IDENTITY[op], limit), -limit - 1), compute_type, stage.lanes) for op in stage.ops)
+    dtype = stage.accumulator_type
+    highest = math.inf if dtype.is_float else (1 << dtype.bits - 1) - 1
+    return tuple(constant(max(min(IDENTITY[op], highest), -highest - 1), dtype, stage.lanes) for op in stage.ops)
 
 
 @inline
 def combined(stage: Stage, sums: Sums, terms: Sums, count: Any = None) -> Sums:
-    """Given `count`, the lanes from there on are left as they were."""
+    """Combine each sum with its term. Given `count`, the lanes from there on are left as they were."""
     results = (Value.apply(op, old, term) for op, old, term in zip(stage.ops, sums, terms, strict=True))
     if count is None or stage.lanes == 1:
         return tuple(results)
@@ -36,19 +33,19 @@ def combined(stage: Stage, sums: Sums, terms: Sums, count: Any = None) -> Sums:
 
 
 def in_pairs(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
-    """A tree, since each link of a chain would wait for the last."""
+    """Combine `terms` as a balanced tree, whose operations can overlap where those of a chain could not."""
     half = len(terms) // 2
     return combine(in_pairs(combine, terms[:half]), in_pairs(combine, terms[half:])) if half else terms[0]
 
 
 @inline
-def paired(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
+def combined_pairwise(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
     return in_pairs(lambda first, second: combined(stage, first, second), terms)
 
 
 @inline
-def carried(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
-    """Add a block to the sums, and start the next block with what rounding lost (Kahan's summation)."""
+def compensated_add(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
+    """Add a block to the sums. Return them, and the rounding errors with which to start the next block."""
     results = combined(stage, sums, block)
     lost = (
         where(abs(new) < math.inf, term - (new - old), 0) if op == "add" else identity
@@ -58,27 +55,27 @@ def carried(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
 
 
 @inline
-def folded(stage: Stage, sums: Sums) -> Sums:
+def reduced_across_lanes(stage: Stage, sums: Sums) -> Sums:
     return tuple(fold_lanes(op, [vector]) for op, vector in zip(stage.ops, sums, strict=True))
 
 
 @inline
-def extent(stage: Stage, shape: Index) -> Index:
-    """The part of the reduced axes that the stage passes over."""
+def swept_shape(stage: Stage, shape: Index) -> Index:
+    """Return the part of the reduced axes that the stage passes over: all of them, or a sample."""
     if not stage.sampled:
         return shape
     return Value.apply("quotient", shape[0] + (SAMPLE_FRACTION - 1), SAMPLE_FRACTION), *shape[1:]
 
 
 @inline
-def finished(stage: Stage, sums: Sums, shape: Index) -> Sums:
-    """Turns the sums of a sample into means."""
+def as_means_if_sampled(stage: Stage, sums: Sums, shape: Index) -> Sums:
+    """Divide the sums of a sampling stage by the size of the sample, which is `shape`."""
     return tuple(each / maximum(size_of(shape), 1) for each in sums) if stage.sampled else sums
 
 
 @inline
-def through_stages(schedule: Any, sweep: Any, *args: Any) -> Sums:
-    """All the totals, from `sweep(stage, earlier totals, *args)` for each stage in turn."""
+def run_stages(schedule: Schedule, sweep: Callable[..., Sums], *args: Any) -> Sums:
+    """Call `sweep(stage, earlier totals, *args)` for each stage in turn, and return all the totals."""
     totals: Sums = ()
     for stage in schedule.stages:
         totals += sweep(stage, totals, *args)

@@ -1,11 +1,15 @@
-"""A group for each lane, for data whose fastest axis is kept. Each core takes strips of adjacent groups."""
+"""One segment for each vector lane, for data whose fastest axis is not reduced.
+
+The data is seen as a matrix whose columns are the segments, and each core takes blocks of adjacent columns.
+"""
 
 from dataclasses import replace
 from typing import Any
 
-from dpprims.kernels.elementwise.rows import AHEAD
+from dpprims.kernels.elementwise.rows import PREFETCH_DISTANCE
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
     View,
     at,
     device_function,
@@ -23,7 +27,7 @@ from dpprims.kernels.language import (
     store,
     unravel,
 )
-from dpprims.kernels.reduction.accumulators import Sums, combined, extent, finished, identities
+from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, swept_shape
 from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Schedule, Stage, schedule
 from dpprims.selector import (
     FAIR,
@@ -40,48 +44,54 @@ from dpprims.selector import (
     round_up,
 )
 
-STRIP = 2048  # groups whose totals stay in the first-level cache
-ROWS = 8  # that are summed in registers
+BLOCK_COLUMNS = 2048  # few enough that their totals stay in the first-level cache
+BLOCK_ROWS = 8  # rows that are summed in registers before the totals are updated
 MAX_ROWS = 8192  # the totals are plain sums, whose error grows with their length
 
 
 @inline
-def _get(totals: View, first: int, count: int, column: int, lanes: int) -> Sums:
+def _load_totals(totals: View, first: int, count: int, column: int, lanes: int) -> Sums:
     return tuple(load(totals, (number, column), lanes) for number in range(first, first + count))
 
 
 @inline
-def _put(stage: Stage, totals: View, column: int, sums: Sums) -> None:
+def _store_totals(stage: Stage, totals: View, column: int, sums: Sums) -> None:
     for number, vector in enumerate(sums, stage.earlier):
         store(totals, (number, column), vector, stage.lanes)
 
 
 @inline
-def _add(stage: Stage, totals: View, column: int, sums: Sums) -> None:
-    _put(stage, totals, column, combined(stage, _get(totals, stage.earlier, len(sums), column, stage.lanes), sums))
+def _add_to_totals(stage: Stage, totals: View, column: int, sums: Sums) -> None:
+    _store_totals(
+        stage,
+        totals,
+        column,
+        combined(stage, _load_totals(totals, stage.earlier, len(sums), column, stage.lanes), sums),
+    )
 
 
 @device_function
-def _sweep(stage: Stage, totals: View, strip: Any, reduced: Index, columns: int, ahead: int) -> None:
+def _sweep(stage: Stage, totals: View, block: KernelOperands, reduced: Index, columns: int, distance: int) -> None:
     for column in range(0, columns, stage.lanes):
-        _put(stage, totals, column, identities(stage))
-    shape = extent(stage, reduced)
+        _store_totals(stage, totals, column, identities(stage))
+    shape = swept_shape(stage, reduced)
     index = first_index(shape[:-1])
     for _ in range(size_of(shape[:-1])):
-        plane = at(strip, index)
-        for top in range(0, shape[-1], ROWS):
-            ahead_row, ahead_column = top + ahead, 0  # memory is far faster fetched row by row than as we read it
+        plane = at(block, index)
+        for top in range(0, shape[-1], BLOCK_ROWS):
+            # The block is read column by column, but prefetched row by row, which is far faster.
+            prefetch_row, prefetch_column = top + distance, 0
             for column in range(0, columns, stage.lanes):
-                earlier, count = _get(totals, 0, stage.earlier, column, stage.lanes), columns - column
+                earlier, count = _load_totals(totals, 0, stage.earlier, column, stage.lanes), columns - column
                 given = run(stage.invariants, plane, (0, column), earlier, stage.lanes, count)
                 sums = identities(stage)
-                for row in range(top, min(top + ROWS, shape[-1])):
-                    fetch_operands(stage.program, plane, (ahead_row, ahead_column), 0)
-                    ahead_column += stage.lanes
-                    if ahead_column >= columns:
-                        ahead_row, ahead_column = ahead_row + 1, 0
+                for row in range(top, min(top + BLOCK_ROWS, shape[-1])):
+                    fetch_operands(stage.program, plane, (prefetch_row, prefetch_column), 0)
+                    prefetch_column += stage.lanes
+                    if prefetch_column >= columns:
+                        prefetch_row, prefetch_column = prefetch_row + 1, 0
                     sums = combined(stage, sums, run(stage.program, plane, (row, column), given, stage.lanes, count))
-                _add(stage, totals, column, finished(stage, sums, shape))
+                _add_to_totals(stage, totals, column, as_means_if_sampled(stage, sums, shape))
         index = next_index(index, shape[:-1])
 
 
@@ -93,25 +103,26 @@ def _sweep_all(stages: Schedule, *args: Any) -> None:
 
 @kernel
 def reduce_columns(
-    c: Constants, operands: Any, strips: Index, reduced: Index, width: int, strip_width: int, ahead: int
+    c: Constants, operands: KernelOperands, blocks: Index, reduced: Index, width: int, block_width: int, distance: int
 ) -> None:
-    totals = private(c.rows_of_totals, c.strip)
-    first, last = share(size_of(strips))
+    """The operands have the axes (*outer, *reduced, column). `distance` is the prefetch distance in rows."""
+    totals = private(c.rows_of_totals, c.block_columns)
+    first, last = share(size_of(blocks))
     for number in range(first, last):
-        index = unravel(number, strips)
-        begin = index[-1] * strip_width
-        columns = min(strip_width, width - begin)
-        strip = shifted(at(operands, index[:-1]), (*first_index(reduced), begin))
-        _sweep_all(c.schedule, totals, strip, reduced, columns, ahead)
-        row = at(strip, first_index(reduced))
+        index = unravel(number, blocks)
+        begin = index[-1] * block_width
+        columns = min(block_width, width - begin)
+        block = shifted(at(operands, index[:-1]), (*first_index(reduced), begin))
+        _sweep_all(c.schedule, totals, block, reduced, columns, distance)
+        row = at(block, first_index(reduced))
         for column in range(0, columns, c.lanes):
-            given = _get(totals, 0, c.schedule.totals, column, c.lanes)
+            given = _load_totals(totals, 0, c.schedule.totals, column, c.lanes)
             run(c.schedule.finish, row, (column,), given, c.lanes, columns - column)
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
     rows = size_of(params.work.sizes(params.work.reduced))
-    return f"sums at most {MAX_ROWS} elements a group, got {rows}" if rows > MAX_ROWS else None
+    return f"sums at most {MAX_ROWS} elements a segment, got {rows}" if rows > MAX_ROWS else None
 
 
 def priority(params: Params[Loop], device: Device) -> int:
@@ -126,14 +137,16 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     loop = loop.viewed(lambda tensor: tensor.transpose(order), range(len(outer), len(order) - 1))
     stages, operands = schedule(loop, device.lanes)
     cores = core_each(device, device.compute_units, loop.nbytes).groups
-    across = round_up(ceil_div(max(width, 1), STRIP), 1 if size_of(tuple(outer)) % cores == 0 else cores)
-    strip_width = round_up(ceil_div(max(width, 1), across), device.lanes)
-    strips = (*outer, ceil_div(width, strip_width))
-    constants = Constants(schedule=stages, lanes=device.lanes, rows_of_totals=max(stages.totals, 1), strip=STRIP)
-    dispatch = core_each(device, size_of(strips), loop.nbytes)
-    ahead = max(ROWS, AHEAD // strip_width)
+    across = round_up(ceil_div(max(width, 1), BLOCK_COLUMNS), 1 if size_of(tuple(outer)) % cores == 0 else cores)
+    block_width = round_up(ceil_div(max(width, 1), across), device.lanes)
+    blocks = (*outer, ceil_div(width, block_width))
+    constants = Constants(
+        schedule=stages, lanes=device.lanes, rows_of_totals=max(stages.totals, 1), block_columns=BLOCK_COLUMNS
+    )
+    dispatch = core_each(device, size_of(blocks), loop.nbytes)
+    distance = max(BLOCK_ROWS, PREFETCH_DISTANCE // block_width)
     planner.launch(
-        reduce_columns, dispatch, constants, operands, strips, loop.sizes(loop.reduced), width, strip_width, ahead
+        reduce_columns, dispatch, constants, operands, blocks, loop.sizes(loop.reduced), width, block_width, distance
     )
 
 

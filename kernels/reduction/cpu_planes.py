@@ -1,21 +1,21 @@
-"""Each core takes whole groups, and runs every stage on one while it is still in cache. For bfyx, and for rows."""
+"""Each core takes whole segments, and runs all stages on one while it is in cache. It suits bfyx, and rows."""
 
-from typing import Any
-
-from dpprims.kernels.elementwise.rows import AHEAD, worth_streaming
-from dpprims.kernels.language import Index, at, kernel, run, share, size_of, unravel
-from dpprims.kernels.reduction.accumulators import through_stages
+from dpprims.kernels.elementwise.rows import PREFETCH_DISTANCE, worth_streaming
+from dpprims.kernels.language import Index, KernelOperands, at, kernel, run, share, size_of, unravel
+from dpprims.kernels.reduction.accumulators import run_stages
 from dpprims.kernels.reduction.stages import schedule, split_stores
-from dpprims.kernels.reduction.sweep import sweep
+from dpprims.kernels.reduction.sweep import Prefetch, sweep
 from dpprims.selector import FAIR, GOOD, ON_CPU, Constants, Device, Loop, Params, Planner, Variant, core_each
+
+MAX_PREFETCHED_ROW = 8 * PREFETCH_DISTANCE  # elements; the row after a longer one is too far ahead to stay in cache
 
 
 @kernel
-def reduce_planes(c: Constants, operands: Any, kept: Index, reduced: Index, ahead: Index) -> None:
+def reduce_planes(c: Constants, operands: KernelOperands, kept: Index, reduced: Index, prefetch: Prefetch) -> None:
     first, last = share(size_of(kept))
     for number in range(first, last):
-        group = at(operands, unravel(number, kept))
-        run(c.schedule.finish, group, (), through_stages(c.schedule, c.sweep, group, reduced, ahead))
+        segment = at(operands, unravel(number, kept))
+        run(c.schedule.finish, segment, (), run_stages(c.schedule, c.sweep, segment, reduced, prefetch))
 
 
 def priority(params: Params[Loop], device: Device) -> int:
@@ -23,20 +23,28 @@ def priority(params: Params[Loop], device: Device) -> int:
     return GOOD if loop.lead.strides[loop.kept[-1]] != 1 else FAIR
 
 
-def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
-    loop = params.work.collapsed
-    each, _ = split_stores(loop)
-    streamed = bool(stream and each) and worth_streaming(Loop(loop.shape, tuple(each)))
-    stages, operands = schedule(loop, planner.device.lanes, streamed)
+def _prefetch(loop: Loop, device: Device) -> Prefetch:
     kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
-    dispatch = core_each(planner.device, size_of(kept), loop.nbytes)
-    # While a group is stored from cache, memory would lie idle: fetch the next group then, if there is room for it.
-    next_row = loop.lead.strides[-2] if len(reduced) > 1 and reduced[-1] <= 8 * AHEAD else AHEAD
-    ahead = (next_row, AHEAD)
-    if loop.nbytes < size_of(kept) * planner.device.cache_bytes // 2 and size_of(reduced) >= AHEAD:
-        following = loop.lead.strides[loop.kept[-1]]
-        ahead = (AHEAD, following) if each else (following, AHEAD) if reduced[-1] < AHEAD else ahead
-    planner.launch(reduce_planes, dispatch, Constants(schedule=stages, sweep=sweep), operands, kept, reduced, ahead)
+    # While a segment is stored from cache, memory would lie idle, so fetch the next one then if both fit in cache.
+    if loop.nbytes < size_of(kept) * device.cache_bytes // 2 and size_of(reduced) >= PREFETCH_DISTANCE:
+        next_segment = loop.lead.strides[loop.kept[-1]]
+        if split_stores(loop).per_element:
+            return Prefetch(PREFETCH_DISTANCE, next_segment)
+        if reduced[-1] < PREFETCH_DISTANCE:
+            return Prefetch(next_segment, PREFETCH_DISTANCE)
+    by_row = len(reduced) > 1 and reduced[-1] <= MAX_PREFETCHED_ROW
+    return Prefetch(loop.lead.strides[-2] if by_row else PREFETCH_DISTANCE, PREFETCH_DISTANCE)
+
+
+def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
+    loop, device = params.work.collapsed, planner.device
+    stores = split_stores(loop).per_element
+    stages, operands = schedule(
+        loop, device.lanes, bool(stream and stores) and worth_streaming(loop.with_stores(stores))
+    )
+    kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
+    dispatch, constants = core_each(device, size_of(kept), loop.nbytes), Constants(schedule=stages, sweep=sweep)
+    planner.launch(reduce_planes, dispatch, constants, operands, kept, reduced, _prefetch(loop, device))
 
 
 VARIANT = Variant("cpu_planes", ON_CPU, plan, priority, tunables={"stream": (0,)})

@@ -1,7 +1,7 @@
-"""For groups that interleave in memory or are too few for the cores: byxf, yxfb, or one sum of everything.
+"""A split reduction, for segments that interleave in memory or are too few for the cores, as in byxf or a full sum.
 
 Each stage streams through the data in memory order and leaves partial results, which a second, small launch combines.
-The launches are those of the other variants.
+The kernels are those of the other CPU variants.
 """
 
 import math
@@ -28,11 +28,16 @@ from dpprims.selector.expression import REDUCTIONS, Expr, lift, runtime_scalar, 
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
 
-FUSED = (cpu_planes.VARIANT, cpu_columns.VARIANT)
-SAMPLING = (cpu_planes.VARIANT, replace(cpu_columns.VARIANT, validate=None))  # an estimate may be a long plain sum
-SMALL = 1 << 16  # elements, for which one launch beats several
-WIDE = 256  # elements of a row that keep the vectors full and the prefetcher fed
-CHUNK = 2048  # rows behind one partial result
+ONE_LAUNCH = (cpu_planes.VARIANT, cpu_columns.VARIANT)
+# A sample's mean is only an estimate, so its sum may be longer than cpu_columns otherwise allows.
+SAMPLING = (cpu_planes.VARIANT, replace(cpu_columns.VARIANT, validate=None))
+MIN_ELEMENTS = 1 << 16  # below this, one launch beats several
+WIDE_ROW = 256  # elements; a row this long keeps the vectors full and the prefetcher busy
+CHUNK_ROWS = 2048  # the most that one partial result covers
+MIN_ROWS = 16  # with fewer, the partial results are nearly as large as the data
+MIN_UNMERGED_WIDTH = 64  # elements; shorter rows are merged with their neighbours to fill the vectors
+MIN_LOAD_BALANCE = 0.8  # the share of the cores' time that whole segments must fill, or else they are split
+MANY_SEGMENTS = 16 * WIDE_ROW  # enough for cpu_columns to keep any number of cores busy
 
 
 def _in_memory_order(loop: Loop) -> Loop:
@@ -42,7 +47,7 @@ def _in_memory_order(loop: Loop) -> Loop:
 
 
 def _row_axis(loop: Loop) -> int:
-    """The reduced axis to cut into chunks: the longest, but not the last if there is another."""
+    """Choose the reduced axis to cut into chunks: the longest, but not the last axis if there is another."""
     return max(loop.reduced, key=lambda axis: (axis < len(loop.shape) - 1, loop.shape[axis]))
 
 
@@ -52,15 +57,15 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 def priority(params: Params[Loop], device: Device) -> int:
     loop = _in_memory_order(params.work)
-    groups, last = math.prod(loop.sizes(loop.kept)), len(loop.shape) - 1
+    segments, last = math.prod(loop.sizes(loop.kept)), len(loop.shape) - 1
     rows = loop.shape[_row_axis(loop)]
     if last in loop.reduced:
-        idle_cores = groups < 0.8 * round_up(groups, device.compute_units)
-        wanted = idle_cores or (loop.reduced[0] < loop.kept[-1] and loop.shape[last] < WIDE // 2)
+        idle_cores = segments < MIN_LOAD_BALANCE * round_up(segments, device.compute_units)
+        wanted = idle_cores or (loop.reduced[0] < loop.kept[-1] and loop.shape[last] < WIDE_ROW // 2)
     else:
-        wanted = (loop.shape[last] < WIDE * device.compute_units and groups < WIDE * 16) or rows > CHUNK
-    too_long = last not in loop.reduced and loop.size > groups * CHUNK
-    return BEST if too_long or (wanted and loop.size >= SMALL and rows >= 16) else FAIR + 1
+        wanted = (loop.shape[last] < WIDE_ROW * device.compute_units and segments < MANY_SEGMENTS) or rows > CHUNK_ROWS
+    too_long = last not in loop.reduced and loop.size > segments * CHUNK_ROWS
+    return BEST if too_long or (wanted and loop.size >= MIN_ELEMENTS and rows >= MIN_ROWS) else FAIR + 1
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:
@@ -68,14 +73,14 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     while passes := levels(loop):
         totals = {node: planner.scratch(loop.segment_shape) for node in passes[0]}
         stage = Loop(loop.shape, tuple((tensor, node) for node, tensor in totals.items()), loop.reduced)
-        each, once = split_stores(loop)
+        per_element, per_segment = split_stores(loop)
         if passes[0][0].op == "sample_mean":
             planner.include(stage, SAMPLING)
         elif len(passes) > 1:
             _reduce_in_chunks(stage, [], planner)
         else:
-            _reduce_in_chunks(stage, once, planner)
-            loop = loop.with_stores(each)
+            _reduce_in_chunks(stage, per_segment, planner)
+            loop = loop.with_stores(per_element)
         loop = loop.replaced({node: lift(tensor) for node, tensor in totals.items()})
     if loop.stores:
         planner.include(Loop(loop.shape, loop.stores), elementwise.VARIANTS)
@@ -85,25 +90,26 @@ def _rows(loop: Loop, first: int, count: int) -> Loop:
     return loop.viewed(lambda tensor: tensor.narrow(_row_axis(loop), first, count), loop.reduced)
 
 
-def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
-    """Every store of `stage` is one reduction; `then` are stores, made once a group, that use those.
+def _reduce_in_chunks(stage: Loop, final_stores: list[Store], planner: Planner) -> None:
+    """Run `stage`, each of whose stores is one reduction, and then `final_stores`, which use those results.
 
-    One reduced axis becomes (chunks, rows of a chunk, rows taken together), and a few rows may be left over.
+    One reduced axis is split into (chunks, rows of a chunk, rows merged into one), and a few rows may be left over.
     """
     axis, cores = _row_axis(stage), planner.device.compute_units
     rows, width = stage.shape[axis], math.prod(stage.shape[axis + 1 :])
-    together = 1 if width >= 64 or rows < WIDE else 1 << (WIDE // width).bit_length() - 1
-    chunks = ceil_div(rows // together, CHUNK)
-    if width < cpu_columns.STRIP * cores:
-        chunks = min(round_up(chunks, cores), rows // together)
-    factors = (chunks, rows // together // chunks, together)
+    merged_rows = 1 if width >= MIN_UNMERGED_WIDTH or rows < WIDE_ROW else 1 << (WIDE_ROW // width).bit_length() - 1
+    chunks = ceil_div(rows // merged_rows, CHUNK_ROWS)
+    if width < cpu_columns.BLOCK_COLUMNS * cores:
+        chunks = min(round_up(chunks, cores), rows // merged_rows)
+    factors = (chunks, rows // merged_rows // chunks, merged_rows)
     covered = math.prod(factors)
 
     body = _rows(stage, 0, covered).viewed(lambda tensor: tensor.split(axis, factors), [axis + 1])
     partial_shape = body.segment_shape
     partials = [planner.scratch(partial_shape) for _ in stage.stores]
     body = Loop(body.shape, tuple(zip(partials, body.values, strict=True)), body.reduced)
-    if together > 1 or axis < len(stage.shape) - 2:  # parameters are written out in full, so that the inner axes merge
+    # Broadcast parameters are expanded, so that the inner axes can be merged.
+    if merged_rows > 1 or axis < len(stage.shape) - 2:
         one_row = tuple(1 if each == axis else size for each, size in enumerate(partial_shape))
         body = precomputed(body, dict.fromkeys(repeated_along(body, [axis, axis + 1]), one_row), planner)
     planner.include(body, [cpu_columns.VARIANT])
@@ -112,9 +118,9 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
         return tensor.view(partial_shape, (*tensor.strides[:axis], 0, 0, *tensor.strides[axis:]))
 
     if covered < rows:
-        planner.include(_rows(stage, covered, rows - covered), FUSED)
+        planner.include(_rows(stage, covered, rows - covered), ONE_LAUNCH)
     sums = {node: variable(str(number)) for number, node in enumerate(stage.values)}
-    finish = Loop(stage.shape, (*stage.stores, *then)).replaced(sums)
+    finish = Loop(stage.shape, (*stage.stores, *final_stores)).replaced(sums)
     finish = Loop(
         partial_shape,
         restride(finish.stores, beside_partials),
@@ -124,10 +130,9 @@ def _reduce_in_chunks(stage: Loop, then: list[Store], planner: Planner) -> None:
     for (target, node), partial in zip(stage.stores, partials, strict=True):
         of_chunks = Expr.apply(node.op, partial)
         with_leftovers = Expr.apply(REDUCTIONS[node.op], of_chunks, beside_partials(target))
-        combined[sums[node]] = where(
-            runtime_scalar(rows - covered) > 0, with_leftovers, of_chunks
-        )  # one kernel for both cases
-    planner.include(finish.replaced(combined), FUSED)
+        # Deciding at run time lets one kernel serve shapes with and without leftover rows.
+        combined[sums[node]] = where(runtime_scalar(rows - covered) > 0, with_leftovers, of_chunks)
+    planner.include(finish.replaced(combined), ONE_LAUNCH)
 
 
 # A window is too short to be worth partial results.

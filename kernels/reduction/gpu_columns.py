@@ -1,14 +1,15 @@
-"""A group for each lane of neighbouring work-items, for data whose fastest axis is kept, and for short groups.
+"""One segment for each vector lane of neighbouring work-items, for short segments or a fastest axis that is kept.
 
-A work-group is a rectangle: across it lie different groups, and the items down it share the same ones.
+A work-group is a rectangle of items. Those across it take different segments, and those down it share the same ones.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from dpprims.kernels.elementwise.gpu_shapes import WITH_LOCAL_MEMORY, vector_lanes
 from dpprims.kernels.language import (
     Index,
+    KernelOperands,
     View,
     at,
     barrier,
@@ -25,8 +26,8 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
 from dpprims.kernels.reduction import gpu_group, gpu_sweep
-from dpprims.kernels.reduction.accumulators import Sums, combined, finished, identities, through_stages
-from dpprims.kernels.reduction.gpu_sweep import accumulate, count_for, counts, in_parts
+from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, run_stages
+from dpprims.kernels.reduction.gpu_sweep import Counts, Traversal, accumulate, count_for, element_counts, in_parts
 from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Stage, schedule
 from dpprims.selector import (
     FAIR,
@@ -41,69 +42,90 @@ from dpprims.selector import (
     Variant,
     ceil_div,
 )
-from dpprims.selector.dispatch import group_size
+from dpprims.selector.dispatch import GROUP_SIZE, group_size
 
-WIDE = 32  # items across, whose vectors are several cache lines
-ROWS_AN_ITEM = 8
+MIN_ACROSS = 32  # work-items, if there are enough segments; their vectors then span several cache lines
+ROWS_AN_ITEM = 8  # that each work-item should have, to outweigh its part in the work-group reduction
+
+
+class Geometry(NamedTuple):
+    """How the segments are divided among the work-items."""
+
+    grid: Divisors  # the work-groups, as (part, block of segments)
+    rectangle: Divisors  # the items of a work-group, as (down, across)
+    kept: Divisors
+    reduced: Divisors
+    parts: int
+    down: int
+    across: int
+    segments: int
+    counts: Counts
+
+
+class LaunchShape(NamedTuple):
+    dispatch: Dispatch
+    lanes: int
+    down: int
 
 
 @inline
-def _post(stage: Stage, board: View, item: Any, sums: Sums) -> None:
+def _store_partial(stage: Stage, local: View, item: int, sums: Sums) -> None:
     for number, vector in enumerate(sums):
-        store(board, ((item * len(sums) + number) * stage.lanes,), vector, stage.lanes)
+        store(local, ((item * len(sums) + number) * stage.lanes,), vector, stage.lanes)
 
 
 @inline
-def _with_posted(stage: Stage, sums: Sums, board: View, item: Any) -> Sums:
-    posted = (load(board, ((item * len(sums) + number) * stage.lanes,), stage.lanes) for number in range(len(sums)))
-    return combined(stage, sums, tuple(posted))
+def _add_partial(stage: Stage, sums: Sums, local: View, item: int) -> Sums:
+    partial = (load(local, ((item * len(sums) + number) * stage.lanes,), stage.lanes) for number in range(len(sums)))
+    return combined(stage, sums, tuple(partial))
 
 
 @device_function
-def _meet(stage: Stage, mine: Sums, board: View, place: Index) -> Sums:
-    column, across, down = place
-    _post(stage, board, local_id(), mine)
+def _work_group_reduce(stage: Stage, own: Sums, local: View, g: Geometry, column: int) -> Sums:
+    """Combine the sums of the work-items down one column of the rectangle."""
+    _store_partial(stage, local, local_id(), own)
     barrier()
     sums = identities(stage)
-    for row in range(down):
-        sums = _with_posted(stage, sums, board, row * across + column)
-    barrier()  # before the next stage writes the board
+    for row in range(g.down):
+        sums = _add_partial(stage, sums, local, row * g.across + column)
+    barrier()  # the next stage overwrites the local memory
     return sums
 
 
 @inline
 def _sweep(
-    stage: Stage, totals: Sums, c: Constants, group: Any, walk: Any, first: Any, both: Index, meeting: Any
+    stage: Stage, totals: Sums, c: Constants, segment: KernelOperands, g: Geometry, first: int, column: int, local: View
 ) -> Sums:
-    count, origin = count_for(stage, both), (0,) * (len(walk[0]) + 2)
-    sums = accumulate(stage, run(stage.invariants, group, origin, totals, stage.lanes), group, walk, first, count)
-    return finished(stage, _meet(stage, sums, *meeting) if c.shares and stage.ops else sums, (count,))
+    count, traversal = count_for(stage, g.counts), Traversal(g.reduced, g.parts * g.down, (0,))
+    given = run(stage.invariants, segment, _origin(g), totals, stage.lanes)
+    sums = accumulate(stage, given, segment, traversal, first, count)
+    if c.shares and stage.ops:
+        sums = _work_group_reduce(stage, sums, local, g, column)
+    return as_means_if_sampled(stage, sums, (count,))
 
 
 @inline
-def _groups_of(c: Constants, operands: Any, index: Index, reduced: Divisors) -> Any:
-    """With the axes (*reduced, lane)."""
-    return shifted(at(narrowed(operands), index[:-1]), (*(0,) * (len(reduced) + 1), index[-1]))
+def _origin(g: Geometry) -> Index:
+    """Return the first index along the axes (*reduced, lane). Divisors leave out the first size of a shape."""
+    return (0,) * (len(g.reduced) + 2)
 
 
 @inline
-def _finish(c: Constants, group: Any, reduced: Divisors, totals: Sums) -> None:
-    run(c.schedule.finish, group, (0,) * (len(reduced) + 2), totals, c.lanes)
+def _segments_at(operands: KernelOperands, g: Geometry, index: Index) -> KernelOperands:
+    """Return the operands of one vector of segments, with the axes (*reduced, lane)."""
+    return shifted(at(narrowed(operands), index[:-1]), (*_origin(g)[:-1], index[-1]))
 
 
 @kernel
-def reduce_side_by_side(
-    c: Constants, operands: Any, grid: Any, shapes: Any, sizes: Index, both: Index, board: View
-) -> None:
-    (part, strip), (row, column) = split_index(group_id(), grid[0]), split_index(local_id(), grid[1])
-    (kept, reduced), (parts, across, down, groups) = shapes, sizes
-    number = (strip * across + column) * c.lanes
-    group = _groups_of(c, operands, (part, *split_index(min(number, groups - c.lanes), kept)), reduced)
-    first = part * down + row if number < groups else both[0]  # items past the end still have to reach the barriers
-    meeting = board, (column, across, down)
-    totals = through_stages(c.schedule, c.sweep, c, group, (reduced, parts * down, (0,)), first, both, meeting)
-    if row == 0 and number < groups:
-        _finish(c, group, reduced, totals)
+def reduce_side_by_side(c: Constants, operands: KernelOperands, g: Geometry, local: View) -> None:
+    (part, block), (row, column) = split_index(group_id(), g.grid), split_index(local_id(), g.rectangle)
+    number = (block * g.across + column) * c.lanes
+    segment = _segments_at(operands, g, (part, *split_index(min(number, g.segments - c.lanes), g.kept)))
+    # Work-items past the last segment have no elements, but must still reach the barriers.
+    first = part * g.down + row if number < g.segments else g.counts.full
+    totals = run_stages(c.schedule, c.sweep, c, segment, g, first, column, local)
+    if row == 0 and number < g.segments:
+        run(c.schedule.finish, segment, _origin(g), totals, c.lanes)
 
 
 def priority(params: Params[Loop], device: Device) -> int:
@@ -111,42 +133,42 @@ def priority(params: Params[Loop], device: Device) -> int:
 
 
 def _by_lane(loop: Loop) -> Loop:
+    """Move the last kept axis to the end, where the vectors lie."""
     order = [*loop.kept[:-1], *loop.reduced, loop.kept[-1]]
     return loop.viewed(lambda tensor: tensor.transpose(order), range(len(loop.kept) - 1, len(order) - 1))
 
 
-def shape_of(loop: Loop, device: Device) -> tuple[Dispatch, int, int]:
-    """The dispatch, the lanes and the items down a work-group, for a collapsed loop `in_parts`."""
+def launch_shape(loop: Loop, device: Device) -> LaunchShape:
+    """Choose the rectangle and the vector width for a collapsed loop that has been through `in_parts`."""
     loop, parts = _by_lane(loop), loop.shape[0]
     lanes = vector_lanes(loop.shape[-1], loop.values, loop.targets)
     vectors, rows = size_of(loop.sizes(loop.kept[1:])) // lanes, size_of(loop.sizes(loop.reduced)) // parts
-    most, narrowest = group_size(device, 1 << 30), min(1 << max(vectors - 1, 0).bit_length(), WIDE)
-    down = (
-        1
-        if vectors >= device.busy_items
-        else min(1 << max(rows // ROWS_AN_ITEM, 1).bit_length() - 1, most // narrowest)
-    )
-    across = min(most // down, max(1 << max(vectors - 1, 0).bit_length(), narrowest))
-    return Dispatch(parts * ceil_div(vectors, across), across * down), lanes, down
+    items, widest = group_size(device, GROUP_SIZE), 1 << max(vectors - 1, 0).bit_length()
+    tallest = 1 if vectors >= device.busy_items else 1 << max(rows // ROWS_AN_ITEM, 1).bit_length() - 1
+    down = min(tallest, items // min(widest, MIN_ACROSS))
+    across = min(items // down, widest)
+    return LaunchShape(Dispatch(parts * ceil_div(vectors, across), across * down), lanes, down)
 
 
 def launch(loop: Loop, planner: Planner) -> None:
-    dispatch, lanes, down = shape_of(loop, planner.device)
+    dispatch, lanes, down = launch_shape(loop, planner.device)
     (parts, *kept), reduced, across = loop.sizes(loop.kept), loop.sizes(loop.reduced), dispatch.group_size // down
-    stages, operands = schedule(_by_lane(loop), lanes, parks=False)
+    stages, operands = schedule(_by_lane(loop), lanes, caches_exponentials=False)
     widest = max((len(stage.ops) for stage in stages.stages), default=0)
     constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, shares=down > 1)
-    grid, shapes = (
-        (divisors((parts, dispatch.groups // parts)), divisors((down, across))),
-        (divisors(tuple(kept)), divisors(reduced)),
+    geometry = Geometry(
+        grid=divisors((parts, dispatch.groups // parts)),
+        rectangle=divisors((down, across)),
+        kept=divisors(tuple(kept)),
+        reduced=divisors(reduced),
+        parts=parts,
+        down=down,
+        across=across,
+        segments=size_of(tuple(kept)),
+        counts=element_counts(size_of(reduced), 1),
     )
-    sizes, board = (
-        (parts, across, down, size_of(tuple(kept))),
-        LocalMemory(max((down > 1) * widest * lanes * dispatch.group_size, 1)),
-    )
-    planner.launch(
-        reduce_side_by_side, dispatch, constants, operands, grid, shapes, sizes, counts(size_of(reduced), 1), board
-    )
+    local = LocalMemory(max((down > 1) * widest * lanes * dispatch.group_size, 1))
+    planner.launch(reduce_side_by_side, dispatch, constants, operands, geometry, local)
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:

@@ -1,10 +1,9 @@
-"""A work-group for each group. Its items pass over the group together, once for each stage."""
+"""One work-group for each segment. Its items pass over the segment together, once for each stage."""
 
 from dataclasses import replace
-from typing import Any
 
 from dpprims.kernels.language import (
-    Index,
+    KernelOperands,
     View,
     at,
     group_id,
@@ -17,9 +16,9 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
 from dpprims.kernels.reduction import gpu_rows, gpu_sweep
-from dpprims.kernels.reduction.accumulators import Sums, finished, through_stages
-from dpprims.kernels.reduction.gpu_meeting import board_for, meet, shape_of
-from dpprims.kernels.reduction.gpu_sweep import accumulate, count_for, counts, in_parts
+from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, run_stages
+from dpprims.kernels.reduction.gpu_sweep import Counts, Traversal, accumulate, count_for, element_counts, in_parts
+from dpprims.kernels.reduction.gpu_work_group import launch_shape, local_memory_for, work_group_reduce
 from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Stage, schedule
 from dpprims.selector import (
     FAIR,
@@ -33,50 +32,60 @@ from dpprims.selector import (
     Planner,
     Variant,
 )
-from dpprims.selector.expression import walk
 
-SHORT = 32  # elements, up to which a group is better left to one work-item
+SHORT_SEGMENT = 32  # elements; up to here a segment is better left to one work-item
 
 
 @inline
-def _sweep(stage: Stage, totals: Sums, group: Any, walk: Any, first: Any, both: Index, board: View) -> Sums:
-    count = count_for(stage, both)
-    mine = accumulate(stage, run(stage.invariants, group, (), totals), group, walk, first, count)
-    return finished(stage, meet(stage, mine, board), (count,)) if stage.ops else ()
+def _sweep(
+    stage: Stage, totals: Sums, segment: KernelOperands, traversal: Traversal, first: int, counts: Counts, local: View
+) -> Sums:
+    count = count_for(stage, counts)
+    own = accumulate(stage, run(stage.invariants, segment, (), totals), segment, traversal, first, count)
+    return as_means_if_sampled(stage, work_group_reduce(stage, own, local), (count,)) if stage.ops else ()
 
 
 @kernel
-def reduce_together(
-    c: Constants, operands: Any, kept: Divisors, reduced: Divisors, parts: int, both: Index, board: View
+def reduce_in_work_groups(
+    c: Constants, operands: KernelOperands, kept: Divisors, reduced: Divisors, parts: int, counts: Counts, local: View
 ) -> None:
     index = split_index(group_id(), kept)
-    group, first = at(narrowed(operands), index), (index[0] * local_count() + local_id()) * c.lanes
-    walk = reduced, parts * local_count() * c.lanes, ()
-    totals = through_stages(c.schedule, c.sweep, group, walk, first, both, board)
+    segment, first = at(narrowed(operands), index), (index[0] * local_count() + local_id()) * c.lanes
+    traversal = Traversal(reduced, parts * local_count() * c.lanes, ())
+    totals = run_stages(c.schedule, c.sweep, segment, traversal, first, counts, local)
     if local_id() == 0:
-        run(c.schedule.finish, group, (), totals)
+        run(c.schedule.finish, segment, (), totals)
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
-    if any(node.op == "reduce_prod" for node in walk(params.work.values)):
+    if any(node.op == "reduce_prod" for node in params.work.reductions):
         return "has no sub-group product"
     loop = in_parts(params.work.collapsed)
-    fits = shape_of(loop, device)[0].groups == size_of(loop.sizes(loop.kept))
-    return gpu_sweep.validate(params, device) if fits else "has too many groups for one launch"
+    fits = launch_shape(loop, device).dispatch.groups == size_of(loop.sizes(loop.kept))
+    return gpu_sweep.validate(params, device) if fits else "has too many segments for one launch"
 
 
 def priority(params: Params[Loop], device: Device) -> int:
     loop = params.work.collapsed
-    is_rows = loop.lead.strides[loop.kept[-1]] != 1 and size_of(loop.sizes(loop.reduced)) > SHORT
+    is_rows = loop.lead.strides[loop.kept[-1]] != 1 and size_of(loop.sizes(loop.reduced)) > SHORT_SEGMENT
     return GOOD if is_rows else FAIR
 
 
 def launch(loop: Loop, planner: Planner) -> None:
-    (dispatch, lanes), kept, reduced = shape_of(loop, planner.device), loop.sizes(loop.kept), loop.sizes(loop.reduced)
-    stages, operands = schedule(loop, lanes, parks=False)
-    board = board_for(stages, dispatch, planner.device)
-    constants, sizes = Constants(schedule=stages, sweep=_sweep, lanes=lanes), (kept[0], counts(size_of(reduced), lanes))
-    planner.launch(reduce_together, dispatch, constants, operands, divisors(kept), divisors(reduced), *sizes, board)
+    (dispatch, lanes), kept, reduced = (
+        launch_shape(loop, planner.device),
+        loop.sizes(loop.kept),
+        loop.sizes(loop.reduced),
+    )
+    stages, operands = schedule(loop, lanes, caches_exponentials=False)
+    local = local_memory_for(stages, dispatch, planner.device)
+    constants, sizes = (
+        Constants(schedule=stages, sweep=_sweep, lanes=lanes),
+        (kept[0], element_counts(size_of(reduced), lanes)),
+    )
+    planner.launch(
+        reduce_in_work_groups, dispatch, constants, operands, divisors(kept), divisors(reduced), *sizes, local
+    )
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:

@@ -1,8 +1,9 @@
-"""`gpu_group` for rows that fit in a work-group's registers, as in softmax and layer norm. Memory is read once."""
+"""`gpu_group` for rows that fit in a work-group's registers, as in softmax and layer norm, so memory is read once."""
 
 from typing import Any
 
 from dpprims.kernels.language import (
+    KernelOperands,
     View,
     at,
     device_function,
@@ -18,81 +19,91 @@ from dpprims.kernels.language import (
     store,
 )
 from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed, split_index
-from dpprims.kernels.reduction.accumulators import Sums, combined, finished, identities, through_stages
-from dpprims.kernels.reduction.gpu_meeting import board_for, meet, shape_of
+from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, run_stages
+from dpprims.kernels.reduction.gpu_work_group import launch_shape, local_memory_for, work_group_reduce
 from dpprims.kernels.reduction.stages import Stage, levels, schedule
 from dpprims.selector import Constants, Device, DType, Loop, Planner, Tensor, ceil_div
 from dpprims.selector.expression import minimum, where
 
-MAX_HELD = 32  # floats an item
+MAX_CACHED = 32  # floats for each work-item, which leaves most of its registers to the formula
 
 
-def _places(c: Constants) -> list[Any]:
-    return [narrow(local_id() + turn * local_count()) * c.lanes for turn in range(c.turns)]
+def _columns(c: Constants) -> list[Any]:
+    """Return the first column of each of this work-item's vectors."""
+    return [narrow(local_id() + number * local_count()) * c.lanes for number in range(c.vectors)]
 
 
 @inline
-def _held(c: Constants, row: Any, width: Any) -> Any:
-    """For each of this item's vectors, the operands from there on, with copies in registers for those of `c.held`."""
-    turns = []
-    for place in _places(c):
-        operands = list(shifted(row, (minimum(place, narrow(width) - c.lanes),)))
-        for number in c.held:
+def _cached_in_registers(c: Constants, row: KernelOperands, width: int) -> tuple[KernelOperands, ...]:
+    """For each of this item's vectors, return the operands at its column, with `c.cached` in registers."""
+    vectors = []
+    for column in _columns(c):
+        operands = list(shifted(row, (minimum(column, narrow(width) - c.lanes),)))
+        for number in c.cached:
             vector, operands[number] = load(operands[number], (0,), c.lanes), private(c.lanes)
             store(operands[number], (0,), vector, c.lanes)
-        turns.append(tuple(operands))
-    return tuple(turns)
+        vectors.append(tuple(operands))
+    return tuple(vectors)
 
 
 @device_function
-def _store_if(stage: Stage, operands: Any, given: Any, is_inside: bool) -> None:
+def _store_if(stage: Stage, operands: KernelOperands, given: Sums, is_inside: bool) -> None:
     if is_inside:
         run(stage.program, operands, (0,), given, stage.lanes)
 
 
 @inline
-def _sweep(stage: Stage, totals: Sums, c: Constants, row: Any, turns: Any, width: Any, board: View) -> Sums:
-    """With the row at hand, a sample is the whole of it."""
+def _sweep(
+    stage: Stage,
+    totals: Sums,
+    c: Constants,
+    row: KernelOperands,
+    vectors: tuple[KernelOperands, ...],
+    width: int,
+    local: View,
+) -> Sums:
+    """Run one stage. The row is already in registers, so a sample is the whole of it."""
     given, sums = run(stage.invariants, row, (), totals), identities(stage)
-    for place, operands in zip(_places(c), turns, strict=True):
+    for column, operands in zip(_columns(c), vectors, strict=True):
         if stage.ops:
             added = combined(stage, sums, run(stage.program, operands, (0,), given, c.lanes))
-            sums = tuple(where(place < narrow(width), new, old) for new, old in zip(added, sums, strict=True))
+            sums = tuple(where(column < narrow(width), new, old) for new, old in zip(added, sums, strict=True))
         else:
-            _store_if(stage, operands, given, place < narrow(width))
-    return finished(stage, meet(stage, sums, board), (width,)) if stage.ops else ()
+            _store_if(stage, operands, given, column < narrow(width))
+    return as_means_if_sampled(stage, work_group_reduce(stage, sums, local), (width,)) if stage.ops else ()
 
 
 @kernel
-def reduce_rows(c: Constants, operands: Any, kept: Divisors, width: int, board: View) -> None:
+def reduce_rows(c: Constants, operands: KernelOperands, kept: Divisors, width: int, local: View) -> None:
     row = at(narrowed(operands), split_index(group_id(), kept))
-    totals = through_stages(c.schedule, c.sweep, c, row, _held(c, row, width), width, board)
+    totals = run_stages(c.schedule, c.sweep, c, row, _cached_in_registers(c, row, width), width, local)
     if local_id() == 0:
         run(c.schedule.finish, row, (), totals)
 
 
-def _inputs(loop: Loop) -> list[Tensor]:
-    """Those worth holding: they differ from row to row, and along each."""
+def _inputs_to_cache(loop: Loop) -> list[Tensor]:
+    """Return the float inputs that vary both from row to row and along each row."""
     return [
-        t
-        for t in loop.sources
-        if t.distinct == loop.size and t.dtype in (DType.FLOAT16, DType.FLOAT32) and t.strides[-1]
+        t for t in loop.sources if t.distinct == loop.size and t.dtype.compute_type == DType.FLOAT32 and t.strides[-1]
     ]
 
 
 def is_worthwhile(loop: Loop, device: Device) -> bool:
-    """Whether each group of a collapsed loop `in_parts` is one plain row, which is read more than once and fits."""
+    """Whether each segment is one plain row that is read more than once and fits in registers."""
     if len(loop.reduced) != 1 or loop.gathers or loop.size == 0 or len(levels(loop)) < 2:
         return False
-    dispatch, lanes = shape_of(loop, device)
-    return ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes * max(len(_inputs(loop)), 1) <= MAX_HELD
+    dispatch, lanes = launch_shape(loop, device)
+    return (
+        ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes * max(len(_inputs_to_cache(loop)), 1)
+        <= MAX_CACHED
+    )
 
 
 def launch(loop: Loop, planner: Planner) -> None:
-    (dispatch, lanes), (*kept, width) = shape_of(loop, planner.device), loop.shape
-    stages, operands = schedule(loop, lanes, parks=False)
-    held = tuple(operands.index(each) for each in _inputs(loop) if each not in loop.targets)
-    turns = ceil_div(width, dispatch.group_size * lanes)
-    constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, turns=turns, held=held)
-    board = board_for(stages, dispatch, planner.device)
-    planner.launch(reduce_rows, dispatch, constants, operands, divisors(tuple(kept)), width, board)
+    (dispatch, lanes), (*kept, width) = launch_shape(loop, planner.device), loop.shape
+    stages, operands = schedule(loop, lanes, caches_exponentials=False)
+    cached = tuple(operands.index(each) for each in _inputs_to_cache(loop) if each not in loop.targets)
+    vectors = ceil_div(width, dispatch.group_size * lanes)
+    constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, vectors=vectors, cached=cached)
+    local = local_memory_for(stages, dispatch, planner.device)
+    planner.launch(reduce_rows, dispatch, constants, operands, divisors(tuple(kept)), width, local)

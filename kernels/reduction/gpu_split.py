@@ -1,54 +1,65 @@
-"""For groups that are too few to fill a GPU, as in batch norm. Many work-groups share each, stage by stage.
+"""A split reduction, for segments that are too few to fill a GPU, as in batch norm. Many work-groups share each.
 
-A stage leaves partial results, which a small launch combines. The stores for each element are one elementwise launch.
+Each stage leaves partial results, which a small launch combines. The per-element stores are one elementwise launch.
 """
 
 from types import ModuleType
-from typing import Any
 
 from dpprims.kernels.elementwise import gpu_vector
+from dpprims.kernels.elementwise.gpu_shapes import VECTOR
 from dpprims.kernels.reduction import gpu_columns, gpu_group
 from dpprims.kernels.reduction.gpu_sweep import in_parts
-from dpprims.kernels.reduction.stages import levels, split_stores, steady_nodes
-from dpprims.selector import BEST, FAIR, GOOD, Device, Loop, Params, Planner, Tensor, Variant, round_up
+from dpprims.kernels.reduction.stages import invariant_nodes, levels, split_stores
+from dpprims.selector import BEST, FAIR, GOOD, Device, Loop, Params, Planner, Variant, round_up
 from dpprims.selector.expression import REDUCTIONS, SAMPLE_FRACTION, Expr, frontier, lift, variable, walk
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
 
-ELEMENTS_AN_ITEM = 16  # at the least, or the partial results would cost more than the data
+ELEMENTS_AN_ITEM = 16  # the minimum, below which the partial results would cost more than the data
+MIN_PARTS = 4  # with fewer, the extra launches cost more than the idle units
+# The operations on totals that are worth doing once a segment, rather than once an element.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg", "log", "log1p"})
 
 
 def _kernel_for(loop: Loop, device: Device) -> ModuleType:
+    """Return the module whose kernel suits the layout of `loop`."""
     return gpu_group if gpu_group.priority(Params("step", loop), device) == GOOD else gpu_columns
 
 
 def _parts(loop: Loop, device: Device, fraction: int = 1) -> int:
-    dispatch = _kernel_for(loop, device).shape_of(in_parts(loop), device)[0]
+    """Return the number of work-groups that should share each segment, when one in `fraction` elements is read."""
+    dispatch = _kernel_for(loop, device).launch_shape(in_parts(loop), device).dispatch
     items = max(dispatch.groups * dispatch.group_size, 1)
     return int(max(min(device.busy_items, loop.size // (ELEMENTS_AN_ITEM * fraction)) // items, 1))
 
 
 def priority(params: Params[Loop], device: Device) -> int:
-    return BEST if _parts(params.work.collapsed, device) >= 4 else FAIR + 1
+    return BEST if _parts(params.work.collapsed, device) >= MIN_PARTS else FAIR + 1
 
 
-def _of_totals(loop: Loop, each: list[Store]) -> list[Expr]:
-    """The outermost floats that the stores for each element work out from the totals, and so once a group."""
-    steady, found = steady_nodes(loop), set[Expr]()
-    for node in walk(value for _, value in each):
+def _invariants_of_totals(loop: Loop, per_element: list[Store]) -> list[Expr]:
+    """Return the outermost loop-invariant floats that the per-element stores compute from the totals."""
+    invariant, found = invariant_nodes(loop), set[Expr]()
+    for node in walk(value for _, value in per_element):
         if node.op in REDUCTIONS or (
-            node.op in ARITHMETIC and node.dtype.is_float and node in steady and not found.isdisjoint(node.args)
+            node.op in ARITHMETIC and node.dtype.is_float and node in invariant and not found.isdisjoint(node.args)
         ):
             found.add(node)
-    return frontier((value for _, value in each), found)
+    return frontier((value for _, value in per_element), found)
 
 
 def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int, planner: Planner) -> None:
-    """`stores` are made once a group, from `reductions`."""
-    parts, rank = round_up(parts, 4) if parts > 4 else max(parts, 2), len(loop.shape)
+    """Compute `reductions` in `parts`, and then combine the parts and do `stores`, which are made once a segment."""
+    parts, rank = round_up(parts, VECTOR) if parts > VECTOR else max(parts, 2), len(loop.shape)
     partials = [planner.scratch((*loop.segment_shape, parts)) for _ in reductions]
-    shared = in_parts(Loop(loop.shape, tuple(zip(_first(partials), reductions, strict=True)), loop.reduced), parts)
+    shared = in_parts(
+        Loop(
+            loop.shape,
+            tuple(zip((each.transpose(range(rank)) for each in partials), reductions, strict=True)),
+            loop.reduced,
+        ),
+        parts,
+    )
     targets = [each.transpose([rank, *range(rank)]) for each in partials]
     _kernel_for(loop, planner.device).launch(
         Loop(shared.shape, tuple(zip(targets, shared.values, strict=True)), shared.reduced), planner
@@ -62,20 +73,23 @@ def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int,
     planner.include(finish.replaced(combined), [gpu_group.VARIANT, gpu_columns.VARIANT])
 
 
-def _first(partials: list[Tensor]) -> Any:
-    return (each.transpose(range(each.rank - 1)) for each in partials)
-
-
 def plan(params: Params[Loop], planner: Planner, parts: int = 0) -> None:
     loop = params.work.collapsed
     while passes := levels(loop):
-        (each, once), is_last = split_stores(loop), len(passes) == 1
+        (per_element, per_segment), is_last = split_stores(loop), len(passes) == 1
         kept = {
-            node: planner.scratch(loop.segment_shape) for node in (_of_totals(loop, each) if is_last else passes[0])
+            node: planner.scratch(loop.segment_shape)
+            for node in (_invariants_of_totals(loop, per_element) if is_last else passes[0])
         }
         count = parts or _parts(loop, planner.device, SAMPLE_FRACTION // 4 if passes[0][0].op == "sample_mean" else 1)
-        _reduce(loop, passes[0], [*((tensor, node) for node, tensor in kept.items()), *once * is_last], count, planner)
-        loop = Loop(loop.shape, tuple(each) if is_last else loop.stores, loop.reduced)
+        _reduce(
+            loop,
+            passes[0],
+            [*((tensor, node) for node, tensor in kept.items()), *per_segment * is_last],
+            count,
+            planner,
+        )
+        loop = loop.with_stores(per_element) if is_last else loop
         loop = loop.replaced({node: lift(tensor) for node, tensor in kept.items()})
     for stores, shape in zip(split_stores(loop), (loop.shape, loop.segment_shape), strict=True):
         if stores:

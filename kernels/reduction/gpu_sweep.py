@@ -1,60 +1,74 @@
-"""One work-item's share of a pass over a group on a GPU: every so many elements, so that neighbours coalesce."""
+"""One work-item's share of a pass over a segment on a GPU. Items take every nth element, so their loads coalesce."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
-from dpprims.kernels.elementwise.gpu_shapes import too_large
-from dpprims.kernels.language import Index, device_function, inline, run
-from dpprims.kernels.language.narrow import LIMIT, Divisors, split_index
+from dpprims.kernels.elementwise.gpu_shapes import MAX_INDEX, too_large
+from dpprims.kernels.language import Index, KernelOperands, device_function, inline, run
+from dpprims.kernels.language.narrow import Divisors, split_index
 from dpprims.kernels.language.programs import interleaved
-from dpprims.kernels.reduction.accumulators import BLOCK, Sums, carried, combined, identities, paired
+from dpprims.kernels.reduction.accumulators import BLOCK, Sums, combined, combined_pairwise, compensated_add, identities
 from dpprims.kernels.reduction.stages import Stage
 from dpprims.selector import Device, Loop, Params, ceil_div, round_up
 from dpprims.selector.expression import SAMPLE_FRACTION
 from dpprims.selector.tensor import Tensor
 
 
+class Traversal(NamedTuple):
+    """How one work-item steps through a segment."""
+
+    reduced: Divisors  # the segment's shape
+    step: int  # from one of the item's elements to its next
+    trailing: Index  # the index along the operands' axes after the reduced ones
+
+
+class Counts(NamedTuple):
+    """The number of elements in a pass over a whole segment, and in one over a sample."""
+
+    full: int
+    sample: int
+
+
 @inline
-def _terms(stage: Stage, given: Any, group: Any, walk: Any, element: Any, times: int) -> Sums:
-    """Of `times` elements, whose loads are then all in flight together."""
-    reduced, step, trailing = walk
+def _terms(stage: Stage, given: Sums, segment: KernelOperands, traversal: Traversal, element: int, times: int) -> Sums:
+    """Combine the terms of `times` elements, whose loads are all in flight together."""
 
     def terms(number: int) -> Sums:
-        return run(stage.program, group, split_index(element + number * step, reduced) + trailing, given, stage.lanes)
+        index = split_index(element + number * traversal.step, traversal.reduced) + traversal.trailing
+        return run(stage.program, segment, index, given, stage.lanes)
 
-    return paired(stage, interleaved(terms, times))
+    return combined_pairwise(stage, interleaved(terms, times))
 
 
 @device_function
 def accumulate(
-    stage: Stage, given: Any, group: Any, walk: tuple[Divisors, int, Index], element: int, count: int
+    stage: Stage, given: Sums, segment: KernelOperands, traversal: Traversal, element: int, count: int
 ) -> Sums:
-    """`walk` is the reduced axes, the step between this item's elements, and the index along any axes after those."""
-    sums, block, step = identities(stage), identities(stage), walk[1]
+    """Reduce this work-item's elements of a segment, from the one numbered `element` up to `count`."""
+    sums, block, step = identities(stage), identities(stage), traversal.step
     while element < count:
         end = min(element + BLOCK * step, count)
         while stage.times > 1 and element + (stage.times - 1) * step < end:
-            block = combined(stage, block, _terms(stage, given, group, walk, element, stage.times))
+            block = combined(stage, block, _terms(stage, given, segment, traversal, element, stage.times))
             element += stage.times * step
         while element < end:
-            block = combined(stage, block, _terms(stage, given, group, walk, element, 1))
+            block = combined(stage, block, _terms(stage, given, segment, traversal, element, 1))
             element += step
-        sums, block = carried(stage, sums, block)
+        sums, block = compensated_add(stage, sums, block)
     return sums
 
 
-def counts(size: int, lanes: int) -> tuple[int, int]:
-    """How many elements a pass takes: a full one, and a sample in whole vectors."""
-    return size, round_up(ceil_div(size, SAMPLE_FRACTION), lanes)
+def element_counts(size: int, lanes: int) -> Counts:
+    return Counts(size, round_up(ceil_div(size, SAMPLE_FRACTION), lanes))
 
 
 @inline
-def count_for(stage: Stage, both: Index) -> Any:
-    return both[stage.sampled]
+def count_for(stage: Stage, counts: Counts) -> int:
+    return counts.sample if stage.sampled else counts.full
 
 
 def in_parts(loop: Loop, parts: int = 1) -> Loop:
-    """With a new first axis. Work-groups that differ along it take turns through the same groups."""
+    """Add a first axis of `parts`. Work-groups that differ along it share the same segments, round-robin."""
 
     def view(tensor: Tensor) -> Tensor:
         return tensor.broadcast_to((parts, *loop.shape))
@@ -65,6 +79,4 @@ def in_parts(loop: Loop, parts: int = 1) -> Loop:
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work
     sizes = (math.prod(loop.sizes(axes)) for axes in (loop.kept, loop.reduced))
-    return too_large(loop.tensors, loop.values) or (
-        "indexes in 32 bits" if max(sizes) >= LIMIT - (LIMIT >> 4) else None
-    )
+    return too_large(loop.tensors, loop.values) or ("indexes in 32 bits" if max(sizes) >= MAX_INDEX else None)

@@ -1,4 +1,4 @@
-"""Cuts a loop into stages: one pass over a group's elements for each level of reductions, then one for the stores."""
+"""Cuts a loop into stages: one pass over a segment for each level of reductions, and then one for the stores."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,32 +13,36 @@ FLOAT32_SUMS = frozenset({DType.FLOAT32})  # the accumulator types of a variant 
 
 @dataclass(frozen=True)
 class Stage:
-    invariants: Program  # from the earlier totals to the values that hold for the whole group
-    program: Program  # from those values to one element's terms, or its stores
-    ops: tuple[str, ...]  # how each term is combined; none in the stage that stores
-    earlier: int  # the number of totals before this stage
-    sampled: bool
+    """One pass over the elements of a segment. The results of its reductions are called totals."""
+
+    invariants: Program  # computes the loop-invariant values from the earlier totals
+    program: Program  # computes one element's terms, or does its stores, from the invariants
+    ops: tuple[str, ...]  # the operation that combines each term; empty in the stage that only stores
+    earlier: int  # the number of totals that the stages before this one produce
+    sampled: bool  # whether it passes over only a sample of the segment
     lanes: int
-    streamed: int = -1
+    accumulator_type: DType
+    streamed: int | None = None  # the operand that is written with non-temporal stores
 
     @property
     def times(self) -> int:
+        """The number of vectors to work on at once."""
         return self.program.interleaving if self.lanes > 1 else 1
 
 
 @dataclass(frozen=True)
 class Schedule:
     stages: tuple[Stage, ...]
-    finish: Program  # from all the totals to the stores that are made once a group
+    finish: Program  # does the stores that are made once a segment, from all the totals
     totals: int
 
 
 def levels(loop: Loop) -> list[list[Expr]]:
-    """The reductions, grouped so that each group needs only earlier ones and takes one pass.
+    """Sort the reductions into levels, each of which takes one pass and needs only the results of earlier levels.
 
-    Each comes as late as it can, so that one that needs no other does not get a pass to itself.
+    Each reduction comes as late as it can, so that one that needs no other does not get a pass to itself.
     """
-    nodes, followers = walk(loop.values), dict[Expr, int]()
+    nodes, followers = loop.nodes, dict[Expr, int]()
     for node in reversed(nodes):
         for arg in node.args:
             followers[arg] = max(followers.get(arg, 0), followers.get(node, 0) + (node.op in REDUCTIONS))
@@ -66,52 +70,52 @@ def _varies(tensor: Tensor, loop: Loop) -> bool:
     return any(tensor.strides[axis] for axis in loop.reduced)
 
 
-def _exponentials_kept(
-    passes: list[list[Expr]], each: list[Store], steady: set[Expr]
+def _with_cached_exponentials(
+    passes: list[list[Expr]], stores: list[Store], invariant: set[Expr]
 ) -> tuple[list[Store], list[Store]]:
-    """A store for the last reduction to make on its way, and the stores that then remain.
+    """Return a store for the last reduction to make on its way, and the per-element stores that then remain.
 
-    Softmax sums exponentials and then scales them. They wait in the result, unless their input, which may be that
-    same memory, is read again.
+    Softmax sums exponentials and then scales them. They are cached in the result rather than computed twice, unless
+    their input, which may be that same memory, is read again.
     """
-    terms = [node.args[0] for level in passes[-1:] for node in level if node.args[0].op == "exp_of_negative"]
-    if len(each) != 1 or not terms or each[0][0].dtype != DType.FLOAT32:
-        return [], each
-    ((target, value),) = each
-    needed, inputs = (
-        walk([value], steady | {terms[0]}),
-        {tensor.slot for tensor in (target, *tensors_in(terms[:1]))} - {NO_SLOT},
-    )
-    rereads = any(isinstance(node.leaf, Tensor) and node.leaf.slot in inputs for node in needed if node not in steady)
-    if rereads or terms[0] not in set(needed):
-        return [], each
-    kept = substitute(value, {node: node for node in steady} | {terms[0]: lift(target)})
-    return [(target, terms[0])], [] if value is terms[0] else [(target, kept)]
+    last_level = passes[-1] if passes else []
+    exponential = next((node.args[0] for node in last_level if node.args[0].op == "exp_of_negative"), None)
+    if len(stores) != 1 or exponential is None:
+        return [], stores
+    ((target, value),) = stores
+    needed = walk([value], invariant | {exponential})
+    slots = {tensor.slot for tensor in (target, *tensors_in([exponential]))} - {NO_SLOT}
+    rereads = any(isinstance(node.leaf, Tensor) and node.leaf.slot in slots for node in needed if node not in invariant)
+    if target.dtype != DType.FLOAT32 or rereads or exponential not in set(needed):
+        return [], stores
+    from_cache = substitute(value, {node: node for node in invariant} | {exponential: lift(target)})
+    return [(target, exponential)], [] if value is exponential else [(target, from_cache)]
 
 
-def steady_nodes(loop: Loop) -> set[Expr]:
-    """Those that have one value for a whole group."""
-    steady: set[Expr] = set()
-    for node in walk(loop.values):
-        varies = (isinstance(node.leaf, Tensor) and _varies(node.leaf, loop)) or not steady.issuperset(node.args)
+def invariant_nodes(loop: Loop) -> set[Expr]:
+    """Return the nodes that are loop-invariant: they have one value for a whole segment."""
+    invariant: set[Expr] = set()
+    for node in loop.nodes:
+        varies = (isinstance(node.leaf, Tensor) and _varies(node.leaf, loop)) or not invariant.issuperset(node.args)
         if node.op in REDUCTIONS or not varies:
-            steady.add(node)
-    return steady
+            invariant.add(node)
+    return invariant
 
 
 def schedule(
-    loop: Loop, lanes: int = 1, streamed: bool = False, parks: bool = True
+    loop: Loop, lanes: int = 1, streamed: bool = False, caches_exponentials: bool = True
 ) -> tuple[Schedule, tuple[Tensor | Number, ...]]:
-    """`streamed` asks for the first of the stores for each element to bypass the caches.
+    """Return the stages of `loop`, and the operands of their programs.
 
-    If it `parks`, exponentials wait in the result. A GPU works them out again faster than it stores them.
+    If `streamed`, the first per-element store is non-temporal. A GPU turns `caches_exponentials` off, as it recomputes
+    them faster than it stores and loads them.
     """
-    steady = steady_nodes(loop)
+    invariant = invariant_nodes(loop)
     operands, stages, totals = Operands(loop.compute_type), [], list[Expr]()
 
     def add_stage(reductions: list[Expr], stores: list[Store]) -> None:
         terms = [node.args[0] for node in reductions]
-        invariants = frontier(terms + [value for _, value in stores], steady)
+        invariants = frontier(terms + [value for _, value in stores], invariant)
         program = operands.program(stores, terms, invariants)
         stages.append(
             Stage(
@@ -121,16 +125,19 @@ def schedule(
                 len(totals),
                 any(node.op == "sample_mean" for node in reductions),
                 lanes,
-                program.stores[0][0] if stores and streamed else -1,
+                loop.accumulator_type,
+                program.stores[0].operand if stores and streamed else None,
             )
         )
         totals.extend(reductions)
 
-    passes, (each, once) = levels(loop), split_stores(loop)
-    early, each = _exponentials_kept(passes, each, steady) if parks else ([], each)
+    passes, (per_element, per_segment) = levels(loop), split_stores(loop)
+    early, per_element = (
+        _with_cached_exponentials(passes, per_element, invariant) if caches_exponentials else ([], per_element)
+    )
     streamed = streamed and not early
     for level in passes:
         add_stage(level, early if level is passes[-1] else [])
-    if each:
-        add_stage([], each)
-    return Schedule(tuple(stages), operands.program(once, given=totals), len(totals)), operands.arguments
+    if per_element:
+        add_stage([], per_element)
+    return Schedule(tuple(stages), operands.program(per_segment, given=totals), len(totals)), operands.arguments

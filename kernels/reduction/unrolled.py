@@ -1,4 +1,4 @@
-"""Small windows written out term by term, which leaves an elementwise loop."""
+"""Unrolls the reduction over a small window term by term, which leaves an elementwise loop."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from dpprims.kernels.reduction.stages import levels, split_stores
 from dpprims.selector import BEST, FOR_GPU, ON_CPU, Device, Loop, Params, Planner, Tensor, Variant
 from dpprims.selector.expression import REDUCTIONS, operation, substitute
 
-MOST_ON_CPU, MOST_ON_GPU = 25, 16  # terms
+MAX_TERMS_ON_CPU, MAX_TERMS_ON_GPU = 25, 16  # a 5x5 and a 4x4 window; larger ones spill registers
 
 
 def validate(most: int, params: Params[Loop], device: Device) -> str | None:
@@ -42,12 +42,12 @@ CPU = Variant(
     replace(ON_CPU, windowed=True),
     functools.partial(plan, cpu_vector.VARIANT),
     BEST,
-    functools.partial(validate, MOST_ON_CPU),
+    functools.partial(validate, MAX_TERMS_ON_CPU),
 )
 GPU = Variant(
     "gpu_unrolled",
     replace(FOR_GPU, windowed=True),
     functools.partial(plan, gpu_vector.VARIANT),
     BEST,
-    lambda params, device: validate(MOST_ON_GPU, params, device) or gpu_vector.validate(params, device),
+    lambda params, device: validate(MAX_TERMS_ON_GPU, params, device) or gpu_vector.validate(params, device),
 )

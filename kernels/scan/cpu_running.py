@@ -1,10 +1,12 @@
-"""Running sums in one pass. A vector lies along the axis if that is the fastest, or else holds a sum in each lane."""
+"""Running sums in one pass.
 
-from typing import Any
+A vector lies along the summed axis if that is the fastest, and otherwise holds a separate sum in each lane.
+"""
 
-from dpprims.kernels.elementwise.rows import AHEAD
+from dpprims.kernels.elementwise.rows import PREFETCH_DISTANCE
 from dpprims.kernels.language import (
     Index,
+    Value,
     View,
     at,
     constant,
@@ -23,21 +25,25 @@ from dpprims.kernels.scan.doubling import Scan
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Variant, ceil_div, core_each
 from dpprims.selector.expression import lift, where
 
-ROWS_AHEAD = 8
+ROWS_AHEAD = 8  # the prefetch distance when each step is a new row
+
+
+Carry = tuple[Value, Value]  # the sum so far, and its rounding error (Kahan's summation)
 
 
 @inline
-def _nothing(c: Constants) -> Any:
-    return (constant(0, c.dtype, c.lanes),) * 2
+def _no_carry(c: Constants) -> Carry:
+    zero = constant(0, c.dtype, c.lanes)
+    return zero, zero
 
 
 @inline
-def _add(c: Constants, x: View, y: View, index: Index, count: int, carry: Any) -> Any:
-    """`carry` is the sum so far and what rounding has lost of it (Kahan's summation)."""
-    (total, lost), zero = carry, _nothing(c)[0]
+def _add(c: Constants, x: View, y: View, index: Index, count: int, carry: Carry) -> Carry:
+    """Store one vector of running sums, and return the new carry."""
+    (total, lost), zero = carry, _no_carry(c)[0]
     direction = -1 if c.reverse else 1
     for view in (x, y):  # the processor does not fetch ahead of masked loads
-        prefetch(shifted(view, index), (0, direction * AHEAD) if c.along else (direction * ROWS_AHEAD, 0))
+        prefetch(shifted(view, index), (0, direction * PREFETCH_DISTANCE) if c.along else (direction * ROWS_AHEAD, 0))
     terms = load(x, index, c.lanes, count).to(c.dtype).spread(c.lanes)
     for step in (1 << n for n in range(c.lanes.bit_length() - 1)) if c.along else ():
         sources = (lane + step if c.reverse else lane - step for lane in range(c.lanes))
@@ -50,13 +56,13 @@ def _add(c: Constants, x: View, y: View, index: Index, count: int, carry: Any) -
 
 @kernel
 def sum_lines(c: Constants, x: View, y: View, lines: Index, steps: int) -> None:
-    """`x` and `y` are (..., step, lane), or with `c.along` (..., 1, step)."""
+    """`x` and `y` have the axes (..., step, lane), or (..., 1, step) if the vectors lie `c.along` the summed axis."""
     first, last = share(size_of(lines))
     for number in range(first, last):
-        index, carry = unravel(number, lines), _nothing(c)
+        index, carry = unravel(number, lines), _no_carry(c)
         source, target = at(x, index[:-1]), at(y, index[:-1])
-        for turn in range(steps):
-            step = steps - 1 - turn if c.reverse else turn
+        for done in range(steps):
+            step = steps - 1 - done if c.reverse else done
             row, column = (0, step * c.lanes) if c.along else (step, index[-1] * c.lanes)
             carry = _add(c, source, target, (row, column), x.shape[-1] - column, carry)
 

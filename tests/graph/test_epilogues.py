@@ -14,7 +14,7 @@ X, TABLE = random(*SHAPE), random(1, 1, 1, 2)
 KEYS, VALUES = random(2, 6, 7, 20, seed=1), random(2, 6, 7, 20, seed=2)
 PLACES = np.random.default_rng(0).integers(20, size=(2, 6, 9, 5))
 UPDATES, ROWS = random(*PLACES.shape), np.random.default_rng(0).integers(108, size=30)
-IMAGE = random(2, 6, 18, 40)
+IMAGE = random(1, 8, 18, 40)
 
 
 class Host:

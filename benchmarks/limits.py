@@ -10,7 +10,7 @@ import dpnp
 import dpprims as dp
 from dpprims.kernels.language import View, constant, inline, item_id, kernel, load, store
 from dpprims.runtime.executable import Executable
-from dpprims.runtime.stream import stream_of
+from dpprims.runtime.streams import stream_of
 from dpprims.selector import Constants, Dispatch, Launch, Plan, Tensor
 from dpprims.selector.expression import fma
 

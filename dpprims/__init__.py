@@ -37,7 +37,7 @@ from dpprims.primitives.softmax import log_softmax, log_softmax_grad, normalize,
 from dpprims.primitives.softmax_loss import softmax_loss, softmax_loss_grad
 from dpprims.primitives.upsample import upsample, upsample_grad
 from dpprims.runtime import devices as _devices
-from dpprims.runtime.stream import release_memory, synchronize
+from dpprims.runtime.streams import release_memory, synchronize
 from dpprims.selector import NoKernelError
 from dpprims.training.checkpoint import load, save
 from dpprims.training.gradients import stop_gradient, value_and_grad

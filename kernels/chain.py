@@ -1,41 +1,74 @@
-"""Runs many launches of CPU kernels inside one. Between two, the cores then meet in memory and not in the driver.
+"""Runs a sequence of CPU launches on a team of threads, with a barrier between launches.
 
-Nothing promises that work-groups run at the same time, so none waits for another to arrive. Each takes its own item
-of a launch, and after a moment any that no one has taken. It waits only for items that are running.
+Each thread runs the work-item of its own number, so it finds its share of the previous layer in its cache. A thread
+that has waited briefly then steals the work-items that nobody has started. So a thread that is slow to wake, or that
+shares its core, delays the others only while it is running a work-item.
 """
 
-import time
+from typing import NamedTuple
 
-from dpprims.kernels.language import View, device_function, item_id, kernel, load
-from dpprims.kernels.language.calls import atomic_add, atomic_max, call_at, pause
+from dpprims.kernels.language import View, device_function, kernel, load
+from dpprims.kernels.language.calls import address_at, atomic_add, atomic_load, atomic_max, call_at, pause, store_fence
 
-FUNCTION, TABLE, ITEMS, STAMP = range(4)  # in a row of `links`; all but the count of items are addresses
-PATIENCE = 256  # pauses, which is a few microseconds
-CLOCK = time.CLOCK_MONOTONIC
+FUNCTION, TABLE, ITEMS, ROW_LENGTH = range(4)  # the words of each launch: two addresses and a count
+FINISHED, SLEEPERS, FIRST_CLAIM = range(3)  # the counters; each work-item's claim counts the launches that it has begun
+COUNTER_STRIDE = 8  # words, so that each counter has its own cache line
+
+# A waiting thread counts `pause` instructions, each of which takes 20 to 40 nanoseconds.
+STEAL_AFTER = 1 << 8
+YIELD_EVERY = 1 << 12  # the thread that is waited for may need this core
+SLEEP_AFTER = 1 << 16
+SYS_FUTEX, FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE, ALL_WAITERS = 202, 128, 129, (1 << 31) - 1
+
+
+class Runtime(NamedTuple):
+    """The addresses of functions of OpenMP and the C library."""
+
+    omp_get_thread_num: int
+    sched_yield: int
+    syscall: int
 
 
 @device_function
-def _run_if_free(links: View, progress: View, number: int, item: int, due: int, clock_gettime: int) -> None:
-    if atomic_max(progress, (1 + item,), number + 1) <= number:
-        call_at(load(links, (number, FUNCTION)), load(links, (number, TABLE)), item, load(links, (number, ITEMS)))
-        if atomic_add(progress, (0,), 1) == due - 1:
-            call_at(clock_gettime, CLOCK, load(links, (number, STAMP)))
+def _run_if_unclaimed(launches: View, counters: View, runtime: Runtime, launch: int, item: int, goal: int) -> None:
+    claim, row = (FIRST_CLAIM + item,), launch * ROW_LENGTH
+    if atomic_load(counters, claim) <= launch and atomic_max(counters, claim, launch + 1) <= launch:
+        call_at(load(launches, (row + FUNCTION,)), load(launches, (row + TABLE,)), item, load(launches, (row + ITEMS,)))
+        store_fence()
+        if atomic_add(counters, (FINISHED,), 1) == goal - 1 and atomic_load(counters, (SLEEPERS,)) > 0:
+            call_at(runtime.syscall, SYS_FUTEX, address_at(counters, (FINISHED,)), FUTEX_WAKE_PRIVATE, ALL_WAITERS, 0)
+
+
+@device_function
+def _sleep(counters: View, runtime: Runtime, goal: int) -> None:
+    atomic_add(counters, (SLEEPERS,), 1)
+    finished = atomic_load(counters, (FINISHED,))
+    if finished < goal:
+        call_at(runtime.syscall, SYS_FUTEX, address_at(counters, (FINISHED,)), FUTEX_WAIT_PRIVATE, finished, 0)
+    atomic_add(counters, (SLEEPERS,), -1)
 
 
 @kernel
-def run_chain(links: View, progress: View, clock_gettime: int, sched_yield: int) -> None:
-    """`progress` starts as zeros. It counts all the items that are done, and then the launches begun of each item."""
-    me, due = item_id(), 0
-    for number in range(links.shape[0]):
-        items, waited = load(links, (number, ITEMS)), 0
-        due += items
-        if me < items:
-            _run_if_free(links, progress, number, me, due, clock_gettime)
-        while load(progress, (0,), 1, None, True) < due:
+def run_chain(launches: View, counters: View, tickets: View, runtime: Runtime) -> None:
+    """`counters` and `tickets` start as zeros.
+
+    A launch's ticket is the next work-item to try to steal, so all the threads together try each only once.
+    """
+    thread, goal = call_at(runtime.omp_get_thread_num), 0
+    for launch in range(launches.shape[0] // ROW_LENGTH):
+        items, waited = load(launches, (launch * ROW_LENGTH + ITEMS,)), 0
+        goal += items
+        if thread < items:
+            _run_if_unclaimed(launches, counters, runtime, launch, thread, goal)
+        while atomic_load(counters, (FINISHED,)) < goal:
             waited += 1
             pause()
-            if waited == PATIENCE:
-                for item in range(items):
-                    _run_if_free(links, progress, number, (me + item) % items, due, clock_gettime)
-            elif waited % (16 * PATIENCE) == 0:  # the thread that we wait for may want this core
-                call_at(sched_yield)
+            if waited == STEAL_AFTER:
+                item = atomic_add(tickets, (launch,), 1)
+                while item < items:
+                    _run_if_unclaimed(launches, counters, runtime, launch, item, goal)
+                    item = atomic_add(tickets, (launch,), 1)
+            elif waited >= SLEEP_AFTER:
+                _sleep(counters, runtime, goal)
+            elif waited % YIELD_EVERY == 0:
+                call_at(runtime.sched_yield)

@@ -13,7 +13,7 @@ import torch
 
 import dpprims as dp
 from dpprims.core.prepared import forget_choices
-from dpprims.runtime.stream import stream_on
+from dpprims.runtime.streams import stream_on
 from dpprims.selector.tensor import LAYOUTS
 
 torch.set_num_threads(1)

@@ -41,6 +41,18 @@ def test_the_cpu_is_found_in_either_order_of_imports(imports):
     python(f"import {imports}; assert dpnp.ones(1).sycl_device.is_cpu", OCL_ICD_FILENAMES=None)
 
 
+@pytest.mark.parametrize("imports", ["dpnp, dpprims", "dpprims, dpnp"])
+def test_the_cpu_is_found_through_the_distributions_opencl_loader(imports, require_tool):
+    require_tool("ocloc")  # its package depends on that loader
+    code = f"""
+        import os, {imports}
+        assert dpprims.activation(dpnp.ones(1, dtype="float32"), "relu").sycl_device.is_cpu
+        assert "OCL_ICD_VENDORS" not in os.environ
+        assert "/usr/lib/x86_64-linux-gnu/libOpenCL" in open("/proc/self/maps").read()
+    """
+    python(code, OCL_ICD_FILENAMES=None, LD_LIBRARY_PATH="/usr/lib/x86_64-linux-gnu")
+
+
 def test_a_users_own_drivers_stay_listed():
     done = python("import os, dpprims; print(os.environ['OCL_ICD_FILENAMES'])", OCL_ICD_FILENAMES="libmine.so")
     assert re.fullmatch(r"libmine\.so:/.*libintelocl\.so\n", done.stdout)

@@ -1,4 +1,4 @@
-"""The one way that a primitive is run: arrays, then their look, then a prepared call, then its launches."""
+"""The one way that a primitive is run: arrays, then their signatures, then a prepared call, then its launches."""
 
 import functools
 from typing import Any
@@ -9,9 +9,10 @@ from dpprims.core.modes import PLAIN, current_mode
 from dpprims.core.operands import Array, signature_of
 from dpprims.core.prepared import PreparedCall, forget_choices, prepare
 from dpprims.core.primitive import Call, Forward, Gradient, Primitive, Range, hashable_options
+from dpprims.core.transfers import downloaded
 from dpprims.core.tuner import fastest
 from dpprims.kernels import elementwise, reduction
-from dpprims.runtime.stream import Stream, refuse_if_forked
+from dpprims.runtime import fork
 from dpprims.selector import DType, Loop, Shape, Tensor
 from dpprims.selector.expression import lift, reduce_sum, runtime_scalar
 
@@ -27,16 +28,16 @@ def apply(
     primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...] = (), out: Any = None, dry: bool = False
 ) -> Any:
     """Run `primitive`; or with `dry`, check the call and return a function that runs it."""
-    if Stream.forked:
-        refuse_if_forked()
-    mode, values, forced, observer = current_mode.get(), {}, None, None  # type: ignore[var-annotated]
+    if fork.device_is_lost:
+        fork.check()
+    mode, bindings, forced, observer = current_mode.get(), {}, None, None  # type: ignore[var-annotated]
     if mode is not PLAIN:
         if mode.tracer and not mode.explaining:
             traced = mode.tracer.record(primitive, operands, options, out)
             return (lambda: traced) if dry else traced
         forced = dict(mode.forced).get(primitive.name)
     operands += (out,)
-    signatures = signature_of(operands, values)
+    signatures = signature_of(operands, bindings)
     try:
         prepared = prepare(primitive, options, forced, *signatures)
     except TypeError:
@@ -45,7 +46,7 @@ def apply(
     if mode.explaining:
         raise Explained(prepared)
 
-    if prepared.written and prepared.out_overlaps(operands, values) and not dry:
+    if prepared.written and prepared.out_overlaps(operands, bindings) and not dry:
         return apply(COPY, (apply(primitive, operands[:-1], options, dpnp.empty_like(out)),), (None,), out)
     for limits in prepared.call.ranges:
         check_range(primitive.name, limits, operands[limits.indices.slot])
@@ -58,8 +59,8 @@ def apply(
             observer = functools.partial(_report, mode.observers, primitive.name)
     executable = prepared.executable
     if dry:
-        return functools.partial(prepared.run, executable, operands, values, observer)
-    return prepared.run(executable, operands, values, observer)
+        return functools.partial(prepared.run, executable, operands, bindings, observer)
+    return prepared.run(executable, operands, bindings, observer)
 
 
 def _report(observers: tuple[Any, ...], *record: Any) -> None:
@@ -95,11 +96,11 @@ COUNT_OUTSIDE = Primitive("check_range", _count_outside, reduction.VARIANTS)
 
 
 def check_range(caller: str, limits: Range, indices: Array) -> None:
-    if float(apply(COUNT_OUTSIDE, (indices,), (limits.low, limits.high))):
+    if downloaded(apply(COUNT_OUTSIDE, (indices,), (limits.low, limits.high))).item():
         raise out_of_range(caller, limits, indices)
 
 
 def out_of_range(caller: str, limits: Range, indices: Array) -> ValueError:
     name, _, low, high = limits
-    host = indices.asnumpy()
+    host = downloaded(indices)
     return ValueError(f"{caller}: {name} must be from {low} to {high}, got {host[(host < low) | (host > high)][0]}")

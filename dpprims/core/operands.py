@@ -1,24 +1,26 @@
-"""Users' arrays and numbers: what they look like to a primitive, and where their memory is."""
+"""Users' arrays and numbers: their signatures, their descriptions and their memory."""
 
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import dpnp
 import numpy as np
 from dpnp.tensor import usm_ndarray
 
-from dpprims.runtime.memory import Lease, block_size
-from dpprims.runtime.stream import Stream
-from dpprims.selector import DType, Number, Tensor
+from dpprims.runtime.internals import Memory, address_of, new_array, numpy_view
+from dpprims.runtime.memory import block_size
+from dpprims.runtime.stream import Bindings, Stream
+from dpprims.selector import DType, Number, Shape, Tensor
 from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.tensor import dense_strides
 
 Array: TypeAlias = dpnp.ndarray
-_wrap = dpnp.ndarray._create_from_usm_ndarray  # shares the memory, at a tenth of the cost of the constructor
+VECTOR_ALIGNMENT = 16  # bytes that a GPU kernel may assume of an array without an offset
+_PYTHON_FLOAT = DType.WEAK_FLOAT  # looking up an enum's member is slow
 
 
 class Packed:
@@ -43,33 +45,46 @@ class Symbolic:
 
 
 class Unusable(NamedTuple):
-    """The look of what is neither an array nor a number."""
+    """The signature of an operand that is neither an array nor a number."""
 
     kind: type
 
 
-def signature_of(operands: tuple[Any, ...], values: dict[int, Any]) -> list[Any]:
-    """All that a plan depends on, as a cheap key. Fills `values` with what is bound at each run."""
+class ArraySignature(NamedTuple):
+    """Names the fields of an array's signature. `signature_of` makes plain tuples, which is faster."""
+
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype[Any]
+    queue: Any
+    has_offset: bool
+    packed: bool
+
+
+def signature_of(operands: Iterable[Any], bindings: Bindings) -> list[Any]:
+    """A cheap key for each operand, with all that a plan depends on. What may change goes into `bindings`."""
     signatures: list[Any] = []
     for slot, operand in enumerate(operands):
-        kind = type(operand)
         if operand is None:
             signatures.append(None)
-        elif kind is Array or kind is Packed or isinstance(operand, dpnp.ndarray):
-            array = operand.get_array()  # whose strides count elements, where dpnp's count bytes
-            memory, offset = array.usm_data, array._element_offset  # usm_data is the allocation, whatever the view
-            # A pending launch holds the block and not its lease, which would keep the block from the next result.
-            values[slot] = memory.block if type(memory) is Lease else memory
-            if shifted := bool(offset or memory._pointer & 15):  # memory from another library may start anywhere
-                values[~slot] = offset
-            signatures.append((array.shape, array.strides, array.dtype, array.sycl_queue, shifted, kind is Packed))
+        elif (kind := type(operand)) is Array or kind is Packed or isinstance(operand, dpnp.ndarray):
+            array = bindings[slot] = operand.get_array()  # whose strides count elements, where dpnp's count bytes
+            address = address_of(array)
+            # Memory from another library may start at any address, which is treated like an offset.
+            has_offset = address != address_of(array.usm_data) or address % VECTOR_ALIGNMENT != 0
+            signatures.append((array.shape, array.strides, array.dtype, array.sycl_queue, has_offset, kind is Packed))
         elif kind is float:
-            values[slot] = operand
-            signatures.append(DType.WEAK_FLOAT)
+            bindings[slot] = operand
+            signatures.append(_PYTHON_FLOAT)
         else:
-            values[slot], dtype = _as_number(operand)
+            bindings[slot], dtype = _as_number(operand)
             signatures.append(dtype)
     return signatures
+
+
+def binding_of(operand: Any) -> Any:
+    """What a run binds for an array or a number."""
+    return operand.get_array() if isinstance(operand, dpnp.ndarray | Packed) else _as_number(operand)[0]
 
 
 def _as_number(operand: Any) -> tuple[Any, DType | Unusable]:
@@ -84,21 +99,21 @@ def _as_number(operand: Any) -> tuple[Any, DType | Unusable]:
     return None, Unusable(type(operand))
 
 
-def describe(name: str, slot: int, seen: Any) -> Tensor | Number | None:
-    match seen:
+def describe(name: str, slot: int, signature: Any) -> Tensor | Number | None:
+    match signature:
         case None:
             return None
         case Tensor():
-            return replace(seen, slot=slot)
+            return replace(signature, slot=slot)
         case DType():
-            return Number(slot, seen)
+            return Number(slot, signature)
         case Unusable(kind) if issubclass(kind, numbers.Integral):
             raise ValueError(f"{name} does not fit in 64 bits")
         case Unusable(kind) if issubclass(kind, Symbolic):
             raise TypeError(f"{name} is a traced value, which means nothing outside its trace: return it instead")
         case Unusable(kind):
             raise TypeError(not_an_array(name, kind))
-    shape, strides, dtype, _, offset, packed = seen
+    shape, strides, dtype, _, offset, packed = signature
     if dtype.name not in ARRAY_TYPES:
         raise TypeError(f"{name} must be one of {', '.join(ARRAY_TYPES)}, got {dtype}")
     return Tensor(
@@ -124,41 +139,34 @@ def description_of(caller: str, name: str, array: Any) -> Tensor:
 def identity_of(array: Array | Packed) -> tuple[Any, ...]:
     """Equal for views of the same elements, for as long as one of them is held."""
     view = array.get_array()
-    return view._pointer, view.shape, view.strides
+    return address_of(view), view.shape, view.strides
 
 
-def array_on(memory: Any, tensor: Tensor, offset: int = 0) -> Array:
-    """`tensor` as an array. It starts from element `offset` of the memory."""
+def array_on(memory: Memory, tensor: Tensor, offset: int = 0) -> Array:
+    """`tensor` as an array, with its slot starting at element `offset` of `memory`."""
+    dense = dense_strides(tensor.shape, tensor.order)
     strides = tuple(
-        s if n > 1 else d
-        for n, s, d in zip(tensor.shape, tensor.strides, dense_strides(tensor.shape, tensor.order), strict=True)
+        own if size > 1 else usual for size, own, usual in zip(tensor.shape, tensor.strides, dense, strict=True)
     )
-    first = offset + tensor.start if tensor.size else 0
-    return _wrap(usm_ndarray(tensor.shape, tensor.dtype.value, strides, memory, first, array_namespace=dpnp))
+    return new_array(tensor.shape, tensor.dtype.value, strides, memory, offset + tensor.start if tensor.size else 0)
 
 
 class Allocation:
-    """Makes new arrays of one description, from the stream's pool."""
+    """Makes new arrays of one description from the stream's pool, and binds each to the description's slot."""
 
     def __init__(self, tensor: Tensor, stream: Stream) -> None:
-        self.slot, self._pool, self._size = tensor.slot, stream.pool, block_size(tensor.nbytes)
-        self._geometry = tensor.shape, np.dtype(tensor.dtype), dense_strides(tensor.shape, tensor.order)
+        self.slot, self._take, self._size = tensor.slot, stream.pool.take, block_size(tensor.nbytes)
+        self._shape, self._strides = tensor.shape, dense_strides(tensor.shape, tensor.order)
+        self._typecode = np.dtype(tensor.dtype).str[1:]  # dpnp reads this form fastest
 
-    def __call__(self, values: dict[int, Any]) -> Array:
-        block = values[self.slot] = self._pool.take(self._size)
-        return _wrap(usm_ndarray(*self._geometry, self._pool.lease(block), array_namespace=dpnp))
+    def __call__(self, bindings: Bindings) -> Array:
+        memory = bindings[self.slot] = self._take(self._size)
+        return new_array(self._shape, self._typecode, self._strides, memory)
 
 
 def overlap(first: Array | Packed, second: Array | Packed) -> bool:
-    """Whether two views may share an element. NumPy solves this exactly, from addresses that it never reads."""
+    """Whether two views may share an element. NumPy solves this exactly from the addresses, which it never reads."""
     try:
-        return bool(np.shares_memory(_addresses(first), _addresses(second), max_work=10_000))
+        return bool(np.shares_memory(numpy_view(first.get_array()), numpy_view(second.get_array()), max_work=10_000))
     except np.exceptions.TooHardError:
         return True
-
-
-def _addresses(operand: Array | Packed) -> np.ndarray[Any, Any]:
-    array = operand.get_array()
-    strides = tuple(stride * array.itemsize for stride in array.strides)
-    interface = {"shape": array.shape, "strides": strides, "typestr": array.dtype.str, "data": (array._pointer, True)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,4 +1,4 @@
-"""A call that has been checked, selected and planned once, for all operands of the same look."""
+"""A call that has been checked, selected and planned once, for all operands of the same signatures."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from dpprims.core.operands import Allocation, Array, describe, overlap
+from dpprims.core.operands import Allocation, Array, ArraySignature, describe, overlap
 from dpprims.core.primitive import Call, Description, Primitive
 from dpprims.core.selection import Selection
-from dpprims.runtime.executable import Bindings, Executable, Observer
+from dpprims.runtime.executable import Executable, Observer
+from dpprims.runtime.internals import address_of
 from dpprims.runtime.log import log
-from dpprims.runtime.stream import stream_of
+from dpprims.runtime.stream import Bindings
+from dpprims.runtime.streams import stream_of
 from dpprims.selector import Product, Tensor
 from dpprims.selector.loop import Loop
 from dpprims.selector.tuning import Choice
@@ -41,7 +43,8 @@ class PreparedCall:
         self._returned = [None if result is None else result.slot for result in self.call.results]
 
     def _common_queue(self, signatures: tuple[Any, ...]) -> Any:
-        queues = {each[3]: name for name, each in zip(self.names, signatures, strict=True) if isinstance(each, tuple)}
+        pairs = zip(self.names, signatures, strict=True)
+        queues = {ArraySignature(*each).queue: name for name, each in pairs if isinstance(each, tuple)}
         if len(queues) > 1:
             first, second, *_ = queues.values()
             raise ValueError(f"{self.name}: {first} and {second} are on different queues: move one with .to_device")
@@ -56,17 +59,17 @@ class PreparedCall:
         log.info("selected %s for %s", choice.variant.name, self.call.params)
         return self.build(choice)
 
-    def out_overlaps(self, operands: tuple[Any, ...], values: Bindings) -> bool:
+    def out_overlaps(self, operands: tuple[Any, ...], bindings: Bindings) -> bool:
         """Whether `out` shares memory with an input in a way that a kernel would trip over. Other writes may not."""
         for slot in self.written:
             if not operands[slot].get_array().flags.writable:
                 raise ValueError(f"{self.name}: {self.names[slot]} is written, but is read-only")
         found = False
         for slot, other, in_step in self._pairs:
-            first, second = values[slot], values[other]
-            if first._pointer >= second._pointer + second.nbytes or second._pointer >= first._pointer + first.nbytes:
+            first, second = bindings[slot].usm_data, bindings[other].usm_data
+            if not -second.nbytes < address_of(second) - address_of(first) < first.nbytes:
                 continue
-            if in_step and operands[slot].get_array()._pointer == operands[other].get_array()._pointer:
+            if in_step and address_of(bindings[slot]) == address_of(bindings[other]):
                 continue
             if overlap(operands[slot], operands[other]):
                 if slot != len(operands) - 1 or other in self.written:
@@ -75,13 +78,13 @@ class PreparedCall:
         return found
 
     def run(
-        self, executable: Executable, operands: tuple[Any, ...], values: Bindings, observer: Observer | None = None
+        self, executable: Executable, operands: tuple[Any, ...], bindings: Bindings, observer: Observer | None = None
     ) -> Any:
         """One result, a tuple of several, or None."""
         arrays: dict[int | None, Array | None] = {None: None, len(operands) - 1: operands[-1]}
         for allocation in self._allocations:
-            arrays[allocation.slot] = allocation(values)
-        executable.run(values, operands, observer)
+            arrays[allocation.slot] = allocation(bindings)
+        executable.run(bindings, operands, observer)
         returned = self._returned
         return arrays[returned[0]] if len(returned) == 1 else tuple(map(arrays.get, returned)) or None
 

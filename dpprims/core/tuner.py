@@ -8,6 +8,7 @@ import numpy as np
 
 from dpprims.core.operands import Array, signature_of
 from dpprims.core.prepared import PreparedCall
+from dpprims.runtime.internals import element_offset
 from dpprims.runtime.log import log
 from dpprims.selector.tuning import Choice, choices
 
@@ -39,12 +40,12 @@ def _trial(
     """What one run returns and writes, and the best time of several."""
     executable = prepared.build(choice)
     operands = tuple(_twin(each) if slot in prepared.written else each for slot, each in enumerate(operands))
-    values: dict[int, Any] = {}
-    signature_of(operands, values)
+    bindings: dict[int, Any] = {}
+    signature_of(operands, bindings)
 
     def timed() -> tuple[Any, float]:
         start = time.perf_counter()
-        returned = prepared.run(executable, operands, values)
+        returned = prepared.run(executable, operands, bindings)
         prepared.stream.wait()
         return returned, time.perf_counter() - start
 
@@ -63,7 +64,7 @@ def _twin(array: Array) -> Array:
     """A copy with the same strides and offset, so that the same plan fits it."""
     view = array.get_array()
     memory = dpnp.empty(view.usm_data.nbytes, dtype="uint8", sycl_queue=array.sycl_queue).get_array().usm_data
-    geometry = {"strides": array.strides, "offset": view._element_offset}
+    geometry = {"strides": array.strides, "offset": element_offset(view)}
     twin = dpnp.ndarray(array.shape, array.dtype, memory, sycl_queue=array.sycl_queue, **geometry)
     twin[...] = array
     return twin

@@ -17,7 +17,8 @@ from dpprims.graph.steps import Lowered
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.tuning import tune
 from dpprims.runtime.arena import Arena
-from dpprims.runtime.stream import Stream, stream_on
+from dpprims.runtime.stream import Stream
+from dpprims.runtime.streams import stream_on
 
 MAX_PROGRAMS = 256
 Trace = Callable[[], tuple[Tracer, Any]]  # gives a finished trace, and whatever its caller needs to hand out results
@@ -82,6 +83,6 @@ class GraphCache:
         if mode.tuning:
             tune(lowered, stream)
         arena = self._arenas.setdefault(stream, Arena(stream))
-        with changed_mode(lambda _: vars(PLAIN)), stream.pool.borrowed():  # constants are not the user's calls
+        with changed_mode(lambda _: vars(PLAIN)), stream.pool.without_growth():  # constants are not the user's calls
             program = CompiledGraph(tracer.caller, lowered, tracer.feeds, stream, arena, dict(mode.forced))
         return Entry(program, tracer.graph.inputs, packing)

@@ -14,8 +14,8 @@ from dpprims.graph.cache import Entry, GraphCache
 from dpprims.graph.explanation import GraphExplanation
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.runtime.executable import Bindings
-from dpprims.runtime.stream import refuse_if_forked
+from dpprims.runtime import fork
+from dpprims.runtime.stream import Bindings
 
 
 def _key_of(caller: str, leaf: Any) -> Any:
@@ -63,7 +63,7 @@ class Compiled:
         self._programs = GraphCache(freeze, optimize)
 
     def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any], Bindings]:
-        refuse_if_forked()
+        fork.check()
         leaves, structure = optree.tree_flatten((args, kwargs))
         arrays, values = [leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)], dict[int, Any]()
         key: tuple[Any, ...] = structure, *signature_of(tuple(arrays), values)
@@ -79,8 +79,8 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_mode.get().tracer:
             return self._function(*args, **kwargs)
-        entry, arrays, values = self._entry(args, kwargs)
-        return entry.packing(entry.program.run(arrays, values))
+        entry, arrays, _ = self._entry(args, kwargs)
+        return entry.packing(entry.program.run(arrays))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

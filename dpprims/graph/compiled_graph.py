@@ -1,41 +1,37 @@
 """A graph made ready for one stream. A run binds the inputs and outputs, and replays the launches."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dpprims.core.apply import COPY, apply, out_of_range
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import Allocation, Array, array_on, description_of, overlap, signature_of
+from dpprims.core.operands import Allocation, Array, array_on, binding_of, description_of, overlap
+from dpprims.core.transfers import input_binding
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.feeds import Feed, commits
 from dpprims.graph.graph import Scalar
 from dpprims.graph.planning import checks_first, plan_steps, share_memory
-from dpprims.graph.steps import Lowered
+from dpprims.graph.steps import Check, Lowered
 from dpprims.graph.traced_array import TracedArray
 from dpprims.runtime.arena import Arena
-from dpprims.runtime.executable import Bindings, reordered
-from dpprims.runtime.stream import Action, Call, Stream, uninterrupted
-from dpprims.runtime.submissions import Bound, Chain, submissions
+from dpprims.runtime.executable import reordered
+from dpprims.runtime.internals import address_of, element_offset
+from dpprims.runtime.stream import Action, Bindings, Stream, run_atomically
 from dpprims.selector.tensor import Slots
 
-
-def _bind(slot: int, operand: Any, values: Bindings) -> None:
-    found: Bindings = {}
-    signature_of((operand,), found)
-    values.update({slot if key == 0 else ~slot: each for key, each in found.items()})
+CHECKS, MAIN = range(2)  # the phases of a run: up to the checks of the indices, and after them
 
 
-def _worked_out(value: TracedArray) -> Any:
-    """Its array, or one for the moment, in the layout that lowering counted on."""
-    if value.array is not None:
-        return value.array
-    array = evaluate(value)
-    fits = (
-        array.get_array()._element_offset == 0
-        and description_of("compile", "a constant", array).strides
-        == Slots(0).new(value.shape, order=value.tensor.order).strides
-    )
-    return array if fits else apply(COPY, (array,), (value.tensor.order,))
+def _materialised(constant: TracedArray) -> Any:
+    """A constant's array, computed now if it has none, in the layout that lowering assumed."""
+    if constant.array is not None:
+        return constant.array
+    array, order = evaluate(constant), constant.tensor.order
+    is_dense = description_of("compile", "a constant", array).strides == Slots(0).new(array.shape, order=order).strides
+    return array if is_dense and element_offset(array.get_array()) == 0 else apply(COPY, (array,), (order,))
 
 
 class CompiledGraph:
@@ -53,112 +49,133 @@ class CompiledGraph:
         self.planned = plan_steps(lowered, stream.device, forced)
         self._places, self.nbytes = share_memory(lowered, self.planned, gate)
         split = gate if lowered.checks else 0
-        self._parts = self.planned[:split], self.planned[split:]  # before the indices are looked at, and after
-        self._submissions = [
-            submissions([launch for each in part for launch in each.plan.launches], stream) for part in self._parts
-        ]
-        self.reads_any_memory = all(isinstance(each, Chain) for part in self._submissions for each in part)
-        self._fixed = self._fixed_values()
+        self._phases = self.planned[:split], self.planned[split:]
+        self._commands = [stream.load([x for each in phase for x in each.plan.launches]) for phase in self._phases]
+        self._may_borrow = all(each.reads_host_memory for each in self._commands)
+        self._constant_bindings = self._bind_leaves()
+        self._bound: Bindings | None = None  # those, and the temporaries in the arena
+        self._counts: list[Array] = []  # of the bad indices, one for each check
         self._outputs = [Allocation(tensor, stream) for tensor in lowered.outputs]
-        slots_of: dict[Scalar, list[int]] = {scalar: [] for feed in feeds for scalar in feed.scalars}
+
+        slots_of = defaultdict[Scalar, list[int]](list)
         for slot, leaf in lowered.leaves.items():
             if isinstance(leaf, Scalar):
                 slots_of[leaf].append(slot)
-        self._fed = [(feed, [slots_of[scalar] for scalar in feed.scalars]) for feed in feeds]
+        self._fed_slots = [(feed, [slots_of[scalar] for scalar in feed.scalars]) for feed in feeds]
 
-        written = [slot for each in self.planned for slot in each.step.writes if slot in lowered.leaves]
-        self._at_risk = {s for each in self.planned[:gate] for s in each.step.writes & set(written) if lowered.checks}
-        self._written = set(written)
-        self._captured: dict[int, list[int]] = {}  # by allocation
+        self._written = {slot for each in self.planned for slot in each.step.writes if slot in lowered.leaves}
+        self._written_early = {slot for each in self._phases[CHECKS] for slot in each.step.writes & self._written}
+        self._captured_slots: dict[int, list[int]] = {}  # by the address of their allocation
         for slot, leaf in lowered.leaves.items():
-            if written and isinstance(leaf, TracedArray) and leaf.array is not None:
-                self._refuse_overlap(slot, self._fixed[slot]._pointer, self._captured, ())
+            if self._written and isinstance(leaf, TracedArray) and leaf.array is not None:
+                self._check_writes(slot, self._captured_slots, ())
 
-    def _fixed_values(self) -> Bindings:
-        """Constants that kernels read only in another form are dropped once that is made."""
-        leaves, values, stream = self._lowered.leaves, dict[int, Any](), self._stream
-        read = {slot for part in self._submissions for each in part for slot in each.slots}
-        read |= {check.limits.indices.slot for check in self._lowered.checks}
+    @property
+    def captured_bytes(self) -> int:
+        """The size of the constants and captured arrays that this keeps alive."""
+        return sum(getattr(each, "nbytes", 0) for each in self._constant_bindings.values())
+
+    def _bind_leaves(self) -> Bindings:
+        """A constant that kernels read only after reordering is not kept in its original layout."""
+        leaves, bindings = self._lowered.leaves, Bindings()
+        read = {check.limits.indices.slot for check in self._lowered.checks}.union(*(x.slots for x in self._commands))
         for slot, leaf in leaves.items():
             if isinstance(leaf, TracedArray) and leaf.constant and slot in read:
-                leaf.array = _worked_out(leaf)
-            if not isinstance(leaf, Scalar):
-                _bind(slot, leaf.array if isinstance(leaf, TracedArray) else leaf, values)
+                leaf.array = _materialised(leaf)
+            operand = leaf.array if isinstance(leaf, TracedArray) else leaf
+            if operand is not None and not isinstance(operand, Scalar):
+                bindings[slot] = binding_of(operand)
         for reorder in (reorder for each in self.planned for reorder in each.plan.reorders):
-            weights, source = leaves[reorder.source.slot], dict[int, Any]()
+            weights = leaves[reorder.source.slot]
             if reorder.layout not in weights.reordered:
-                _bind(reorder.source.slot, array := _worked_out(weights), source)
-                weights.reordered[reorder.layout] = reordered(reorder, source, stream)
-                del array
-            values[reorder.target.slot] = weights.reordered[reorder.layout]
-        return values
+                source = {reorder.source.slot: binding_of(_materialised(weights))}
+                weights.reordered[reorder.layout] = reordered(reorder, source, self._stream)
+                del source
+            bindings[reorder.target.slot] = weights.reordered[reorder.layout]
+        return bindings
 
     def _array(self, slot: int, inputs: Sequence[Any]) -> Any:
         return inputs[slot] if slot < len(inputs) else self._lowered.leaves[slot].array
 
-    def _refuse_overlap(self, slot: int, pointer: int, known: dict[int, list[int]], inputs: Sequence[Any]) -> None:
-        """Steps were reordered and fused as if no two arrays shared memory."""
+    def _check_writes(self, slot: int, seen: dict[int, list[int]], inputs: Sequence[Any]) -> None:
+        """Steps were reordered and fused on the assumption that a written array overlaps no other."""
         array = self._array(slot, inputs)
         if slot in self._written and not array.get_array().flags.writable:
             raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but is read-only")
-        for other in {*known.get(pointer, ()), *self._captured.get(pointer, ())}:
+        allocation = address_of(array.get_array().usm_data)
+        for other in {*seen.get(allocation, ()), *self._captured_slots.get(allocation, ())}:
             if {slot, other} & self._written and overlap(array, self._array(other, inputs)):
                 raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but overlaps another")
-        known.setdefault(pointer, []).append(slot)
-
-    def _in_arena(self) -> tuple[Bindings, list[list[Bound]]]:
-        """All that is known before a run, and each part's submissions with that filled in."""
-        self._arena.reserve(self.nbytes)
-        if (bound := self._arena.bound.get(self)) is None:
-            values = self._fixed | {slot: self._arena.part(*place) for slot, place in self._places.items()}
-            bound = self._arena.bound[self] = values, [[s.bind(values) for s in part] for part in self._submissions]
-        return bound
+        seen.setdefault(allocation, []).append(slot)
 
     def reserve(self) -> None:
+        """Give the temporaries their memory."""
         with self._stream.lock:
-            self._in_arena()
+            self._arena.reserve(self.nbytes)
+            self._arena.users[self] = None
+            bound = self._constant_bindings | {slot: self._arena.slice(*at) for slot, at in self._places.items()}
+            for commands in self._commands:
+                commands.bind(bound)
+            self._counts = [array_on(bound[check.count.slot], check.count) for check in self._lowered.checks]
+            self._bound = bound
 
-    def run(self, inputs: Sequence[Any], values: Bindings) -> list[Array]:
-        """`values` are those that `signature_of` found in `inputs`."""
+    def unbind(self) -> None:
+        """The arena is about to be replaced."""
+        self._bound, self._counts = None, []
+        self._arena.users.pop(self, None)
+        for commands in self._commands:
+            commands.bind({})
+
+    def run(self, inputs: Sequence[Any]) -> list[Array]:
+        """`inputs` are dpnp arrays, or NumPy arrays if the graph writes to none of its inputs."""
         if self._written:
-            known: dict[int, list[int]] = {}
+            seen: dict[int, list[int]] = {}
             for slot in range(len(inputs)):
-                self._refuse_overlap(slot, values[slot]._pointer, known, inputs)
-        outputs = [allocation(values) for allocation in self._outputs]
-        with self._stream.lock:
-            for feed, slots in self._fed:
+                self._check_writes(slot, seen, inputs)
+        stream, bindings = self._stream, Bindings()
+        for slot, x in enumerate(inputs):
+            bindings[slot] = input_binding(x, stream, self._may_borrow) if isinstance(x, np.ndarray) else x.get_array()
+        outputs = [allocate(bindings) for allocate in self._outputs]
+        with stream.lock:
+            for feed, slots in self._fed_slots:
                 for number, places in zip(feed.read(), slots, strict=True):
                     for slot in places:
-                        values[slot] = number
-            fixed, parts = self._in_arena()
-            self._replay([[bound(values) for bound in part] for part in parts], inputs, values, fixed)
+                        bindings[slot] = number
+            if self._bound is None:
+                self.reserve()
+            if self._lowered.checks:
+                self._run_checked(inputs, bindings)
+            else:
+                self._run_phase(MAIN, bindings, commits(self.feeds))
         return outputs
 
-    def _replay(self, calls: list[list[Call]], inputs: Sequence[Any], values: Bindings, fixed: Bindings) -> None:
-        saved = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._at_risk}
-        self._submit(0, calls[0], (values, fixed), ())
-        for check in self._lowered.checks:
-            if self._is_positive(fixed[check.count.slot]):
-                indices, known = check.limits.indices, fixed | values
-                error = out_of_range(
-                    check.caller, check.limits, array_on(known[indices.slot], indices, known.get(~indices.slot, 0))
-                )
-                for slot, before in saved.items():
-                    apply(COPY, (before,), (None,), self._array(slot, inputs))
-                raise error
-        self._submit(1, calls[1], (values, fixed), commits(self.feeds))
+    def _run_checked(self, inputs: Sequence[Any], bindings: Bindings) -> None:
+        """If an index is bad, or Ctrl-C comes between the phases, the writes of the first phase are undone."""
+        backups = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._written_early}
+        try:
+            self._run_phase(CHECKS, bindings, [])
+            for check, count in zip(self._lowered.checks, self._counts, strict=True):
+                if self._stream.download(count).item():
+                    raise self._index_error(check, bindings)
+            self._run_phase(MAIN, bindings, [*commits(self.feeds), (backups.clear,)])
+        finally:
+            for slot, backup in backups.items():
+                apply(COPY, (backup,), (None,), self._array(slot, inputs))
 
-    def _is_positive(self, count: Any) -> bool:
-        self._stream.wait()
-        return any(memoryview(count if self._stream.is_cpu else count.copy_to_host())[:4])
+    def _index_error(self, check: Check, bindings: Bindings) -> ValueError:
+        indices = check.limits.indices
+        bound = ((self._bound or {}) | bindings)[indices.slot]
+        place = (bound.usm_data, element_offset(bound)) if hasattr(bound, "usm_data") else (bound, 0)
+        return out_of_range(check.caller, check.limits, array_on(place[0], indices, place[1]))
 
-    def _submit(self, part: int, calls: list[Call], keep: Any, then: Sequence[Action]) -> None:
-        if not (observers := current_mode.get().observers):
-            self._stream.submit_all(calls, keep, then)
+    def _run_phase(self, phase: int, bindings: Bindings, then: list[Action]) -> None:
+        commands, observers = self._commands[phase], current_mode.get().observers
+        if not observers:
+            run_atomically(commands.actions(bindings) + then)
             return
-        nodes = [each.step.nodes[0] for each in self._parts[part] for _ in each.plan.launches]
-        timings = (pair for each, call in zip(self._submissions[part], calls, strict=True) for pair in each.timed(call))
-        for node, (launch, seconds) in zip(nodes, timings, strict=True):
+        nodes = [each.step.nodes[0] for each in self._phases[phase] for _ in each.plan.launches]
+        timings = commands.run_timed(bindings)
+        run_atomically(then)
+        for node, launch, seconds in zip(nodes, commands.launches, timings, strict=True):
             for observer in observers:
                 observer(node.op.name, launch, seconds, node.label)
-        uninterrupted(then)

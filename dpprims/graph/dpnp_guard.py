@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import dpnp
-from dpctl.utils._order_manager import _SequentialOrderManager
 
 from dpprims.core.modes import current_mode
 from dpprims.core.operands import Symbolic
+from dpprims.runtime.internals import OrderManager
 
 OPERATORS = ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "or", "lt", "le", "gt", "ge", "eq", "ne")
 
@@ -42,11 +42,11 @@ def install() -> None:
     for name in (f"__{form}{each}__" for each in OPERATORS for form in ("", "r", "i")):
         if name in vars(dpnp.ndarray):
             setattr(dpnp.ndarray, name, _deferring(getattr(dpnp.ndarray, name)))
-    earlier_work = _SequentialOrderManager.submitted_events.fget
+    earlier_work = OrderManager.submitted_events.fget
 
     def guarded(manager: Any) -> Any:
         """Every dpnp kernel that reads an array asks for this first. Those that only fill a new one do not."""
         _refuse_during_trace()
         return earlier_work(manager)
 
-    _SequentialOrderManager.submitted_events = property(guarded)
+    OrderManager.submitted_events = property(guarded)

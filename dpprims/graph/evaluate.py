@@ -11,13 +11,14 @@ from dpprims.core.operands import array_on, description_of
 from dpprims.graph.graph import Node, Scalar, ancestors
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.views import ViewOp
+from dpprims.runtime.internals import element_offset
 
 
 def _viewed(view: ViewOp, array: Any, option: Any) -> Any:
     tensor, memory = replace(description_of(view.name, "x", array), packed=False), array.get_array()
     if (viewed := view.of(tensor, option)) is None:
         return _viewed(view, apply(COPY, (array,), (tuple(range(tensor.rank)),)), option)
-    return array_on(memory.usm_data, viewed, memory._element_offset)
+    return array_on(memory.usm_data, viewed, element_offset(memory))
 
 
 def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[TracedArray]) -> list[Any]:

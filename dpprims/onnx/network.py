@@ -11,7 +11,7 @@ from dpprims.core import checks
 from dpprims.core.modes import current_mode
 from dpprims.core.operands import Array, description_of, signature_of
 from dpprims.core.primitive import check_limits
-from dpprims.core.transfers import BorrowedBuffer, Staging, can_borrow, row_major
+from dpprims.core.transfers import row_major
 from dpprims.frontend.values import AnyArray, on_device, uploading_to
 from dpprims.graph.cache import GraphCache
 from dpprims.graph.compiled_graph import CompiledGraph
@@ -23,7 +23,8 @@ from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.parsing import Parser
 from dpprims.onnx.reading import ModelSource, Port, check_shapes, read_model
-from dpprims.runtime.stream import refuse_if_forked, stream_on
+from dpprims.runtime import fork
+from dpprims.runtime.streams import stream_on
 from dpprims.selector import DType, Tensor
 from dpprims.selector.tensor import Slots
 
@@ -53,7 +54,6 @@ class Network:
         self.inputs, self._input_names = tuple(ports), dict.fromkeys(port.name for port in ports)
         self._shape_inputs = [number for number, port in enumerate(ports) if port.name in self._model.shape_inputs]
         self._graphs = GraphCache(freeze=False, optimises=self._optimize)
-        self._staging = [Staging(self._stream) for _ in ports]
         self._with_optional: dict[tuple[Port, ...], Network] = {}
 
     def __repr__(self) -> str:
@@ -164,20 +164,11 @@ class Network:
         return self._graphs.get((*tensors, *(each.tobytes() for each in contents.values())), (), trace).program
 
     def _run(self, arrays: list[Any]) -> list[Any]:
-        refuse_if_forked()
+        fork.check()
         arrays = [np.asarray(each) if isinstance(each, np.generic) else each for each in arrays]
         tensors = list(map(self._describe, self.inputs, arrays))
         if tracer := current_mode.get().tracer:
             self._check_shapes(tensors)
             return self._traced(tracer, list(map(tracer.value_of, arrays)))
         program = self._compiled(tensors, arrays)
-        fed = {number: each for number, each in enumerate(arrays) if number not in self._shape_inputs}
-        values: dict[int, Any] = {}
-        with self._stream.lock:
-            for slot, (number, array) in enumerate(fed.items()):
-                if program.reads_any_memory and can_borrow(array):
-                    values[slot], fed[number] = BorrowedBuffer(array), None
-                elif isinstance(array, np.ndarray):
-                    fed[number] = self._staging[number](array)
-            signature_of(operands := tuple(fed.values()), values)
-            return program.run(operands, values)
+        return program.run([each for number, each in enumerate(arrays) if number not in self._shape_inputs])

@@ -1,29 +1,19 @@
-"""One block of device memory that all the programs of a function share. It grows to the largest of them."""
+"""One block of device memory for the temporaries of all the graphs of a function. It grows to fit the largest."""
 
-from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dpctl.memory import MemoryUSMDevice, MemoryUSMHost, as_usm_memory
-
+from dpprims.runtime.internals import Memory, memory_slice
 from dpprims.runtime.stream import Stream
 
 
-def part_of(block: Any, offset: int, nbytes: int) -> Any:
-    interface = block.__sycl_usm_array_interface__ | {"offset": offset, "shape": (max(nbytes, 1),)}
-    return as_usm_memory(SimpleNamespace(__sycl_usm_array_interface__=interface, block=block))
-
-
 class Arena:
-    """Nothing in it outlives a run, and runs are ordered by the stream's lock, which the caller holds.
-
-    On a CPU it is host memory, which is as fast there, and which Python reads and writes without the driver.
-    """
+    """Its contents last for one run. The caller holds the stream's lock, which keeps runs apart."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._block: Any = None
-        self.bound: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # whatever holds addresses in the block
+        self._block: Memory = None
+        self.users: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # each has `unbind()`, to drop its slices
 
     @property
     def nbytes(self) -> int:
@@ -32,9 +22,10 @@ class Arena:
     def reserve(self, nbytes: int) -> None:
         if self._block is None or nbytes > self.nbytes:
             self._stream.wait()
-            self.bound.clear()
-            self._block = None  # first, so that the two never exist together
-            self._block = self._stream.pool.allocate(nbytes, MemoryUSMHost if self._stream.is_cpu else MemoryUSMDevice)
+            for user in list(self.users):
+                user.unbind()
+            self._block = None  # freed first, so that the old and the new block never exist together
+            self._block = self._stream.pool.allocate(nbytes)
 
-    def part(self, offset: int, nbytes: int) -> Any:
-        return part_of(self._block, offset, nbytes)
+    def slice(self, offset: int, nbytes: int) -> Memory:
+        return memory_slice(self._block, offset, nbytes)

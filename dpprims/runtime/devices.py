@@ -1,25 +1,68 @@
 """Finds the devices, and describes them to the selector."""
 
 import contextlib
-import importlib.metadata
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import dpctl
 import dpnp
 
+from dpprims.runtime.internals import wrap_default_queue
+from dpprims.runtime.threads import usable_cores
+from dpprims.runtime.wheels import library_in
 from dpprims.selector import Capability, Device
 
-CPU_DRIVER = "libintelocl.so"
+SYSTEM_DRIVERS = "/etc/OpenCL/vendors"
+
+
+class ThreadSafeQueue(dpctl.SyclQueue):  # type: ignore[misc]
+    """The CPU driver crashes if one thread waits for a whole queue, as `asnumpy` does, while another submits to it.
+
+    Waiting for a barrier means the same, and is safe.
+    """
+
+    def wait(self) -> None:
+        self.submit_barrier().wait()
 
 
 def start() -> None:
-    """Make the packaged CPU driver visible, beside the system's. After the first device query it would be too late."""
-    listed = [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
-    files = [file for each in importlib.metadata.distributions(name="intel-opencl-rt") for file in each.files or ()]
-    packaged = [os.path.realpath(file.locate()) for file in files if file.name == CPU_DRIVER]
-    os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(listed + packaged))
+    """Make the packaged CPU driver visible beside the system's. OpenCL reads its list of drivers only once."""
+    driver = library_in("intel-opencl-rt", "libintelocl.so")
+    listed = os.environ.get("OCL_ICD_FILENAMES", "").split(":")
+    os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(filter(None, [*listed, driver])))
+    with _listed_for_system_loader(driver):
+        cpus = dpctl.get_devices(device_type="cpu")
+    for cpu in cpus:
+        wrap_default_queue(cpu, ThreadSafeQueue)
     with contextlib.suppress(dpctl.SyclDeviceCreationError):
         _warm_up_dpnp()
+
+
+@contextlib.contextmanager
+def _listed_for_system_loader(driver: str) -> Iterator[None]:
+    """The distributions' loader, ocl-icd, ignores OCL_ICD_FILENAMES. It reads a folder with a file for each driver."""
+    before = os.environ.get("OCL_ICD_VENDORS")
+    vendors = Path(before or os.environ.get("OPENCL_VENDOR_PATH") or SYSTEM_DRIVERS)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # the packaged loader does not need the folder
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            for file in vendors.glob("*.icd"):
+                shutil.copy(file, folder)
+            Path(folder, "dpprims.icd").write_text(driver)
+            if not before or vendors.is_dir():  # or else the user has chosen one driver
+                os.environ["OCL_ICD_VENDORS"] = folder
+                stack.callback(_restore_variable, "OCL_ICD_VENDORS", before)
+        yield
+
+
+def _restore_variable(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
 
 
 def _warm_up_dpnp() -> None:
@@ -46,7 +89,7 @@ def describe(device: dpctl.SyclDevice) -> Device:
     return Device(
         name=device.name.strip(),
         capabilities=capabilities,
-        compute_units=device.max_compute_units,
+        compute_units=min(device.max_compute_units, usable_cores()) if device.is_cpu else device.max_compute_units,
         max_work_group_size=device.max_work_group_size,
         sub_group_sizes=tuple(device.sub_group_sizes),
         local_memory_bytes=device.local_mem_size,

@@ -61,3 +61,9 @@ def replace(path: Path, content: bytes, durable: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft.name)
         os.replace(draft.name, path)
+    if durable:  # the new name is part of the folder
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,48 +1,45 @@
-"""A plan made ready for one stream: kernels built, tables uploaded. The rest is bound at each run."""
+"""A plan made ready for one stream. Its operands and scratch memory are bound at each run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dpprims.runtime.internals import Memory
 from dpprims.runtime.memory import block_size
-from dpprims.runtime.stream import Stream
-from dpprims.runtime.submissions import Bindings as Bindings
-from dpprims.runtime.submissions import submissions
+from dpprims.runtime.stream import Action, Bindings, Stream, run_atomically
 from dpprims.selector import Launch, Plan
 from dpprims.selector.plan import Reorder
 
-Observer = Callable[[Launch, float], None]
+Observer = Callable[[Launch, float], None]  # is told the seconds of each launch
 
 
-def reordered(reorder: Reorder, values: Bindings, stream: Stream, observer: Observer | None = None) -> Any:
-    """New memory with the form of the packed weights that `values` hold."""
+def reordered(reorder: Reorder, bindings: Bindings, stream: Stream, observer: Observer | None = None) -> Memory:
+    """New memory that holds the packed weights of `bindings` in the layout of `reorder`."""
     block = stream.pool.allocate(reorder.target.nbytes)
-    Executable(reorder.plan, stream).run(values | {reorder.target.slot: block}, (), observer)
+    Executable(reorder.plan, stream).run(bindings | {reorder.target.slot: block}, (), observer)
     return block
 
 
 class Executable:
     def __init__(self, plan: Plan, stream: Stream) -> None:
-        self._stream = stream
-        self._steps = [(each, each.bind({})) for each in submissions(plan.launches, stream)]
+        self._stream, self._commands, self._reorders = stream, stream.load(plan.launches), plan.reorders
         self._scratch = [(tensor.slot, block_size(tensor.nbytes)) for tensor in plan.scratch]
-        self._reorders = plan.reorders
 
-    def run(self, values: Bindings, operands: Sequence[Any] = (), observer: Observer | None = None) -> None:
-        """`operands` are the call's, by slot; packed weights among them keep their reorders."""
-        stream = self._stream
-        with stream.lock:
-            for reorder in self._reorders:
-                kept = operands[reorder.source.slot].reordered
-                if reorder.layout not in kept:
-                    kept[reorder.layout] = reordered(reorder, values, stream, observer)
-                values[reorder.target.slot] = kept[reorder.layout]
-            for slot, size in self._scratch:
-                values[slot] = stream.pool.take(size)
-            for submission, bound in self._steps:
-                if observer is None:
-                    stream.submit(bound(values), values)
-                else:
-                    for launch, seconds in submission.timed(bound(values)):
-                        observer(launch, seconds)
-            for slot, _ in self._scratch:
-                stream.pool.give_back(values[slot])
+    def run(self, bindings: Bindings, operands: Sequence[Any] = (), observer: Observer | None = None) -> None:
+        """`operands` are the call's, by slot. Packed weights among them keep their reordered copies."""
+        with self._stream.lock:
+            run_atomically(self.actions(bindings, operands, observer))
+
+    def actions(self, bindings: Bindings, operands: Sequence[Any], observer: Observer | None) -> list[Action]:
+        """What `run` does, for a caller that holds the stream's lock. With an observer the launches run at once."""
+        for reorder in self._reorders:
+            copies = operands[reorder.source.slot].reordered
+            if reorder.layout not in copies:
+                copies[reorder.layout] = reordered(reorder, bindings, self._stream, observer)
+            bindings[reorder.target.slot] = copies[reorder.layout]
+        for slot, size in self._scratch:
+            bindings[slot] = self._stream.pool.take(size)
+        if observer is None:
+            return self._commands.actions(bindings)
+        for launch, seconds in zip(self._commands.launches, self._commands.run_timed(bindings), strict=True):
+            observer(launch, seconds)
+        return []

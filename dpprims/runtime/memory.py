@@ -1,24 +1,28 @@
-"""A pool of device memory, so that a fresh result does not pay for page faults.
+"""A pool of device memory, so that a new result does not pay for page faults.
 
-A block goes back to the pool as soon as Python drops its last array, although queued work may still be reading it.
-That is safe because a pool serves one queue, whose next launch waits for everything before it.
+A block is reused as soon as Python has dropped its last array, although queued work may still be reading it. That is
+safe because a pool serves one queue, whose next launch waits for everything before it.
+
+The pool finds idle blocks by their reference counts. A finaliser would be slower, and would swallow a Ctrl-C.
 """
 
 import ctypes
 import mmap
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import dpctl
 import dpnp.memory
 from dpctl.memory import MemoryUSMDevice, USMAllocationError
 
+from dpprims.runtime.internals import Memory, address_of
+
 HUGE_PAGE = 2 << 20
-LARGE = 256 << 10
-SMALL_BLOCKS_KEPT = 64  # of each size
-IDLE_SHARE = 16  # large idle blocks may hold one part in this many of the device's memory
+LARGE = 256 << 10  # bytes from which a block counts towards the pool's limit
+BLOCKS_PER_SIZE = 64
+MEMORY_SHARE = 16  # the pool's large blocks take at most one part in this many of the device's memory
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -31,86 +35,88 @@ def block_size(nbytes: int) -> int:
 
 
 class Lease(dpnp.memory.MemoryUSMDevice):  # type: ignore[misc]
-    """A pool's block as arrays see it. For `array.data`, dpnp makes a lease of the lease, which has no pool."""
+    """A pool's block as arrays see it. For `array.data`, dpnp wraps a lease in another, which must keep it in use."""
 
-    pool: "Pool | None" = None
-
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Memory) -> None:
         self.block = block
 
-    def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.give_back(self.block)
+
+def _references_when_idle() -> int:
+    for lease in [object()]:
+        count = sys.getrefcount(lease)
+    return count
+
+
+_IDLE = _references_when_idle()
 
 
 class Pool:
-    """Needs no lock: blocks change hands by single list operations, also when the collector interrupts."""
+    """It needs no lock: a thread holds a reference to a lease while it counts them, so two never take the same."""
 
     def __init__(self, queue: dpctl.SyclQueue) -> None:
-        self._queue = queue
-        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
-        self._idle_limit = queue.sycl_device.global_mem_size // IDLE_SHARE
+        self._queue, self._device = queue, queue.sycl_device
+        self._leases: defaultdict[int, list[Lease]] = defaultdict(list)  # by size, whether idle or in use
+        self._limit = self._device.global_mem_size // MEMORY_SHARE
 
-    def take(self, size: int) -> Any:
-        """The most recently used block of `size`, which comes from `block_size`."""
-        try:
-            return self._idle[size].pop()
-        except IndexError:
-            return self._take_near(size) if size >= LARGE else self.allocate(size)
+    def take(self, size: int) -> Lease:
+        """A block of at least `size` bytes, which comes from `block_size`."""
+        return self._idle(size) or self._take_another(size)
 
-    def _take_near(self, size: int) -> Any:
-        """One of up to twice the size will do, and a new one replaces a smaller. So changing batches leave few idle."""
-        sizes = sorted(self._idle.copy())
-        for larger in (each for each in sizes if size < each <= 2 * size):
-            with suppress(IndexError):
-                return self._idle[larger].pop()
-        for smaller in (each for each in sizes if size <= 2 * each < 2 * size):
-            del self._idle[smaller][:1]
-        return self.allocate(size)
+    def _idle(self, size: int) -> Lease | None:
+        for lease in self._leases[size]:
+            if sys.getrefcount(lease) == _IDLE:
+                return lease
+        return None
 
-    def lease(self, block: Any) -> Lease:
-        lease = Lease(block)
-        lease.pool = self
+    def _take_another(self, size: int) -> Lease:
+        if size >= LARGE:
+            # A block of up to twice the size will do, and a new one replaces a smaller, so changing shapes leave few.
+            sizes = sorted(self._leases)
+            for other in sizes:
+                if size < other <= 2 * size and (larger := self._idle(other)):
+                    return larger
+            for other in sizes:
+                if size <= 2 * other < 2 * size and (smaller := self._idle(other)):
+                    self._leases[other] = [each for each in self._leases[other] if each is not smaller]
+            smaller = None
+            self._make_room(size)
+        lease = Lease(self.allocate(size))
+        if size <= self._limit:
+            self._leases[size] = [*self._leases[size][1 - BLOCKS_PER_SIZE :], lease]
         return lease
 
-    def give_back(self, block: Any) -> None:
-        size = block.nbytes
-        idle = self._idle[size]
-        if size < LARGE:
-            if len(idle) < SMALL_BLOCKS_KEPT:
-                idle.append(block)
-        elif size <= self._idle_limit:
-            if size + sum(each * len(blocks) for each, blocks in self._idle.copy().items()) > self._idle_limit:
-                self.clear()
-            idle.append(block)
+    def _make_room(self, size: int) -> None:
+        """A block that the pool forgets is freed when its last array is dropped."""
+        held = sum(each * len(leases) for each, leases in self._leases.copy().items() if each >= LARGE)
+        if size <= self._limit < held + size:
+            self.clear()
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """For work that is done once: the idle blocks that it adds are let go afterwards."""
-        before = {size: len(blocks) for size, blocks in self._idle.copy().items()}
+    def without_growth(self) -> Iterator[None]:
+        """For work that is done only once: the pool does not keep the blocks that it allocates."""
+        before = {id(lease) for leases in self._leases.copy().values() for lease in leases}
         yield
-        for size, blocks in self._idle.copy().items():
-            del blocks[before.get(size, 0) :]
+        for size, leases in self._leases.copy().items():
+            self._leases[size] = [lease for lease in leases if id(lease) in before]
 
     def clear(self) -> None:
-        for blocks in self._idle.copy().values():
-            blocks.clear()
+        self._leases.clear()
 
-    def allocate(self, size: int, kind: Any = MemoryUSMDevice) -> Any:
-        """A block that will not come back."""
-        device = self._queue.sycl_device
+    def allocate(self, size: int) -> Memory:
+        """A block that does not belong to the pool."""
+        device = self._device
         if size > device.max_mem_alloc_size:
             raise MemoryError(
                 f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most"
             )
         try:
-            block = kind(max(size, 1), queue=self._queue)
+            block = MemoryUSMDevice(max(size, 1), queue=self._queue)
         except USMAllocationError as error:
-            if not any(self._idle.values()):
+            if not any(self._leases.copy().values()):
                 raise MemoryError(f"{device.name} has no room for {size} more bytes") from error
             self.clear()
-            return self.allocate(size, kind)
+            return self.allocate(size)
         if device.is_cpu and size >= HUGE_PAGE:
-            start = block._pointer - block._pointer % mmap.PAGESIZE
-            _madvise(start, size, mmap.MADV_HUGEPAGE)
+            start = address_of(block)
+            _madvise(start - start % mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
         return block

@@ -1,158 +1,97 @@
-"""One queue, and what we keep for it: its place in dpnp's order, its pool and its built kernels."""
+"""The interface of a back end: how memory is allocated, kernels are built and launched, and results are read."""
 
-import functools
 import itertools
 import operator
-import os
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import dpctl
 import dpctl.program
-import dpctl.utils
 import dpnp
+import numpy as np
 
-from dpprims.kernels.language.arguments import KERNEL_NAME, KernelKey
+from dpprims.kernels.language.arguments import KERNEL_NAME, Arguments, KernelKey
 from dpprims.runtime.devices import describe
-from dpprims.runtime.functions import Functions
+from dpprims.runtime.internals import Memory, QueueOrder
 from dpprims.runtime.kernel_cache import spirv_for
 from dpprims.runtime.memory import Pool
+from dpprims.runtime.progress import progress
+from dpprims.selector import Launch
 
-MAX_PENDING = 16
-Call = tuple[Any, list[Any], list[int], list[int]]  # a kernel, its arguments, and the global and local sizes
-Action = tuple[Any, ...]  # a function that is written in C, and its arguments
-_COMPLETE = dpctl.event_status_type.complete
+Host: TypeAlias = np.ndarray[Any, Any]
+Bindings: TypeAlias = dict[int, Any]  # for each slot: a usm_ndarray, memory or a number
+Action: TypeAlias = tuple[Any, ...]  # a function that is written in C, followed by its arguments
 
 
-def uninterrupted(actions: Sequence[Action]) -> None:
-    """A loop in C, which Ctrl-C cannot break: a training step is never left half done, or uncounted."""
+def run_atomically(actions: Iterable[Action]) -> None:
+    """Call the actions in a loop that runs no Python code, so that Ctrl-C takes effect only after the last."""
     deque(itertools.starmap(operator.call, actions), 0)
 
 
-class Stream:
-    forked = False
+class CommandList(ABC):
+    """A sequence of launches whose kernels are built. The caller holds the stream's lock while it uses one."""
 
-    def __init__(self, queue: dpctl.SyclQueue) -> None:
-        self.queue = queue
+    reads_host_memory = False  # whether a slot may be bound to a `BorrowedBuffer`
+
+    def __init__(self, launches: Sequence[Launch], arguments: Sequence[Arguments]) -> None:
+        self.launches = launches
+        self.slots = {source.slot for each in arguments for source in each.sources if source.kind != "local"}
+
+    @abstractmethod
+    def bind(self, constant: Bindings) -> None:
+        """Set the slots that are the same in every run, in place of any that were set before."""
+
+    @abstractmethod
+    def actions(self, bindings: Bindings) -> list[Action]:
+        """What runs the launches once, after all earlier work on the queue and before all later work.
+
+        `bindings` has the remaining slots, and must stay alive until the actions have been called.
+        """
+
+    @abstractmethod
+    def run_timed(self, bindings: Bindings) -> list[float]:
+        """Run the launches one at a time, and return the seconds that each took."""
+
+
+class Stream(ABC):
+    """One SYCL queue, with its memory pool and its built kernels. Each back end is a subclass."""
+
+    def __init__(self, queue: dpctl.SyclQueue, lock: threading.RLock) -> None:
+        self.queue, self.lock = queue, lock
         self.device = describe(queue.sycl_device)
         self.pool = Pool(queue)
-        # dpnp is asynchronous, and all threads share a queue's record of what to wait for.
-        self.order = dpctl.utils.SequentialOrderManager[queue]
-        self.lock = threading.RLock()
-        self._pending: deque[tuple[dpctl.SyclEvent, Any]] = deque()
+        self.order = QueueOrder(queue)
         self._kernels: dict[KernelKey, Any] = {}
-        self.is_cpu, self._last_was_wide = self.device.is_cpu, False
         self._building = threading.Lock()
 
-    def has_built(self, signature: KernelKey) -> bool:
-        return signature in self._kernels
+    @abstractmethod
+    def load(self, launches: Sequence[Launch]) -> CommandList:
+        """Build the kernels of `launches`, with no slot bound yet."""
 
-    def kernel(self, signature: KernelKey) -> Any:
-        """What dpctl launches, or the address of a function."""
-        with self._building:
-            if signature not in self._kernels:
-                self._kernels[signature] = self._build(spirv_for(signature), signature.is_function)
-            return self._kernels[signature]
-
-    def _build(self, spirv: bytes, is_function: bool) -> Any:
-        if is_function:
-            return self._functions.address(spirv)
-        return dpctl.program.create_program_from_spirv(self.queue, spirv).get_sycl_kernel(KERNEL_NAME)
-
-    @functools.cached_property
-    def _functions(self) -> Functions:
-        return Functions(self.queue.sycl_device.driver_version)
-
-    def submit(self, call: Call, keep: Any) -> None:
-        """After all earlier work on the queue, ours or dpnp's, and before all later. The caller holds `lock`."""
-        # The CPU driver keeps one core for the calling thread, which works only while it waits for a launch that is
-        # ready to run. So launches that want every core are never queued behind, or ahead of, another.
-        wide = self.is_cpu and call[2] != call[3]
-        if wide or self._last_was_wide:
-            self.wait_for_earlier()
-            earlier = []
-        else:
-            earlier = self.order.submitted_events
-        self._last_was_wide = wide
-        self._remember(self.queue.submit_async(*call, earlier), (call, keep))
-
-    def wait_for_earlier(self) -> None:
-        for event in self.order.submitted_events:
-            event.wait()
-
-    @functools.cached_property
-    def _in_order(self) -> dpctl.SyclQueue:
-        return dpctl.SyclQueue(self.queue.sycl_context, self.queue.sycl_device, property="in_order")
-
-    def submit_all(self, calls: Sequence[Call], keep: Any, then: Sequence[Action]) -> None:
-        """`submit` for many, on a queue that needs no events between them. `keep` lives until they are done."""
-        if not calls:
-            return uninterrupted(then)
-        submit, earlier = self._in_order.submit_async, self.order.submitted_events
-        try:
-            uninterrupted([(submit, *calls[0], earlier), *((submit, *call) for call in calls[1:]), *then])
-        finally:
-            if self.is_cpu:
-                self._in_order.wait()
-            else:
-                done = self.queue.submit_barrier([self._in_order.submit_barrier()])
-                self._remember(done, keep)
-
-    def _remember(self, done: dpctl.SyclEvent, keep: Any) -> None:
-        pending = self._pending
-        pending.append((done, keep))  # keeps the memory alive, for far less than dpctl's host task costs
-        self.order.add_event_pair(done, done)
-        if len(pending) > MAX_PENDING:
-            pending[0][0].wait()
-        while len(pending) > 1 and pending[0][0].execution_status is _COMPLETE:
-            pending.popleft()
-
+    @abstractmethod
     def wait(self) -> None:
-        with self.lock:
-            self.queue.wait()
-            self._pending.clear()
+        """Until all work on the queue has finished, dpnp's included."""
 
+    @abstractmethod
+    def upload(self, host: Host, memory: Memory) -> None:
+        """Copy `host` to the start of `memory` in row-major order, once earlier work has finished."""
 
-_streams: dict[dpctl.SyclQueue, Stream] = {}
+    @abstractmethod
+    def download(self, array: dpnp.ndarray) -> Host:
+        """A row-major copy, made once earlier work has finished."""
 
+    def kernel(self, key: KernelKey) -> Any:
+        with self._building:
+            if key not in self._kernels:
+                self._kernels[key] = self._builder(key)(spirv_for(key))
+            return self._kernels[key]
 
-def stream_of(queue: dpctl.SyclQueue) -> Stream:
-    refuse_if_forked()
-    return _streams.get(queue) or _streams.setdefault(queue, Stream(queue))
+    def _build_all(self, keys: Iterable[KernelKey]) -> None:
+        for key in progress({key for key in keys if key not in self._kernels}, "compiling", "kernel"):
+            self.kernel(key)
 
-
-def stream_on(device: Any) -> Stream:
-    """Of the queue that dpnp takes for `device=`."""
-    try:
-        return stream_of(dpnp.get_normalized_queue_device(device=device))
-    except (dpctl.SyclDeviceCreationError, dpctl.SyclQueueCreationError, ValueError):
-        raise ValueError(
-            f"there is no device {device or 'at all'!r}: `dpprims devices` lists those that were found"
-        ) from None
-
-
-def refuse_if_forked() -> None:
-    if Stream.forked:
-        raise RuntimeError(
-            "dpprims cannot run in a process forked after its first call, as the device's threads are gone: "
-            "use multiprocessing's 'spawn' start method"
-        )
-
-
-def synchronize() -> None:
-    """Wait until all the work on the queues that dpprims has used is done."""
-    refuse_if_forked()
-    for stream in list(_streams.values()):
-        stream.wait()
-
-
-def release_memory() -> None:
-    """Hand the memory that is kept for future results back to the devices."""
-    synchronize()
-    for stream in list(_streams.values()):
-        stream.pool.clear()
-
-
-os.register_at_fork(after_in_child=lambda: setattr(Stream, "forked", bool(_streams)))
+    def _builder(self, key: KernelKey) -> Callable[[bytes], Any]:
+        return lambda spirv: dpctl.program.create_program_from_spirv(self.queue, spirv).get_sycl_kernel(KERNEL_NAME)

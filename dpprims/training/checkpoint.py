@@ -24,7 +24,7 @@ from dpprims.core.operands import Array, description_of, identity_of
 from dpprims.core.transfers import downloaded, uploaded
 from dpprims.optimizers.optimizer import Optimizer, Progress
 from dpprims.runtime import disk
-from dpprims.runtime.stream import stream_on
+from dpprims.runtime.streams import stream_on
 
 FORMAT = 1
 

@@ -17,7 +17,7 @@ from dpprims.graph.feeds import commits
 from dpprims.graph.passes.simplify import remove_dead_nodes
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
-from dpprims.runtime.stream import uninterrupted
+from dpprims.runtime.stream import run_atomically
 from dpprims.training.backward import backward
 
 
@@ -87,7 +87,7 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         remove_dead_nodes(graph)
         numbers = {scalar: x for feed in tracer.feeds for scalar, x in zip(feed.scalars, feed.read(), strict=True)}
         arrays = run_nodes(graph.nodes, tracer.arguments | numbers, graph.outputs)
-        uninterrupted(commits(tracer.feeds))
+        run_atomically(commits(tracer.feeds))
         return pack(arrays)
 
     return differentiated

@@ -8,8 +8,14 @@ import numpy as np
 from dpprims.core.operands import Array
 from dpprims.core.transfers import downloaded, uploaded
 from dpprims.primitives.reorder import reorder
-from dpprims.runtime.memory import block_size
-from dpprims.runtime.stream import stream_of
+from dpprims.runtime.stream import Host
+from dpprims.runtime.streams import stream_of
+
+MAX_MESSAGE = 1 << 30  # elements; MPI counts them in a signed 32-bit integer
+
+
+def _messages(flat: Host) -> list[Host]:
+    return [flat[start : start + MAX_MESSAGE] for start in range(0, flat.size, MAX_MESSAGE)]
 
 
 class Ranks:
@@ -24,7 +30,8 @@ class Ranks:
             raise ValueError("train_step: the ranks must all have parameters of the same shapes and types")
         for array in arrays:
             host = downloaded(array)
-            self._comm.Bcast(host.reshape(-1).view("uint8"))
+            for part in _messages(host.reshape(-1).view("uint8")):
+                self._comm.Bcast(part)
             if self.rank:
                 reorder(uploaded(host, stream_of(array.sycl_queue)), out=array)
 
@@ -45,10 +52,6 @@ class Ranks:
             raise ValueError(f"train_step: {cause}")
         ((roles, size, dtype),), stream = kinds, stream_of(queue)
         mine, total = np.zeros(size, dtype) if flat is None else downloaded(flat), np.empty(size, dtype)
-        self._comm.Allreduce(mine, total)
-        stream.wait()  # a block from the pool may still be read
-        return (
-            uploaded(total, stream, stream.pool.lease(stream.pool.take(block_size(total.nbytes)))),
-            roles,
-            sum(shares),
-        )
+        for part, summed in zip(_messages(mine), _messages(total), strict=True):
+            self._comm.Allreduce(part, summed)
+        return uploaded(total, stream, temporary=True), roles, sum(shares)

@@ -1,4 +1,4 @@
-"""A CPU kernel as a function that another kernel calls by its address, and what cores need to take turns at that."""
+"""Turns a CPU kernel into a function that is called by its address, and provides calls and atomics to run those."""
 
 import re
 from collections.abc import Callable
@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from dpprims.kernels.language.arguments import KERNEL_NAME
 from dpprims.kernels.language.functions import builder, inline
-from dpprims.kernels.language.values import I64, Value, as_value, call
-from dpprims.kernels.language.views import Index, View
+from dpprims.kernels.language.values import I32, I64, Value, as_value, call
+from dpprims.kernels.language.views import Index, View, load
+from dpprims.selector import DType
 
 _HEAD = re.compile(
     rf"^define spir_kernel void @{KERNEL_NAME}\((.*?)\) (?:#\d+ )?(!.*) {{\n(\w+:\n(?:.* = alloca .*\n)*)", re.M
@@ -43,25 +44,41 @@ def as_function(text: str) -> str:
 
 
 @inline
-def call_at(address: Any, *arguments: Any) -> None:
-    """Call a function that `as_function` made, or one of the C library, with 64-bit `arguments`."""
-    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
-    function = builder().inttoptr(address.ir, kind.as_pointer())
-    builder().call(function, [as_value(each).ir for each in arguments], cconv="spir_func")
+def call_at(address: Any, *arguments: Any) -> Any:
+    """Call a function that `as_function` made, or a C function, with 64-bit arguments. Returns its `int`, if any."""
+    function = builder().inttoptr(address.ir, ir.FunctionType(I32, [I64] * len(arguments)).as_pointer())
+    return Value(builder().call(function, [as_value(each).ir for each in arguments], cconv="spir_func")).to(DType.INT64)
+
+
+@inline
+def address_at(view: View, index: Index) -> Any:
+    return Value(builder().ptrtoint(view.address(index).ir, I64))
 
 
 def _atomic(operation: str) -> Callable[[View, Index, int], int]:
-    def combine(view: View, index: Index, value: int) -> Any:
+    def update(view: View, index: Index, value: int) -> Any:
         return Value(builder().atomic_rmw(operation, view.address(index).ir, as_value(value).ir, "seq_cst"))
 
-    return inline(combine)
+    return inline(update)
 
 
-# On an int64. Each gives what was there, and all earlier stores land first.
+# Each updates an int64 and returns its previous value.
 atomic_add, atomic_max = _atomic("add"), _atomic("max")
 
 
 @inline
+def atomic_load(view: View, index: Index) -> Any:
+    """On x86, a volatile load of an aligned word is atomic."""
+    return load(view, index, ordered=True)
+
+
+@inline
+def store_fence() -> None:
+    """Make streaming stores visible to other cores before any later store."""
+    call("llvm.x86.sse.sfence", ir.VoidType())
+
+
+@inline
 def pause() -> None:
-    """Tell the core that it only waits."""
+    """The hint for a spin loop."""
     call("llvm.x86.sse2.pause", ir.VoidType())

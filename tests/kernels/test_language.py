@@ -7,7 +7,7 @@ import pytest
 import dpprims as dp
 from dpprims.kernels.language import View, item_id, kernel, load, store
 from dpprims.runtime.executable import Executable
-from dpprims.runtime.stream import stream_of
+from dpprims.runtime.streams import stream_of
 from dpprims.selector import Dispatch, Launch, Plan, Tensor
 from tests.support import python
 

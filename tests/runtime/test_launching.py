@@ -88,22 +88,6 @@ def test_threads_may_make_dpnps_first_call_together():
         """)
 
 
-def test_a_forked_child_is_told_to_use_spawn():
-    done = python("""
-        import os, dpnp, dpprims as dp
-        x = dpnp.ones(3, dtype="float32")
-        dp.activation(x, "relu")
-        if os.fork() == 0:
-            try:
-                dp.activation(x, "relu")
-            except RuntimeError as error:
-                print(error, flush=True)
-            os._exit(0)
-        os.wait()
-    """)
-    assert "'spawn'" in done.stdout
-
-
 def test_work_runs_on_the_inputs_queue():
     queue = dpctl.SyclQueue(property="in_order")
     x = dpnp.ones(5, dtype="float32", sycl_queue=queue, usm_type="shared")

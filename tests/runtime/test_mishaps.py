@@ -24,7 +24,7 @@ RELU = """
 def test_four_processes_fill_one_empty_cache(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: python(RELU, DPPRIMS_CACHE_DIR=tmp_path), range(4)))
-    assert len(list((tmp_path / "kernels").iterdir())) == 2  # the activation, and the chain that calls it
+    assert len(list((tmp_path / "kernels").iterdir())) == 1
     assert "compiled" not in python(RELU, DPPRIMS_CACHE_DIR=tmp_path, DPPRIMS_VERBOSE=1).stderr
 
 

@@ -54,7 +54,7 @@ def _cpu_of(driver_version: str) -> c_void_p:
     raise RuntimeError(f"OpenCL lists no CPU driver of version {driver_version}, which SYCL is using")
 
 
-class Functions:
+class Loader:
     def __init__(self, driver_version: str) -> None:
         self._device = _cpu_of(driver_version)
         self._context = _create("clCreateContext", None, 1, byref(self._device), None, None)
@@ -67,7 +67,7 @@ class Functions:
         self._target = f"{driver_version} {flags} {settings}"
 
     def address(self, spirv: bytes) -> int:
-        """Of the function in a module that `as_function` made. It stays loaded."""
+        """Load a module that `as_function` made, for the life of the process, and return its function's address."""
         key = f"{self._target} {hashlib.sha256(spirv).hexdigest()}"
         code = disk.cached("machine-code", key, lambda: self._built(spirv))
         binary = byref(c_size_t(len(code))), byref(ctypes.c_char_p(code))

@@ -1,0 +1,120 @@
+"""The back end for CPUs. The driver compiles the kernels, but most are then called directly, as machine code.
+
+That avoids the driver's 13 microseconds a launch, and its deadlock when threads wait on different queues. All work
+has finished when a call returns, and device memory is ordinary memory.
+"""
+
+import functools
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dpctl
+import dpnp
+import numpy as np
+
+from dpprims.kernels.language.arguments import Arguments, KernelKey
+from dpprims.runtime.chain import Chain, Function
+from dpprims.runtime.internals import Memory, new_array, numpy_view
+from dpprims.runtime.machine_code import Loader
+from dpprims.runtime.stream import Action, Bindings, CommandList, Host, Stream, run_atomically
+from dpprims.runtime.sycl_kernel import SyclKernel
+from dpprims.selector import Launch
+
+_cores_lock = threading.RLock()  # all CPU queues share the cores, so one runs at a time
+
+
+class CpuStream(Stream):
+    def __init__(self, queue: dpctl.SyclQueue) -> None:
+        super().__init__(queue, _cores_lock)
+
+    def load(self, launches: Sequence[Launch]) -> CommandList:
+        arguments = list(map(Arguments, launches))
+        for launch, each in zip(launches, arguments, strict=True):
+            # A user's kernel may ask about its work-group, which a function does not have.
+            if launch.dispatch.on_cores and each.signature.is_built_in:
+                each.signature = replace(each.signature, is_function=True)
+        self._build_all(each.signature for each in arguments)
+        return _CpuCommands(launches, arguments, self)
+
+    def wait(self) -> None:
+        if events := self.order.unfinished():
+            with self.lock:
+                dpctl.SyclEvent.wait_for(events)
+
+    def upload(self, host: Host, memory: Memory) -> None:
+        self.wait()
+        if host.size:
+            target = numpy_view(new_array((host.nbytes,), "u1", (1,), memory).get_array())
+            target.view(host.dtype).reshape(host.shape)[...] = host
+
+    def download(self, array: dpnp.ndarray) -> Host:
+        self.wait()
+        return numpy_view(array.get_array()).copy() if array.size else np.empty(array.shape, array.dtype)
+
+    @functools.cached_property
+    def _loader(self) -> Loader:
+        return Loader(self.queue.sycl_device.driver_version)
+
+    def _builder(self, key: KernelKey) -> Callable[[bytes], Any]:
+        return self._loader.address if key.is_function else super()._builder(key)
+
+
+class _DriverLaunch:
+    """A kernel that needs the driver: `ref`, a GPU variant or a user's own."""
+
+    def __init__(self, kernel: SyclKernel, queue: dpctl.SyclQueue) -> None:
+        self._kernel, self._submit = kernel, queue.submit_async
+
+    def actions(self, bindings: Bindings) -> list[Action]:
+        events = itertools.starmap(self._submit, [self._kernel.submission(bindings)])
+        return [(deque, map(dpctl.SyclEvent.wait, events), 0)]
+
+
+class _CpuCommands(CommandList):
+    def __init__(self, launches: Sequence[Launch], arguments: Sequence[Arguments], stream: CpuStream) -> None:
+        super().__init__(launches, arguments)
+        self._stream = stream
+        self._kernels = [
+            (Function if each.signature.is_function else SyclKernel)(launch, each, stream)
+            for launch, each in zip(launches, arguments, strict=True)
+        ]
+        self.reads_host_memory = all(isinstance(kernel, Function) for kernel in self._kernels)
+        self._commands = self._joined(self._kernels)
+
+    def _joined(self, kernels: Sequence[Any]) -> list[Chain | _DriverLaunch]:
+        """Consecutive functions become one chain."""
+        commands: list[Chain | _DriverLaunch] = []
+        for kind, run in itertools.groupby(kernels, type):
+            if kind is Function:
+                commands.append(Chain(list(run), self._stream))
+            else:
+                commands += [_DriverLaunch(kernel, self._stream.queue) for kernel in run]
+        return commands
+
+    def bind(self, constant: Bindings) -> None:
+        for kernel in self._kernels:
+            kernel.bind(constant)
+        for command in self._commands:
+            if isinstance(command, Chain):
+                command.collect_unbound()
+
+    def actions(self, bindings: Bindings) -> list[Action]:
+        self._stream.wait()
+        actions = []
+        for command in self._commands:
+            actions += command.actions(bindings)
+        return actions
+
+    def run_timed(self, bindings: Bindings) -> list[float]:
+        singles = [command.actions(bindings) for kernel in self._kernels for command in self._joined([kernel])]
+        self._stream.wait()
+        moments = [time.perf_counter()]
+        for actions in singles:
+            run_atomically(actions)
+            moments.append(time.perf_counter())
+        return [end - start for start, end in itertools.pairwise(moments)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpprims.core import checks
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import Array, description_of, signature_of
+from dpprims.core.operands import Array, description_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import row_major
 from dpprims.frontend.values import AnyArray, on_device, uploading_to

@@ -12,7 +12,7 @@ import numpy as np
 from dpprims.kernels import convolution, matmul
 from dpprims.kernels.matmul import image_c4
 from dpprims.runtime.executable import Executable
-from dpprims.runtime.stream import stream_on
+from dpprims.runtime.streams import stream_on
 from dpprims.selector import DType, Loop, Params, Planner, Product, Tensor
 from dpprims.selector.expression import SUM
 from dpprims.selector.loop import restride

@@ -28,7 +28,8 @@ def forward(module: nn.Module, params: dict[str, Any], x: Any, prefix: str = "")
         case Residual():
             return child("body", x) + child("shortcut", x)
         case nn.Conv2d():
-            return dp.convolution(x, *own("weight", "bias"), stride=module.stride, padding=module.padding)
+            options = {"stride": module.stride, "padding": module.padding, "groups": module.groups}
+            return dp.convolution(x, *own("weight", "bias"), **options)
         case nn.BatchNorm1d() | nn.BatchNorm2d():
             gamma, beta, mean, var = own("weight", "bias", "running_mean", "running_var")
             if not module.training:
@@ -54,6 +55,8 @@ def forward(module: nn.Module, params: dict[str, Any], x: Any, prefix: str = "")
             return x.reshape(len(x), -1)
         case nn.ReLU():
             return dp.activation(x, "relu")
+        case nn.ReLU6():
+            return dp.activation(x, "clamp", 0, 6)
         case nn.Identity():
             return x
     raise TypeError(f"there is no translation of {type(module).__name__}")

@@ -27,6 +27,8 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.tile import LINE, Prefetch, Tile, multiply, rows_of, store_sums, with_stored, zero_sums
+from dpprims.kernels.matmul.balance import coarsest
+from dpprims.kernels.matmul.matrices import MULTIPLY_ADDS_PER_BYTE
 from dpprims.kernels.matmul.panels import pack
 from dpprims.kernels.reduction.accumulators import run_stages
 from dpprims.kernels.reduction.stages import schedule
@@ -53,7 +55,6 @@ QUERY_STEP = 24  # blocks of queries are multiples of this, which every tile's h
 MIN_STEPS, MAX_STEPS = 2, 4  # in a block: enough to reuse the keys' panels, and few enough to share among the cores
 SCORES_IN_CACHE = 4  # a block's scores may take one part in so many of a core's cache, beside the keys and values
 LARGE = 1 << 10  # a matrix size that does not limit the choice of a tile
-MULTIPLY_ADDS_A_BYTE = 16  # that take as long as moving one byte, which is the unit of `core_each`
 
 T = TypeVar("T")  # a Tensor while planning, and a View in the kernel
 
@@ -224,15 +225,26 @@ def validate(params: Params[Attention], device: Device) -> str | None:
     return "does not take empty tensors" if any(tensor.size == 0 for tensor in params.work.main_sources) else None
 
 
+def _block_size(work: Attention, cores: int, device: Device) -> int:
+    """Return the number of queries whose scores fit the cache, or fewer if that would leave cores idle."""
+    batch, heads, queries, keys = work.shape
+    fitting = device.cache_bytes // SCORES_IN_CACHE // DType.FLOAT32.nbytes(keys)
+    largest = min(max(fitting // QUERY_STEP, MIN_STEPS), MAX_STEPS) * QUERY_STEP
+
+    def busiest(block: int) -> int:
+        return ceil_div(batch * heads * ceil_div(queries, block), cores) * min(block, queries)
+
+    return largest if work.gradients else coarsest(range(largest, 0, -QUERY_STEP), busiest, cores)
+
+
 def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
     work, device = params.work, planner.device
     (batch, heads, queries, keys), width, out_width = work.shape, work.q.shape[3], work.v.shape[3]
     # The tiles of the products whose columns are the keys, the width of q and k, and the width of v.
     by_key, by_width, by_value = (Tile.fitting(device, LARGE, columns) for columns in (LARGE, width, out_width))
-    fitting = device.cache_bytes // SCORES_IN_CACHE // DType.FLOAT32.nbytes(keys)
-    block = block or min(max(fitting // QUERY_STEP, MIN_STEPS), MAX_STEPS) * QUERY_STEP
-    tasks = batch * heads * (1 if work.gradients else ceil_div(queries, block))
-    dispatch = core_each(device, tasks, size_of(work.shape) * width // MULTIPLY_ADDS_A_BYTE)
+    cost = size_of(work.shape) * (width + out_width) // MULTIPLY_ADDS_PER_BYTE
+    block = block or _block_size(work, core_each(device, device.compute_units, cost).groups, device)
+    dispatch = core_each(device, batch * heads * (1 if work.gradients else ceil_div(queries, block)), cost)
     workers = max(dispatch.groups, 2)  # an axis of size 1 would have stride 0, and so need another kernel
 
     def matrix(rows: int, columns: int, tile: Tile) -> Tensor:

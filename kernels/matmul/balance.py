@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from dpprims.kernels.language.tile import Tile
-from dpprims.selector import ceil_div
+from dpprims.selector import ceil_div, round_up
 
 T = TypeVar("T")
 
@@ -13,12 +13,17 @@ TOLERANCE = 1.1  # smaller tasks reuse less of what they load, so they must shor
 FEW_CORES = 2  # so many are never more than one task apart, which is not worth a smaller task or another kernel
 
 
-def _coarsest(candidates: Sequence[T], busiest: Callable[[T], float], cores: int) -> T:
+def coarsest(candidates: Sequence[T], busiest: Callable[[T], float], cores: int) -> T:
     """The first of `candidates` that leaves the busiest core nearly as little work as any does."""
     if cores <= FEW_CORES:
         return candidates[0]
     least = min(map(busiest, candidates))
     return next(each for each in candidates if busiest(each) <= TOLERANCE * least)
+
+
+def is_unbalanced(tasks: int, cores: int) -> bool:
+    """Whether so many equal tasks leave enough cores idle that smaller ones would pay."""
+    return cores > FEW_CORES and round_up(tasks, cores) > TOLERANCE * tasks
 
 
 def balanced_blocks(rows: int, columns: int, cores: int, at_least: int = 1) -> int:
@@ -27,7 +32,7 @@ def balanced_blocks(rows: int, columns: int, cores: int, at_least: int = 1) -> i
     def busiest(blocks: int) -> int:
         return ceil_div(rows * blocks, cores) * ceil_div(columns, blocks)
 
-    return _coarsest(range(at_least, min(at_least + 2 * cores, columns) + 1), busiest, cores)
+    return coarsest(range(at_least, min(at_least + 2 * cores, columns) + 1), busiest, cores)
 
 
 def balanced_tile(tile: Tile, rows: int, panels: int, cores: int) -> Tile:
@@ -36,4 +41,4 @@ def balanced_tile(tile: Tile, rows: int, panels: int, cores: int) -> Tile:
     def busiest(candidate: Tile) -> float:
         return ceil_div(ceil_div(rows, candidate.rows) * panels, cores) * candidate.cycles
 
-    return _coarsest([replace(tile, rows=height) for height in range(tile.rows, 0, -1)], busiest, cores)
+    return coarsest([replace(tile, rows=height) for height in range(tile.rows, 0, -1)], busiest, cores)

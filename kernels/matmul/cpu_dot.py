@@ -18,6 +18,7 @@ from dpprims.kernels.language import (
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, Sums
 from dpprims.kernels.language.tile import Tile, rows_of, zero_sums
 from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.matmul.balance import is_unbalanced
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, Sizes, as_matrix, cost_in_bytes, is_constant
 from dpprims.kernels.matmul.prologue import FactorOperands, Matrix, prefetch_factor, read_factor, transposed_factor
 from dpprims.selector import (
@@ -96,11 +97,21 @@ def validate(params: Params[Product], device: Device) -> str | None:
     return None if b and b.lead.strides[-2] == 1 else "needs the second matrix to be contiguous along the summed axis"
 
 
+def _is_too_narrow_for_tiles(product: Product, device: Device) -> bool:
+    """Whether the tiled kernel's panels, which are its only tasks for so few rows, would leave many cores idle."""
+    height, width, _ = Sizes.of(product)
+    matrices = size_of(product.sizes(sum(Axes.of(product).batch, ())))
+    panels = matrices * ceil_div(width, Tile.fitting(device, height, width).columns)
+    cores = core_each(device, device.compute_units, cost_in_bytes(product)).groups
+    return height <= MAX_TILE_ROWS and is_unbalanced(panels, cores)
+
+
 def priority(params: Params[Product], device: Device) -> int:
     height, width, depth = Sizes.of(params.work)
     if width <= COLUMNS:
         return BEST if depth >= MIN_DEPTH else FAIR
-    has_few_rows = height <= MAX_ROWS and not is_constant(params.work.b)
+    # Constant weights are packed only once, and the tiled kernel reads packed weights faster.
+    has_few_rows = _is_too_narrow_for_tiles(params.work, device) if is_constant(params.work.b) else height <= MAX_ROWS
     return BEST if has_few_rows and depth >= MIN_DEPTH_PER_ROW * height + MIN_DEPTH else FAIR
 
 

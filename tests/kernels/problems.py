@@ -102,7 +102,7 @@ class Matmul(Problem):
     b_transposed: bool = False
 
     variants = (*matmul.VARIANTS, image_c4.VARIANT)
-    order, feature_axes = (0, 1, 2), (2,)
+    order, other_order, feature_axes = (0, 1, 2), (2, 1, 0), (2,)
 
     @property
     def shape(self):
@@ -141,7 +141,7 @@ class Forward(Problem):
     image_order: tuple = FEATURES_LAST
 
     variants = tuple(convolution.VARIANTS)
-    feature_axes = (1, 2)
+    other_order, feature_axes = PLANAR, (1, 2)
 
     @property
     def window_axes(self):
@@ -222,7 +222,7 @@ class Weights(Forward):
 
     variants = tuple(convolution.WEIGHTS_VARIANTS)
     shape = Forward.weights_shape
-    order, feature_axes = (0, 1, 2, 3, 4), (0, 1)
+    order, other_order, feature_axes = (0, 1, 2, 3, 4), (4, 3, 2, 1, 0), (0, 1)
 
     def factors(self, buffers):
         return tuple(buffers.random(shape, order=self.image_order) for shape in (self.x_shape, self.y_shape))

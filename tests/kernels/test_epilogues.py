@@ -41,7 +41,7 @@ class Epilogue:
 
     def _part(self, axis, first, step=1, order=None):
         """A view of a tensor that is larger along one axis."""
-        shape = [2 * size + 3 if each == axis else size for each, size in enumerate(self.shape)]
+        shape = [2 * size if each == axis else size for each, size in enumerate(self.shape)]
         whole = self.buffers.empty(shape, order=order or self.problem.order)
         return self.buffers.filled(whole.narrow(axis, first, self.shape[axis], step))
 
@@ -116,7 +116,7 @@ class Epilogue:
         return next((axis for axis in self.problem.feature_axes if self.shape[axis] > 1), self.problem.feature_axes[-1])
 
     def other_layouts(self):
-        self._read(self.buffers.random(self.shape, order=self.problem.order[::-1]))
+        self._read(self.buffers.random(self.shape, order=self.problem.other_order))
         self._read(self._part(self.problem.order[-1], 1, 2))
         self._read(self._part(self._row_axes[-1], self.shape[self._row_axes[-1]], -1))
 
@@ -133,7 +133,7 @@ class Epilogue:
         self.stores.append((integer, (abs(SUM) + 0.5).to(DType.INT32), abs(self.sums)))
 
     def store_other_layouts(self):
-        transposed = self.buffers.empty(self.shape, order=self.problem.order[::-1])
+        transposed = self.buffers.empty(self.shape, order=self.problem.other_order)
         self.stores.append((transposed, self.value, self.expected))
         self.stores.append((self._part(self.problem.order[-1], 1, 2), SUM, self.sums))
 

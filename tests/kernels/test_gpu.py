@@ -7,7 +7,6 @@ import dataclasses
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 import dpnp
 import numpy as np
@@ -27,25 +26,11 @@ from dpprims.graph.planning import plan_steps
 from dpprims.kernels.language.arguments import Arguments
 from dpprims.runtime import stream
 from dpprims.selector import LocalMemory
+from tests.kernels.lowering import lowered_by
 from tests.recorded_devices import ARC, IRIS_XE, MAX
 from tests.support import described_as, device, random
 
 AWKWARD = [name for name, case in CASES.items() if not case.row and "40 features" not in name]
-
-
-class Stopped(Exception):
-    pass
-
-
-def lowered_by(call):
-    """The steps of the first program that `call` asks for, which is not built."""
-
-    def stop(caller, lowered, *_):
-        raise Stopped(lowered)
-
-    with mock.patch("dpprims.graph.programs.Program", stop), pytest.raises(Stopped) as stopped:
-        call()
-    return stopped.value.args[0]
 
 
 def resnet_50(dtype):

@@ -24,7 +24,7 @@ from dpprims.graph.planning import plan_steps
 from dpprims.kernels.attention.formulas import Attention
 from dpprims.kernels.language.functions import Function
 from dpprims.kernels.matmul.matrices import MULTIPLY_ADDS_PER_BYTE
-from dpprims.runtime.stream import stream_on
+from dpprims.runtime.streams import stream_on
 from dpprims.selector import Product, Tensor, ceil_div
 from dpprims.selector.dispatch import BYTES_A_CORE
 from dpprims.selector.window import Convolution

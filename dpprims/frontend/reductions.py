@@ -9,7 +9,7 @@ from dpprims.frontend.arithmetic import is_float
 from dpprims.frontend.values import on_device
 from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.activation import activation
-from dpprims.primitives.eltwise import where
+from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.reduce import reduce
 from dpprims.selector import DType, Shape
 
@@ -17,6 +17,14 @@ from dpprims.selector import DType, Shape
 def in_compute_type(x: TracedArray) -> TracedArray:
     """As floats that are wide enough for intermediate sums: float16 would overflow, and float32 rounds integers."""
     return x.astype(DType(x.dtype.name).compute_type.value if is_float(x) else "float64")
+
+
+def mean(x: TracedArray, axes: Shape) -> Array:
+    """The mean of integers is exact, and rounded towards zero."""
+    if is_float(x):
+        return x.mean(axes, keepdims=True)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return eltwise("trunc_div", x.astype("int64").sum(axes, keepdims=True), max(count, 1)).astype(x.dtype)
 
 
 def extreme(x: TracedArray, mode: str, axes: Shape) -> Array:

@@ -77,16 +77,9 @@ def _standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return next((each.version for each in imports if each.domain in _STANDARD_DOMAINS), 0)
 
 
-def _resolved_node(
-    node: onnx.NodeProto, inputs: Sequence[Edge | None], attributes: Mapping[str, _Attribute]
-) -> onnx.NodeProto:
-    """A copy that makes sense outside its function, for the `onnx` package to analyse."""
-    names = [name if edge else "" for name, edge in zip(node.input, inputs, strict=True)]
-    resolved = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output)
-    for name, attribute in attributes.items():
-        resolved.attribute.append(attribute.proto)
-        resolved.attribute[-1].name = name
-    return resolved
+def _standalone(node: onnx.NodeProto, operation: Operation, attributes: Mapping[str, _Attribute]) -> onnx.NodeProto:
+    protos = {name: attribute.proto for name, attribute in attributes.items()}
+    return schemas.standalone_node(operation.op_type, operation.inputs, node.output, protos)
 
 
 def _type_of_either(first: Edge, second: Edge) -> onnx.TypeProto:
@@ -229,7 +222,7 @@ class Parser:
             return Body((), ())
         try:
             if op_type in BY_DEFINITION:
-                return self._by_definition(operation, _resolved_node(node, inputs, attributes), attributes)
+                return self._by_definition(operation, _standalone(node, operation, attributes), attributes)
             if reasons := list(OPERATORS[op_type].refusals(operation)):
                 self._unsupported.update(f"{op_type} {reason}" for reason in reasons)
                 return Body((), ())
@@ -258,11 +251,10 @@ class Parser:
             for edge, *choices in zip(operation.outputs, *(each.outputs for each in operation.branches), strict=True):
                 edge.type = _type_of_either(*choices)
         else:
-            resolved = _resolved_node(node, operation.inputs, attributes)
-            types = schemas.output_types(resolved, operation.inputs, operation.opset)
-            for name, edge in zip(node.output, operation.outputs, strict=False):
-                edge.type = types.get(name, edge.type)
-                self._check_type(edge.type)
+            types = schemas.output_types(_standalone(node, operation, attributes), operation.inputs, operation.opset)
+            for edge, type_ in zip(operation.outputs, types, strict=False):
+                edge.type = type_
+                self._check_type(type_)
 
     def _by_definition(self, operation: Operation, node: onnx.NodeProto, attributes: Mapping[str, _Attribute]) -> Body:
         op_type, opset = operation.op_type, operation.opset

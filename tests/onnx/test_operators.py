@@ -65,6 +65,17 @@ def test_powers_keep_integers_exact(base, exponent, expected):
         assert (y.tolist(), y.dtype) == (expected, base.dtype)
 
 
+def test_integer_reductions_are_exact():
+    x = np.int64([2**60 + 1, 2**60 + 4])
+    assert run("y = ReduceMean(a)", x).tolist() == [2**60 + 2]
+    assert run("y = ArgMax(a)", x).tolist() == [1]
+
+
+def test_operators_whose_onnx_definitions_assume_float32_vectors():
+    assert run("y = Celu<alpha=2.0>(a)", np.array(3, "float32")).tolist() == 3
+    np.testing.assert_allclose(run("y = MeanVarianceNormalization<axes=[0]>(a)", np.float64([1, 5])), [-1, 1])
+
+
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("cast", ["Cast<to=10>(a)", "CastLike(a, b)", "CastLike(a, half)"])
 def test_a_cast_to_float16_rounds(cast, optimize):

@@ -5,8 +5,8 @@ from dpprims.onnx.operators.registry import OPERATORS
 
 # The parser replaces these with the simpler operators that ONNX defines them by.
 BY_DEFINITION = frozenset({
-    "Attention", "Celu", "CenterCropPad", "GeGLU", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss",
-    "RMSNormalization", "Shrink", "SoftmaxCrossEntropyLoss", "SwiGLU", "Swish", "ThresholdedRelu",
+    "Attention", "CenterCropPad", "GeGLU", "NegativeLogLikelihoodLoss", "RMSNormalization", "Shrink",
+    "SoftmaxCrossEntropyLoss", "SwiGLU", "Swish", "ThresholdedRelu",
 })  # fmt: skip
 
 __all__ = ["BY_DEFINITION", "OPERATORS"]

@@ -111,6 +111,11 @@ def _elu(x: TracedArray, *, alpha: float = 1.0) -> Array:
     return activation(x, "elu", alpha)
 
 
+@operator("Celu")
+def _celu(x: TracedArray, *, alpha: float = 1.0) -> Array:
+    return where(x > 0, x, activation(x / alpha, math.expm1) * alpha)
+
+
 @operator("Selu")
 def _selu(x: TracedArray, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
     return activation(x, "elu", alpha) * gamma

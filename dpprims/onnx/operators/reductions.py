@@ -1,12 +1,11 @@
 """Operators over whole axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dpprims.core import checks
 from dpprims.core.operands import Array
-from dpprims.frontend.arithmetic import is_float
 from dpprims.frontend.indexing import one_hot
-from dpprims.frontend.reductions import extreme, in_compute_type, log_sum_exp, p_norm
+from dpprims.frontend.reductions import extreme, in_compute_type, log_sum_exp, mean, p_norm
 from dpprims.frontend.shapes import pad
 from dpprims.frontend.values import HostArray
 from dpprims.graph.traced_array import TracedArray
@@ -22,7 +21,7 @@ from dpprims.selector import Shape
 # Each keeps the reduced axes.
 REDUCTIONS: dict[str, Callable[[TracedArray, Shape], Array]] = {
     "ReduceSum": lambda x, axes: x.sum(axes, keepdims=True),
-    "ReduceMean": lambda x, axes: (x if is_float(x) else in_compute_type(x)).mean(axes, keepdims=True),
+    "ReduceMean": mean,
     "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
     "ReduceMax": lambda x, axes: extreme(x, "max", axes),
     "ReduceMin": lambda x, axes: extreme(x, "min", axes),
@@ -78,6 +77,13 @@ def _cumsum(x: TracedArray, axis: HostArray, *, exclusive: int = 0, reverse: int
         shift = (-1, 1) if reverse else (1, -1)
         x = pad(x, [shift if each == summed else (0, 0) for each in range(x.ndim)], "constant")
     return cumsum(x, summed, reverse=bool(reverse))
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_normalization(x: TracedArray, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
+    reduced, wide = tuple(axes or range(x.ndim)), in_compute_type(x)
+    centred = wide - mean(wide, reduced)
+    return (centred / (activation(mean(centred * centred, reduced), "sqrt") + epsilon)).astype(x.dtype)
 
 
 @operator("LpNormalization")

@@ -44,13 +44,16 @@ class Attention(Work):
         """The shape of the scores: (batch, heads, query, key)."""
         return *self.q.shape[:3], self.k.shape[2]
 
+    def _as_stored(self, value: Expr) -> Expr:
+        """Separate float16 calls round each result, which overflows at 65504 and lets a mask absorb a score."""
+        return value.to(DType.FLOAT16) if self.nan_weight is not None and self.q.dtype == DType.FLOAT16 else value
+
     def _logits(self, scores: Tensor) -> Expr:
-        logits: Expr = self.scale * scores
+        logits = self._as_stored(self.scale * self._as_stored(lift(scores)))
         if self.mask:
             fill = -math.inf if self.fill is None else self.fill
-            logits = where(self.mask, logits, fill) if self.mask.dtype == DType.BOOL else logits + self.mask
-            if self.nan_weight is not None and self.q.dtype == DType.FLOAT16:
-                logits = logits.to(DType.FLOAT16)  # a mask of -65504 absorbs the score only after rounding
+            masked = where(self.mask, logits, fill) if self.mask.dtype == DType.BOOL else logits + self.mask
+            logits = self._as_stored(masked)
         if self.causal:
             logits = where(affine(self.shape, {2: 1, 3: -1}) >= 0, logits, -math.inf)
         return logits

@@ -80,7 +80,7 @@ def activation(x, function, a=None, b=None):
         "clamp": lambda: x.clamp(a, b),
         "linear": lambda: a * x + b,
         "softplus": lambda: F.softplus(x, threshold=700),
-        "gelu": lambda: x * torch.special.ndtr(x),
+        "gelu": lambda: x * 0.5 * torch.erfc(-x * 0.5**0.5),
         "gelu_tanh": lambda: F.gelu(x, approximate="tanh"),
     }
     return special[function]() if function in special else (getattr(torch, function, None) or getattr(F, function))(x)
@@ -333,14 +333,16 @@ class Library:
     def perturbed(self, x):
         if isinstance(x, list | tuple):
             return list(map(self.perturbed, x))
-        if not isinstance(x, torch.Tensor) or not x.is_floating_point():
+        if not isinstance(x, torch.Tensor):
             return x
+        if not x.is_floating_point():
+            return x.clone()  # autograd may save it, and the program may overwrite it
         self.all_finite &= bool(x.isfinite().all())
         return inexact(x)
 
     def _call(self, function, *args, out=None, **kwargs):
         fused = kwargs.pop("activation", None)
-        y = self.perturbed(function(*self.perturbed(args), **kwargs))
+        y = self.perturbed(function(*self.perturbed(args), **{key: self.perturbed(x) for key, x in kwargs.items()}))
         if fused and isinstance(y, list):
             return [self.perturbed(activation(y[0], fused)), *y[1:]]
         y = self.perturbed(activation(y, fused)) if fused else y

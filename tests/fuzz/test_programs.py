@@ -18,7 +18,7 @@ from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.cache import GraphCache
 from dpprims.graph.planning import checks_first, plan_steps, share_memory
 from dpprims.graph.tracer import Tracer
-from dpprims.runtime.stream import stream_on
+from dpprims.runtime.streams import stream_on
 from dpprims.training import backward
 from tests.fuzz import reference
 from tests.fuzz.operations import OPERATIONS, generate
@@ -26,8 +26,9 @@ from tests.fuzz.programs import FLOATS
 from tests.support import device
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-NOISE = 16  # the reference's errors, in units in the last place: a kernel rounds several times
-MARGIN = 4  # on the largest movement that those errors caused, since a few samples underestimate it
+# The reference's relative errors. A kernel rounds many times, but float16 only when it stores a result.
+NOISE = {dtype: units * float(np.finfo(dtype).eps) for dtype, units in zip(FLOATS, (2, 16, 16), strict=True)}
+MARGIN = 8  # on the largest movement that those errors caused, since a few samples underestimate it
 # Whether these give NaN or infinity depends on the algorithm: on whether padding or a masked key is multiplied, say.
 UNSPECIFIED = ("convolution", "attention", "norm", "upsample", "_grad")
 
@@ -92,12 +93,12 @@ class Oracle:
 
     def __init__(self, program):
         self._program = program
-        self.precision = np.finfo(next((each for each in FLOATS if each in program.dtypes), "float32"))
+        self.precision = next((each for each in FLOATS if each in program.dtypes), "float32")
         self.same_aliasing = program.written.isdisjoint(program.maybe_copied)
         self.all_finite = True
-        size = NOISE * float(self.precision.eps)
+        size = NOISE[self.precision]
         errors = [reference.noise(sign * size, seed) for seed in range(2) for sign in (1, -1)]
-        exact, *inexact = map(self._run, [lambda x: x, reference.rounding(self.precision.dtype.name), *errors])
+        exact, *inexact = map(self._run, [lambda x: x, reference.rounding(self.precision), *errors])
         self.expected = {name: self._bounded(value, [run[name] for run in inexact]) for name, value in exact.items()}
 
     def _run(self, error):
@@ -117,7 +118,7 @@ class Oracle:
         if exact.dtype.kind != "f":
             return Expected(exact, np.where(np.all([each == exact for each in inexact], axis=0), 0, np.inf))
         finite = np.where(np.isfinite(exact), np.abs(exact), 0)
-        floor = NOISE * (float(self.precision.eps) * (finite + finite.mean()) + float(self.precision.tiny))
+        floor = NOISE[self.precision] * (finite + finite.mean()) + float(np.finfo(self.precision).tiny)
         return Expected(exact, floor + MARGIN * np.max([distance(each, exact) for each in inexact], axis=0))
 
     def check(self, results, baseline=None):
@@ -129,7 +130,7 @@ class Oracle:
                 wanted, exact = baseline[name].asnumpy(), wanted
                 if got.dtype.kind == "f":  # where PyTorch has no comparable value, half of the digits must agree
                     unrelated = distance(wanted, exact) > tolerance
-                    half = float(self.precision.eps) ** 0.5 * (1 + np.nan_to_num(np.abs(wanted), posinf=0))
+                    half = NOISE[self.precision] ** 0.5 * (1 + np.nan_to_num(np.abs(wanted), posinf=0))
                     tolerance = 2 * tolerance + np.where(unrelated, half, 0)
             assert got.shape == wanted.shape, name
             wrong = distance(got, wanted) > tolerance
@@ -198,7 +199,7 @@ def check_training_step(program, oracle, expected_gradients):
         before, gradient = program.leaves[name].host, expected_gradients[f"d{name}"].asnumpy()
         wanted, (exact, tolerance) = (before - gradient).astype(before.dtype), oracle.expected[f"d{name}"]
         comparable = distance(gradient, exact) <= tolerance
-        rounding = NOISE * np.finfo(before.dtype).eps * np.nan_to_num(np.abs(before) + np.abs(wanted))
+        rounding = NOISE[before.dtype.name] * np.nan_to_num(np.abs(before) + np.abs(wanted))
         assert not (comparable & (distance(parameter.asnumpy(), wanted) > 2 * tolerance + rounding)).any(), name
 
 

@@ -125,6 +125,22 @@ def test_recognised_layer_norm_overflows_as_its_pieces_do():
     assert assert_frozen_matches_plain(function, rows) == ["layer_norm"]
 
 
+def test_float16_overflows_as_in_plain_calls():
+    x = device(np.float16([[[300, -300], [1, 2]]]))
+    weights = device(np.float16([[300, 0], [0, 1]]))
+
+    def function(x):
+        centred = x - dp.reduce(x, "mean", -1, keepdims=True)
+        variance = dp.reduce(centred * centred, "mean", -1, keepdims=True)
+        normalised = centred / dp.activation(variance + 1e-3, "sqrt")
+        return normalised, dp.softmax(dp.gemm(x, x.mT) * 0.01) @ x, dp.fully_connected(x[0], weights) * 0.01
+
+    frozen = dp.compile(function, freeze=True)
+    for got, expected in zip(frozen(x), function(x), strict=True):
+        assert_close(got, expected.asnumpy())
+    assert "attention" in primitives_of(frozen, x)
+
+
 def test_a_value_that_was_rewritten_for_the_gradient_keeps_its_views():
     def loss(x):
         square = x**2

@@ -16,6 +16,11 @@ def is_movable(factor: float) -> bool:
     return MIN_FACTOR <= abs(factor) <= MAX_FACTOR
 
 
+def is_stored_narrower(value: TracedArray) -> bool:
+    """True for float16, whose intermediate results overflow on ordinary data where one kernel's registers do not."""
+    return value.tensor.dtype != value.tensor.dtype.compute_type
+
+
 class Factors(NamedTuple):
     number: float
     arrays: list[Operand]
@@ -37,7 +42,7 @@ def factorise(value: Operand, depth: int = MAX_DEPTH) -> Factors:
     return merged if same_type and all(is_movable(each.number) for each in (left, right, merged)) else whole
 
 
-def split_scale(value: Operand) -> tuple[float, Operand]:
+def split_scale(value: Operand, depth: int = MAX_DEPTH) -> tuple[float, Operand]:
     """`value` as a number times one array of the same shape and type."""
-    number, arrays = factorise(value)
+    number, arrays = factorise(value, depth)
     return (number, arrays[0]) if len(arrays) == 1 else (1.0, value)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dpprims.graph.passes.factors import factorise, is_movable, split_scale
+from dpprims.graph.passes.factors import MAX_DEPTH, factorise, is_movable, is_stored_narrower, split_scale
 from dpprims.graph.passes.rewrite import Operand, Uses, activation_input, binary, commuted, is_number, made_by
 from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.activation import activation
@@ -14,7 +14,7 @@ from dpprims.primitives.softmax import log_softmax
 from dpprims.selector import DType, Shape
 
 # How far a model's constant may be from the exact one: a few units in the last place of the model's type.
-CONSTANT_TOLERANCE = {DType.FLOAT16: 1e-3, DType.FLOAT32: 1e-6, DType.FLOAT64: 1e-15}
+CONSTANT_TOLERANCE = {DType.FLOAT32: 1e-6, DType.FLOAT64: 1e-15}
 GELU_CUBIC = 0.044715  # the coefficient of x**3 in GELU's tanh approximation
 
 
@@ -45,7 +45,7 @@ def _gelu_kind(gate: Operand, x: TracedArray) -> str | None:
 
 def recognise_gelu(value: TracedArray, uses: Uses) -> TracedArray | None:
     number, arrays = factorise(value)
-    if number != 0.5 or len(arrays) != 2 or not value.tensor.dtype.is_float:
+    if number != 0.5 or len(arrays) != 2 or not value.tensor.dtype.is_float or is_stored_narrower(value):
         return None
     return next((activation(x, kind) for x, gate in (arrays, arrays[::-1]) if (kind := _gelu_kind(gate, x))), None)
 
@@ -69,7 +69,7 @@ def recognise_layer_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
     centred, deviation = binary(value, "div") or (None, None)
     x, mean = binary(centred, "sub") or (None, None)
     source, axes = _reduced_axes(mean, "mean")
-    if not axes or source is not x or axes != tuple(range(axes[0], value.ndim)):
+    if not axes or source is not x or axes != tuple(range(axes[0], value.ndim)) or is_stored_narrower(value):
         return None
     for variance, eps in commuted(activation_input(deviation, "sqrt"), "add"):
         squares, variance_axes = _reduced_axes(variance, "mean")
@@ -84,7 +84,9 @@ def recognise_log_softmax(value: TracedArray, uses: Uses) -> TracedArray | None:
     x, maximum = binary(shifted, "sub") or (None, None)
     source, axes = _reduced_axes(maximum, "max")
     exponentials, sum_axes = _reduced_axes(activation_input(logarithm, "log"), "sum")
-    if len(axes) == 1 and source is x and sum_axes == axes and activation_input(exponentials, "exp") is shifted:
+    if len(axes) != 1 or source is not x or is_stored_narrower(value):
+        return None
+    if sum_axes == axes and activation_input(exponentials, "exp") is shifted:
         return log_softmax(x, axes[0])  # type: ignore[no-any-return]
     return None
 
@@ -130,11 +132,14 @@ def recognise_attention(value: TracedArray, uses: Uses) -> TracedArray | None:
     softmax = made_by(unguarded, "softmax")
     if not softmax or softmax.arguments.axis not in (-1, weights.ndim - 1) or uses[weights] != 1 or not weights.size:
         return None
+    # In float16 the kernel rounds the scores before and after one scaling, so no other factor may move into it.
+    score_depth, operand_depth = (1, 0) if is_stored_narrower(value) else (MAX_DEPTH, MAX_DEPTH)
     for masking in _maskings(softmax.arguments.x):
-        scale, product = split_scale(masking.scores)
+        scale, product = split_scale(masking.scores, score_depth)
         if not (inner := made_by(product, "gemm")) or product.shape != weights.shape:
             continue
-        (q_scale, q), (k_scale, k_transposed) = split_scale(inner.arguments.a), split_scale(inner.arguments.b)
+        q_scale, q = split_scale(inner.arguments.a, operand_depth)
+        k_scale, k_transposed = split_scale(inner.arguments.b, operand_depth)
         scale *= q_scale * k_scale
         same_batch = all(each.shape[:-2] == value.shape[:-2] for each in (q, k_transposed, v))
         if same_batch and q.dtype == value.dtype and is_movable(scale):

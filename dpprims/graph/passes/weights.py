@@ -11,7 +11,7 @@ from dpprims.core.modes import PLAIN, changed_mode
 from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Node, ancestors
-from dpprims.graph.passes.factors import MAX_FACTOR, is_movable
+from dpprims.graph.passes.factors import MAX_FACTOR, is_movable, is_stored_narrower
 from dpprims.graph.passes.rewrite import Operand, Uses, binary, commuted, is_number, made_by
 from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.batch_norm import batch_norm
@@ -77,7 +77,7 @@ def expand_batch_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
 def _foldable_layer(value: Operand, uses: Uses) -> Node | None:
     """The layer that computes `value`, if its parameters are constant and nothing else reads its result."""
     node = next((found for name in OUTPUT_AXIS if (found := made_by(value, name))), None)
-    if node is None or uses[value] != 1 or not value.size:
+    if node is None or uses[value] != 1 or not value.size or is_stored_narrower(value):
         return None
     given = node.arguments
     if not _is_constant(given.weights) or not _is_constant(given.bias):

@@ -27,6 +27,7 @@ from dpprims.selector import (
 from dpprims.selector.expression import REDUCTIONS, Expr, lift, runtime_scalar, variable, where
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
+from dpprims.selector.tensor import NO_SLOT
 
 ONE_LAUNCH = (cpu_planes.VARIANT, cpu_columns.VARIANT)
 # A sample's mean is only an estimate, so its sum may be longer than cpu_columns otherwise allows.
@@ -55,7 +56,15 @@ def validate(params: Params[Loop], device: Device) -> str | None:
     return "has nothing to split" if params.work.size == 0 else None
 
 
+def _has_broadcast_integers(loop: Loop) -> bool:
+    """Integers and positions are not expanded as floats are, so they would keep short rows from merging."""
+    others = (tensor for tensor in loop.tensors if not tensor.dtype.is_float)
+    return any(tensor in loop.targets or tensor.distinct < loop.size or tensor.slot == NO_SLOT for tensor in others)
+
+
 def priority(params: Params[Loop], device: Device) -> int:
+    if _has_broadcast_integers(params.work):
+        return FAIR + 1
     loop = _in_memory_order(params.work)
     segments, last = math.prod(loop.sizes(loop.kept)), len(loop.shape) - 1
     rows = loop.shape[_row_axis(loop)]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import dpprims as dp
-from tests.support import assert_close, device, random
+from tests.support import assert_close, device, exact, forced, random
 
 SHAPE = (2, 6, 9, 20)  # the rows end in a partial vector
 X, TABLE = random(*SHAPE), random(1, 1, 1, 2)
@@ -101,6 +101,14 @@ def test_the_elements_of_a_reduction(variant):
 @pytest.mark.parametrize("variant", ["cpu_columns", *exhaustive(*sorted(set(dp.variants("reduce")) - {"cpu_columns"}))])
 def test_the_results_of_a_reduction(variant):
     check("reduce", variant, lambda x: dp.reduce(x, "sum", 1), lambda x: x.sum(1), [random(2, 5, 6, 9, 20)])
+
+
+@pytest.mark.exhaustive
+def test_a_split_reduction_takes_positions_and_gathers():
+    x, labels = random(301, 5), np.arange(301) % 5
+    with forced("cpu_split", "argmax", "softmax_loss"):
+        np.testing.assert_array_equal(dp.argmax(device(x), 0).asnumpy(), x.argmax(0))
+        assert_close(dp.softmax_loss(device(x), device(labels)), F.cross_entropy(exact(x), torch.tensor(labels)))
 
 
 @pytest.mark.parametrize("variant", exhaustive("cpu_interleaved", "cpu_unrolled", "gpu_unrolled"))

@@ -118,9 +118,6 @@ class Loop(Work):
     def epilogue(self) -> Loop:
         return self
 
-    def with_epilogue(self, epilogue: Loop) -> Self:
-        return epilogue if type(epilogue) is type(self) else replace(self, stores=epilogue.stores)
-
     def with_stores(self, stores: Iterable[Store]) -> Self:
         return replace(self, stores=tuple(stores))
 

@@ -29,7 +29,7 @@ class Write(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Straight-line code over numbered operands. It holds no size or slot, so it is part of a kernel's cache key."""
+    """Straight-line code over numbered operands. It is part of a kernel's cache key, so it holds no size or slot."""
 
     instructions: tuple[Instruction, ...]
     stores: tuple[Write, ...]

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dpprims.selector.device import Device
 from dpprims.selector.params import Params
 from dpprims.selector.variant import Variant, Verdict
+from dpprims.selector.work import Work
 
 FORMAT = 1
 
 
-def problem_name(params: Params[Any], device: Device) -> str:
+def problem_name(params: Params[Work], device: Device) -> str:
     """Return the key of a tuning record. Stored records depend on this exact text."""
     return f"{device.name}, {device.compute_units} units of {device.lanes} lanes: {params}"
 

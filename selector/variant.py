@@ -55,7 +55,7 @@ class Verdict:
     priority: int = 0
 
 
-def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> list[Verdict]:
+def rank(variants: Sequence[Variant], params: Params[Work], device: Device) -> list[Verdict]:
     """Return a verdict on each variant: the suitable ones, best first, and then the rejected ones."""
 
     def judge(variant: Variant) -> Verdict:
@@ -72,11 +72,11 @@ def rank(variants: Sequence[Variant], params: Params[Any], device: Device) -> li
     return sorted(map(judge, variants), key=lambda verdict: (verdict.rejection is not None, verdict.priority))
 
 
-def select_variant(variants: Sequence[Variant], params: Params[Any], device: Device) -> Variant:
+def select_variant(variants: Sequence[Variant], params: Params[Work], device: Device) -> Variant:
     return best_of(rank(variants, params, device), params, device)
 
 
-def best_of(verdicts: Sequence[Verdict], params: Params[Any], device: Device) -> Variant:
+def best_of(verdicts: Sequence[Verdict], params: Params[Work], device: Device) -> Variant:
     if verdicts[0].rejection is not None:
         reasons = "; ".join(f"{verdict.variant.name} {verdict.rejection}" for verdict in verdicts)
         raise NoKernelError(f"{params} cannot run on {device.name}: {reasons}")
@@ -94,7 +94,7 @@ class Planner:
         self._notes: list[str] = []
         self._variant = ""
 
-    def launch(self, kernel: Callable[..., None], dispatch: Dispatch, *arguments: Any) -> None:
+    def launch(self, kernel: Callable[..., None], dispatch: Dispatch, *arguments: object) -> None:
         if dispatch.group_size > self.device.max_work_group_size:
             raise ValueError(
                 f"{self._variant} asks for work-groups of {dispatch.group_size}, "
@@ -120,7 +120,7 @@ class Planner:
     def note(self, text: str) -> None:
         self._notes.append(text)
 
-    def run(self, variant: Variant, params: Params[Any], **tuning: int) -> None:
+    def run(self, variant: Variant, params: Params[Work], **tuning: int) -> None:
         outer = self._variant
         self._variant = outer or variant.name  # nested launches are reported under the outermost variant's name
         variant.plan(params, self, **tuning)

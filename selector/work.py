@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from dpprims.selector.dtype import DType, promote
+from dpprims.selector.program import Store
 from dpprims.selector.tensor import Shape, Tensor
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ class Work(Protocol):
     """A computation, described without saying how it runs. Each family of variants takes one subclass.
 
     A work has a main computation, such as a convolution, and usually an epilogue: elementwise stores that consume its
-    result. A subclass defines `main_sources`, and either `epilogue` with `with_epilogue`, or else `targets`.
+    result. A subclass defines `main_sources`, and either `epilogue` or else `targets`.
     """
 
     accepts_prologue: ClassVar[bool] = False  # whether any load may be replaced by an expression
@@ -34,9 +35,10 @@ class Work(Protocol):
         """The stores of the result, which fusion may extend, or None if the kernels write the result themselves."""
         return None
 
-    def with_epilogue(self, epilogue: Loop) -> Self:
-        """Return the same main computation with other stores. By default they are the dataclass field `result`."""
-        return replace(self, result=epilogue)  # type: ignore[type-var]
+    def with_stores(self, stores: Iterable[Store]) -> Self:
+        """Return this work with other stores in its epilogue. By default that is the dataclass field `result`."""
+        assert self.epilogue, "a work without an epilogue takes no stores"
+        return replace(self, result=self.epilogue.with_stores(stores))  # type: ignore[type-var]
 
     @property
     def sources(self) -> list[Tensor]:

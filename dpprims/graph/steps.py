@@ -35,10 +35,8 @@ class Step:
 
     def with_stores(self, stores: Iterable[Store], *fused: Step) -> Step:
         """Return this step with other stores in its epilogue, which also do the work of the `fused` steps."""
-        assert self.work.epilogue is not None
-        work = self.work.with_epilogue(self.work.epilogue.with_stores(stores))
         nodes = dict.fromkeys(node for step in (self, *fused) for node in step.nodes)
-        return replace(self, work=work, nodes=tuple(nodes))
+        return replace(self, work=self.work.with_stores(stores), nodes=tuple(nodes))
 
 
 @dataclass(frozen=True)

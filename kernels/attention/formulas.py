@@ -76,7 +76,7 @@ class Attention(Work):
         return gradient if self.fill is None else where(self.mask, gradient, 0.0)
 
     def weights(self, scores: Tensor, factors: Tensor) -> Loop:
-        """Turns q @ k.T into the unnormalised softmax in place, and stores each row's normalising factor."""
+        """Return the loop that turns q @ k.T into the unnormalised softmax in place, and stores each row's factor."""
         exps, factor = self._exponentials(scores)
         return Loop(self.shape, ((scores, exps), (factors, factor)), (3,))
 
@@ -85,6 +85,6 @@ class Attention(Work):
         return self._softmax_gradient(*self._exponentials(scores), dscores)
 
     def score_gradients(self, weights: Tensor, factors: Tensor, dscores: Tensor) -> Loop:
-        """After `weights`: finishes the softmax, and turns dy @ v.T in `dscores` into the gradient of q @ k.T."""
+        """Return the loop that normalises `weights`, and turns dy @ v.T in `dscores` into the gradient of q @ k.T."""
         gradient = self._softmax_gradient(lift(weights), lift(factors), dscores) * self.scale
         return Loop(self.shape, ((weights, lift(weights) * factors), (dscores, gradient)), (3,))

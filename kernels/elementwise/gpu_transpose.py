@@ -62,9 +62,8 @@ def _with_transposed_inputs(
         copy = results[slot] = transposed(as_dense(local, (number * c.side * (c.side + 1),), c.side, c.side + 1))
         places = [_vector_index(c, local_id() + first, lanes) for first in range(0, c.side**2 // lanes, ITEMS)]
         inside = [(minimum(x, narrow(columns) - 1), minimum(y, narrow(rows) - lanes)) for x, y in places]
-        for (x, y), vector in zip(
-            places, [load(transposed(operands[slot]), index, lanes) for index in inside], strict=True
-        ):
+        vectors = [load(transposed(operands[slot]), index, lanes) for index in inside]
+        for (x, y), vector in zip(places, vectors, strict=True):
             for lane in range(lanes):
                 store(copy, (y + lane, x), vector.lane(lane))
     return tuple(results)
@@ -107,20 +106,9 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     constants = Constants(
         program=program, side=side, lanes=lanes, read_lanes=vector_lanes(height, down), passes=side**2 // lanes // ITEMS
     )
-    squares, local = (
-        (*planes, ceil_div(height, side), ceil_div(width, side)),
-        LocalMemory(len(crossed) * side * (side + 1)),
-    )
-    planner.launch(
-        transpose_squares,
-        Dispatch(math.prod(squares), ITEMS),
-        constants,
-        operands,
-        divisors(squares),
-        height,
-        width,
-        local,
-    )
+    squares = (*planes, ceil_div(height, side), ceil_div(width, side))
+    dispatch, local = Dispatch(math.prod(squares), ITEMS), LocalMemory(len(crossed) * side * (side + 1))
+    planner.launch(transpose_squares, dispatch, constants, operands, divisors(squares), height, width, local)
 
 
 VARIANT = Variant("gpu_transpose", WITH_LOCAL_MEMORY, plan, priority, validate)

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dpprims.kernels.language import Index, Value, constant, inline, size_of
 from dpprims.kernels.language.memory import first_lanes
+from dpprims.kernels.language.values import as_value
 from dpprims.kernels.language.vectors import fold_lanes
 from dpprims.kernels.reduction.stages import Schedule, Stage
 from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
 T = TypeVar("T")
-Sums = tuple[Any, ...]
+Sums = tuple[Value, ...]
 BLOCK = 128  # terms that are added plainly, before their sum is added with Kahan's compensation
 IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": math.inf}
 
@@ -24,12 +25,14 @@ def identities(stage: Stage) -> Sums:
 
 
 @inline
-def combined(stage: Stage, sums: Sums, terms: Sums, count: Any = None) -> Sums:
+def combined(stage: Stage, sums: Sums, terms: Sums, count: int | None = None) -> Sums:
     """Combine each sum with its term. Given `count`, the lanes from there on are left as they were."""
     results = (Value.apply(op, old, term) for op, old, term in zip(stage.ops, sums, terms, strict=True))
     if count is None or stage.lanes == 1:
         return tuple(results)
-    return tuple(where(first_lanes(count, stage.lanes), new, old) for new, old in zip(results, sums, strict=True))
+    return tuple(
+        where(first_lanes(as_value(count), stage.lanes), new, old) for new, old in zip(results, sums, strict=True)
+    )
 
 
 def in_pairs(combine: Callable[[T, T], T], terms: Sequence[T]) -> T:
@@ -74,7 +77,7 @@ def as_means_if_sampled(stage: Stage, sums: Sums, shape: Index) -> Sums:
 
 
 @inline
-def run_stages(schedule: Schedule, sweep: Callable[..., Sums], *args: Any) -> Sums:
+def run_stages(schedule: Schedule, sweep: Callable[..., Sums], *args: object) -> Sums:
     """Call `sweep(stage, earlier totals, *args)` for each stage in turn, and return all the totals."""
     totals: Sums = ()
     for stage in schedule.stages:

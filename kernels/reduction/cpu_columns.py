@@ -62,12 +62,8 @@ def _store_totals(stage: Stage, totals: View, column: int, sums: Sums) -> None:
 
 @inline
 def _add_to_totals(stage: Stage, totals: View, column: int, sums: Sums) -> None:
-    _store_totals(
-        stage,
-        totals,
-        column,
-        combined(stage, _load_totals(totals, stage.earlier, len(sums), column, stage.lanes), sums),
-    )
+    old = _load_totals(totals, stage.earlier, len(sums), column, stage.lanes)
+    _store_totals(stage, totals, column, combined(stage, old, sums))
 
 
 @device_function

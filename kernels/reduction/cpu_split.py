@@ -124,17 +124,15 @@ def _reduce_in_chunks(stage: Loop, final_stores: list[Store], planner: Planner) 
     planner.include(body, [cpu_columns.VARIANT])
 
     def beside_partials(tensor: Tensor) -> Tensor:
+        """View a per-segment tensor in the index space of the partial results."""
         return tensor.view(partial_shape, (*tensor.strides[:axis], 0, 0, *tensor.strides[axis:]))
 
     if covered < rows:
         planner.include(_rows(stage, covered, rows - covered), ONE_LAUNCH)
     sums = {node: variable(str(number)) for number, node in enumerate(stage.values)}
     finish = Loop(stage.shape, (*stage.stores, *final_stores)).replaced(sums)
-    finish = Loop(
-        partial_shape,
-        restride(finish.stores, beside_partials),
-        (axis, axis + 1, *(a + 2 * (a >= axis) for a in stage.reduced)),
-    )
+    over_partials = axis, axis + 1, *(each + 2 * (each >= axis) for each in stage.reduced)  # the split added two axes
+    finish = Loop(partial_shape, restride(finish.stores, beside_partials), over_partials)
     combined = {}
     for (target, node), partial in zip(stage.stores, partials, strict=True):
         of_chunks = Expr.apply(node.op, partial)

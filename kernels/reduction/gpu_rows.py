@@ -1,7 +1,5 @@
 """`gpu_group` for rows that fit in a work-group's registers, as in softmax and layer norm, so memory is read once."""
 
-from typing import Any
-
 from dpprims.kernels.language import (
     KernelOperands,
     View,
@@ -28,7 +26,7 @@ from dpprims.selector.expression import minimum, where
 MAX_CACHED = 32  # floats for each work-item, which leaves most of its registers to the formula
 
 
-def _columns(c: Constants) -> list[Any]:
+def _columns(c: Constants) -> list[int]:
     """Return the first column of each of this work-item's vectors."""
     return [narrow(local_id() + number * local_count()) * c.lanes for number in range(c.vectors)]
 
@@ -93,10 +91,8 @@ def is_worthwhile(loop: Loop, device: Device) -> bool:
     if len(loop.reduced) != 1 or loop.gathers or loop.size == 0 or len(levels(loop)) < 2:
         return False
     dispatch, lanes = launch_shape(loop, device)
-    return (
-        ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes * max(len(_inputs_to_cache(loop)), 1)
-        <= MAX_CACHED
-    )
+    floats = ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes  # of each input, for each work-item
+    return floats * max(len(_inputs_to_cache(loop)), 1) <= MAX_CACHED
 
 
 def launch(loop: Loop, planner: Planner) -> None:

@@ -17,6 +17,7 @@ from dpprims.selector.program import Store
 
 ELEMENTS_AN_ITEM = 16  # the minimum, below which the partial results would cost more than the data
 MIN_PARTS = 4  # with fewer, the extra launches cost more than the idle units
+SAMPLE_COST = SAMPLE_FRACTION // 4  # a sampling pass is divided as if it read one in so many elements
 # The operations on totals that are worth doing once a segment, rather than once an element.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg", "log", "log1p"})
 
@@ -41,9 +42,8 @@ def _invariants_of_totals(loop: Loop, per_element: list[Store]) -> list[Expr]:
     """Return the outermost loop-invariant floats that the per-element stores compute from the totals."""
     invariant, found = invariant_nodes(loop), set[Expr]()
     for node in walk(value for _, value in per_element):
-        if node.op in REDUCTIONS or (
-            node.op in ARITHMETIC and node.dtype.is_float and node in invariant and not found.isdisjoint(node.args)
-        ):
+        is_hoistable = node.op in ARITHMETIC and node.dtype.is_float and node in invariant
+        if node.op in REDUCTIONS or (is_hoistable and not found.isdisjoint(node.args)):
             found.add(node)
     return frontier((value for _, value in per_element), found)
 
@@ -52,18 +52,10 @@ def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int,
     """Compute `reductions` in `parts`, and then combine the parts and do `stores`, which are made once a segment."""
     parts, rank = round_up(parts, VECTOR) if parts > VECTOR else max(parts, 2), len(loop.shape)
     partials = [planner.scratch((*loop.segment_shape, parts)) for _ in reductions]
-    shared = in_parts(
-        Loop(
-            loop.shape,
-            tuple(zip((each.transpose(range(rank)) for each in partials), reductions, strict=True)),
-            loop.reduced,
-        ),
-        parts,
-    )
+    first_parts = [each.transpose(range(rank)) for each in partials]
+    shared = in_parts(loop.with_stores(zip(first_parts, reductions, strict=True)), parts)
     targets = [each.transpose([rank, *range(rank)]) for each in partials]
-    _kernel_for(loop, planner.device).launch(
-        Loop(shared.shape, tuple(zip(targets, shared.values, strict=True)), shared.reduced), planner
-    )
+    _kernel_for(loop, planner.device).launch(shared.with_stores(zip(targets, shared.values, strict=True)), planner)
 
     shape, names = (*loop.segment_shape, parts), {node: variable(str(number)) for number, node in enumerate(reductions)}
     named = Loop(loop.shape, tuple(stores)).replaced(names).stores
@@ -77,20 +69,13 @@ def plan(params: Params[Loop], planner: Planner, parts: int = 0) -> None:
     loop = params.work.collapsed
     while passes := levels(loop):
         (per_element, per_segment), is_last = split_stores(loop), len(passes) == 1
-        kept = {
-            node: planner.scratch(loop.segment_shape)
-            for node in (_invariants_of_totals(loop, per_element) if is_last else passes[0])
-        }
-        count = parts or _parts(loop, planner.device, SAMPLE_FRACTION // 4 if passes[0][0].op == "sample_mean" else 1)
-        _reduce(
-            loop,
-            passes[0],
-            [*((tensor, node) for node, tensor in kept.items()), *per_segment * is_last],
-            count,
-            planner,
-        )
+        saved = _invariants_of_totals(loop, per_element) if is_last else passes[0]
+        scratch = {node: planner.scratch(loop.segment_shape) for node in saved}
+        stores = [(tensor, node) for node, tensor in scratch.items()] + (per_segment if is_last else [])
+        count = parts or _parts(loop, planner.device, SAMPLE_COST if passes[0][0].op == "sample_mean" else 1)
+        _reduce(loop, passes[0], stores, count, planner)
         loop = loop.with_stores(per_element) if is_last else loop
-        loop = loop.replaced({node: lift(tensor) for node, tensor in kept.items()})
+        loop = loop.replaced({node: lift(tensor) for node, tensor in scratch.items()})
     for stores, shape in zip(split_stores(loop), (loop.shape, loop.segment_shape), strict=True):
         if stores:
             views = restride(stores, lambda tensor: tensor.view(shape, tensor.strides))  # noqa: B023

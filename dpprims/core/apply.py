@@ -1,7 +1,8 @@
 """The one way that a primitive is run: arrays, then their signatures, then a prepared call, then its launches."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import dpnp
 
@@ -13,6 +14,7 @@ from dpprims.core.transfers import downloaded
 from dpprims.core.tuner import fastest
 from dpprims.kernels import elementwise, reduction
 from dpprims.runtime import fork
+from dpprims.runtime.stream import Action, Stream
 from dpprims.selector import DType, Loop, Shape, Tensor
 from dpprims.selector.expression import lift, reduce_sum, runtime_scalar
 
@@ -24,17 +26,25 @@ class Explained(Exception):
         self.prepared = prepared
 
 
+class DeferredCall(NamedTuple):
+    stream: Stream
+    actions: Callable[[], list[Action]]  # to be called and run under the stream's lock
+
+
 def apply(
-    primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...] = (), out: Any = None, dry: bool = False
+    primitive: Primitive,
+    operands: tuple[Any, ...],
+    options: tuple[Any, ...] = (),
+    out: Any = None,
+    deferred: bool = False,
 ) -> Any:
-    """Run `primitive`; or with `dry`, check the call and return a function that runs it."""
+    """Run `primitive`. A `deferred` call, which must have no results, is only checked and returned."""
     if fork.device_is_lost:
         fork.check()
     mode, bindings, forced, observer = current_mode.get(), {}, None, None  # type: ignore[var-annotated]
     if mode is not PLAIN:
         if mode.tracer and not mode.explaining:
-            traced = mode.tracer.record(primitive, operands, options, out)
-            return (lambda: traced) if dry else traced
+            return mode.tracer.record(primitive, operands, options, out)
         forced = dict(mode.forced).get(primitive.name)
     operands += (out,)
     signatures = signature_of(operands, bindings)
@@ -46,7 +56,7 @@ def apply(
     if mode.explaining:
         raise Explained(prepared)
 
-    if prepared.written and prepared.out_overlaps(operands, bindings) and not dry:
+    if prepared.written and prepared.out_overlaps(operands, bindings):
         return apply(COPY, (apply(primitive, operands[:-1], options, dpnp.empty_like(out)),), (None,), out)
     for limits in prepared.call.ranges:
         check_range(primitive.name, limits, operands[limits.indices.slot])
@@ -58,8 +68,9 @@ def apply(
         if mode.observers:
             observer = functools.partial(_report, mode.observers, primitive.name)
     executable = prepared.executable
-    if dry:
-        return functools.partial(prepared.run, executable, operands, bindings, observer)
+    if deferred:
+        prepared.allocate(bindings)
+        return DeferredCall(prepared.stream, functools.partial(executable.actions, bindings, operands, observer))
     return prepared.run(executable, operands, bindings, observer)
 
 

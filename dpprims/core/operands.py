@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -11,9 +13,10 @@ import dpnp
 import numpy as np
 from dpnp.tensor import usm_ndarray
 
-from dpprims.runtime.internals import Memory, address_of, new_array, numpy_view
+from dpprims.runtime.internals import Memory, address_of, element_offset, new_array, numpy_view
 from dpprims.runtime.memory import block_size
 from dpprims.runtime.stream import Bindings, Stream
+from dpprims.runtime.streams import stream_of
 from dpprims.selector import DType, Number, Shape, Tensor
 from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.tensor import dense_strides
@@ -140,6 +143,28 @@ def identity_of(array: Array | Packed) -> tuple[Any, ...]:
     """Equal for views of the same elements, for as long as one of them is held."""
     view = array.get_array()
     return address_of(view), view.shape, view.strides
+
+
+def allocation_of(array: Array | Packed) -> int:
+    """The address of the memory that `array` is a view of."""
+    return address_of(array.get_array().usm_data)
+
+
+def own_view(array: Array) -> Array:
+    """The same elements through a view that nothing else holds, for `count_holders`."""
+    view = array.get_array()
+    own = new_array(view.shape, view.dtype.str[1:], view.strides, view.usm_data, element_offset(view))
+    own.get_array().flags.writable = view.flags.writable
+    return own
+
+
+def count_holders(array: Array) -> float:
+    """How many views, `array` included, keep its memory alive. Infinite if another library owns the memory."""
+    view = array.get_array()
+    if view.usm_data.reference_obj is not None:
+        return math.inf
+    is_pooled = stream_of(view.sycl_queue).pool.holds(view.usm_data)
+    return sys.getrefcount(view.usm_data) - 1 - is_pooled  # one reference is the argument's
 
 
 def array_on(memory: Memory, tensor: Tensor, offset: int = 0) -> Array:

@@ -77,15 +77,20 @@ class PreparedCall:
                 found = True
         return found
 
+    def allocate(self, bindings: Bindings) -> dict[int | None, Array | None]:
+        """The results and temporaries, by slot."""
+        arrays: dict[int | None, Array | None] = {None: None}
+        for allocation in self._allocations:
+            arrays[allocation.slot] = allocation(bindings)
+        return arrays
+
     def run(
         self, executable: Executable, operands: tuple[Any, ...], bindings: Bindings, observer: Observer | None = None
     ) -> Any:
         """One result, a tuple of several, or None."""
-        arrays: dict[int | None, Array | None] = {None: None, len(operands) - 1: operands[-1]}
-        for allocation in self._allocations:
-            arrays[allocation.slot] = allocation(bindings)
+        arrays = self.allocate(bindings)
         executable.run(bindings, operands, observer)
-        returned = self._returned
+        arrays[len(operands) - 1], returned = operands[-1], self._returned
         return arrays[returned[0]] if len(returned) == 1 else tuple(map(arrays.get, returned)) or None
 
 

@@ -1,55 +1,77 @@
-"""`compile`: a Python function of arrays as one replayed program for each look of its arguments."""
+"""`compile`: a Python function of arrays as one compiled graph for each signature of its arguments."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dpnp
 import numpy as np
-import optree
 
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import not_an_array, signature_of
-from dpprims.graph.cache import Entry, GraphCache
+from dpprims.core.operands import identity_of, not_an_array, signature_of
+from dpprims.graph import trees
+from dpprims.graph.cache import Entry, GraphCache, Trace
+from dpprims.graph.captures import resolve_written_captures
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.guards import Guard, Guards, plain_key
+from dpprims.graph.reachable import Reachable
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime import fork
-from dpprims.runtime.stream import Bindings
 
 
-def _key_of(caller: str, leaf: Any) -> Any:
+def _key_of(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray) or hasattr(leaf, "__dlpack__"):
-        raise TypeError(f"{caller}: {not_an_array('an argument', type(leaf))}")
+        raise TypeError(f"compile: {not_an_array('an argument', type(leaf))}")
     try:
         hash(leaf)
     except TypeError:
         raise TypeError(
-            f"{caller}: an argument that is not an array must be hashable, got {type(leaf).__name__}"
+            f"compile: an argument that is not an array must be hashable, got {type(leaf).__name__}"
         ) from None
-    return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf
+    return plain_key(leaf)
 
 
 def trace(tracer: Tracer, function: Callable[..., Any], leaves: Sequence[Any], structure: Any) -> Callable[..., Any]:
-    """Record `function` on (args, kwargs), flattened. Returns what puts arrays back in the shape of its result."""
+    """Record `function` on its flattened (args, kwargs). Returns a function from the outputs to its nested result."""
     given = [tracer.argument(leaf) if isinstance(leaf, dpnp.ndarray) else leaf for leaf in leaves]
-    with tracer.active():
-        args, kwargs = structure.unflatten(given)
-        returned, shape = optree.tree_flatten(function(*args, **kwargs))
+    args, kwargs = structure.unflatten(given)
+    with tracer.active(), trees.unchanged(tracer.caller, (args, kwargs)):
+        try:
+            result = function(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if TracedArray.__name__ not in str(error) or "dp.activation" in str(error):
+                raise
+            raise TypeError(
+                f"{tracer.caller}: dpnp and NumPy cannot take a traced array, which has only some of an array's "
+                f"methods: use dpprims's functions, such as dp.activation(x, 'sqrt') or dp.eltwise ({error})"
+            ) from error
+        returned, nesting = trees.flatten(result)
         returned = list(map(tracer.value_of, returned))
     tracer.graph.outputs = [each for each in returned if isinstance(each, TracedArray)]
     others = {place: each for place, each in enumerate(returned) if not isinstance(each, TracedArray)}
 
-    def pack(arrays: list[Any]) -> Any:
+    def nest(arrays: list[Any]) -> Any:
         for place, each in others.items():
             arrays.insert(place, each)
-        return shape.unflatten(arrays)
+        return nesting.unflatten(arrays)
 
-    return pack
+    return nest
+
+
+def _undo_stores_of_traced_arrays(guards: Sequence[Guard]) -> list[str]:
+    """Restore each variable that now holds a traced array, and name those for which that loses a new value."""
+    lost = []
+    for guard in guards:
+        if guard.write and isinstance(traced := guard.current(), TracedArray):
+            guard.write(guard.value)
+            is_captured = traced.array is not None and isinstance(guard.value, dpnp.ndarray)
+            lost += [] if is_captured and identity_of(traced.array) == identity_of(guard.value) else [guard.name]
+    return lost
 
 
 class Compiled:
-    """Made by `compile`."""
+    """Made by `compile`. `reads` has the user's code and data that `function` reaches, if it is a function of ours."""
 
     def __init__(
         self,
@@ -57,45 +79,66 @@ class Compiled:
         freeze: bool = False,
         optimize: bool = True,
         new_tracer: Callable[[], Tracer] = lambda: Tracer("compile"),
+        reads: Mapping[str, Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._new_tracer = function, new_tracer
-        self._programs = GraphCache(freeze, optimize)
+        self._reads = {getattr(function, "__name__", "fn"): function} if reads is None else reads
+        self._graphs = GraphCache(freeze, optimize)
 
-    def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any], Bindings]:
+    def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any]]:
+        """The graph for these arguments, and its inputs."""
         fork.check()
-        leaves, structure = optree.tree_flatten((args, kwargs))
-        arrays, values = [leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)], dict[int, Any]()
-        key: tuple[Any, ...] = structure, *signature_of(tuple(arrays), values)
-        if len(arrays) < len(leaves):
-            key += tuple(None if isinstance(leaf, dpnp.ndarray) else _key_of("compile", leaf) for leaf in leaves)
+        leaves, structure = trees.flatten((args, kwargs))
+        arrays = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values()]
+        key: tuple[Any, ...] = structure, *signature_of(arrays, {})
+        if len(arrays) < len(leaves):  # there are other values, or an array is given twice
+            numbers = {id(array): number for number, array in enumerate(arrays)}
+            key += tuple(numbers[id(leaf)] if id(leaf) in numbers else _key_of(leaf) for leaf in leaves)
+        return self._graphs.get(key, arrays, lambda: self._trace(leaves, structure)), arrays
 
-        def traced() -> tuple[Tracer, Any]:
-            tracer = self._new_tracer()
-            return tracer, trace(tracer, self._function, leaves, structure)
-
-        return self._programs.get(key, arrays, traced), arrays, values
+    def _trace(self, leaves: Sequence[Any], structure: Any) -> Trace:
+        objects = (leaf for leaf in leaves if not isinstance(leaf, dpnp.ndarray))
+        roots = {**self._reads, **{f"<{type(each).__name__} argument {n}>": each for n, each in enumerate(objects)}}
+        tracer, before = self._new_tracer(), Reachable(roots)
+        try:
+            nest = trace(tracer, self._function, leaves, structure)
+        finally:
+            lost = _undo_stores_of_traced_arrays(before.guards + before.counters)
+        if lost:
+            raise TypeError(
+                f"{tracer.caller}: the function stores an array in {lost[0]}, which a compiled function cannot repeat: "
+                "update the array in place, as in `x[...] = new`, or return the new one"
+            )
+        # A function that changes what it reads, or draws random numbers, does something else at its next call.
+        changed = [each.name for each in before.guards if not each.holds()] + before.iterators
+        changed += [each.name for each in before.random_states if not each.holds()]
+        after = Reachable(roots)
+        resolve_written_captures(tracer, after.arrays)
+        return Trace(tracer, nest, Guards(after.guards), changed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_mode.get().tracer:
             return self._function(*args, **kwargs)
-        entry, arrays, _ = self._entry(args, kwargs)
-        return entry.packing(entry.program.run(arrays))
+        entry, arrays = self._entry(args, kwargs)
+        return entry.nest(entry.graph.run(arrays))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> GraphExplanation:
         """The kernel and the fusions of each step that a call with these arguments takes. Runs none of them."""
-        return GraphExplanation.of(self._entry(args, kwargs)[0].program)
+        entry, _ = self._entry(args, kwargs)
+        return GraphExplanation.of(entry.graph)
 
 
 def compile(fn: Callable[..., Any], *, freeze: bool = False, optimize: bool = True) -> Compiled:
-    """`fn`, traced once for each look of its arguments, then optimised as a whole and replayed.
+    """`fn`, traced once for each signature of its arguments, then optimised as a whole and replayed.
 
-    Arrays may be nested in lists, tuples and dicts. Other arguments are part of the look. Changes that are made in
-    place to arrays that `fn` captures are seen at every call, unless `freeze` takes snapshots of them at the first,
-    which can then be folded and packed. Without `optimize`, each call keeps its own launches.
+    Arrays may be nested in lists, tuples and dicts. Other arguments are part of the signature. `fn` is traced again
+    when a variable or attribute that it reads has been rebound. Changes in place to the arrays that it captures are
+    seen at every call, unless `freeze` takes snapshots of them at the first, which can then be folded and packed.
+    Without `optimize`, each primitive keeps its own launches.
     """
     if not callable(fn):
         raise TypeError(f"compile: fn must be a function, got {type(fn).__name__}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpprims.core.apply import COPY, apply, out_of_range
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import Allocation, Array, array_on, binding_of, description_of, overlap
+from dpprims.core.operands import Allocation, Array, allocation_of, array_on, binding_of, description_of, overlap
 from dpprims.core.transfers import input_binding
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.feeds import Feed, commits
@@ -18,7 +18,7 @@ from dpprims.graph.steps import Check, Lowered
 from dpprims.graph.traced_array import TracedArray
 from dpprims.runtime.arena import Arena
 from dpprims.runtime.executable import reordered
-from dpprims.runtime.internals import address_of, element_offset
+from dpprims.runtime.internals import element_offset
 from dpprims.runtime.stream import Action, Bindings, Stream, run_atomically
 from dpprims.selector.tensor import Slots
 
@@ -72,8 +72,8 @@ class CompiledGraph:
 
     @property
     def captured_bytes(self) -> int:
-        """The size of the constants and captured arrays that this keeps alive."""
-        return sum(getattr(each, "nbytes", 0) for each in self._constant_bindings.values())
+        """An upper bound on the constants and captured arrays that this keeps alive."""
+        return sum(leaf.tensor.nbytes for leaf in self._lowered.leaves.values() if isinstance(leaf, TracedArray))
 
     def _bind_leaves(self) -> Bindings:
         """A constant that kernels read only after reordering is not kept in its original layout."""
@@ -102,7 +102,7 @@ class CompiledGraph:
         array = self._array(slot, inputs)
         if slot in self._written and not array.get_array().flags.writable:
             raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but is read-only")
-        allocation = address_of(array.get_array().usm_data)
+        allocation = allocation_of(array)
         for other in {*seen.get(allocation, ()), *self._captured_slots.get(allocation, ())}:
             if {slot, other} & self._written and overlap(array, self._array(other, inputs)):
                 raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but overlaps another")

@@ -1,5 +1,6 @@
-"""The constants of one function, which the programs for all its shapes share."""
+"""The constants of one function, which all its compiled graphs share."""
 
+from collections import Counter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -7,7 +8,7 @@ import dpnp
 import numpy as np
 
 from dpprims.core.modes import untraced
-from dpprims.core.operands import description_of, identity_of
+from dpprims.core.operands import allocation_of, count_holders, description_of, identity_of, own_view
 from dpprims.core.transfers import uploaded
 from dpprims.graph.graph import Node
 from dpprims.graph.traced_array import TracedArray
@@ -16,14 +17,14 @@ from dpprims.runtime.stream import Stream
 
 
 def constant_of(array: Any, name: str = "") -> TracedArray:
-    """Nothing else may hold `array`."""
+    """`array` must never change afterwards."""
     value = TracedArray(description_of("compile", name or "a constant", array), name=name)
     value.array, value.constant = array, True
     return value
 
 
 class ConstantPool:
-    """What can be made again lives only as long as some program needs it."""
+    """A constant that can be computed again lives only as long as some graph needs it."""
 
     def __init__(self) -> None:
         self._nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
@@ -41,9 +42,17 @@ class ConstantPool:
         return value
 
     def snapshot(self, array: dpnp.ndarray) -> TracedArray:
-        """As it was when it was first asked for. The array is held, so that no other can take its address."""
+        """A copy from the first time that `array` was asked for. It is held, so that no other can take its address."""
         key = identity_of(array), array.dtype
         if key not in self._snapshots:
             with untraced():
-                self._snapshots[key] = array, constant_of(reorder(array))
-        return self._snapshots[key][1]
+                self._snapshots[key] = own_view(array), constant_of(reorder(array))
+        _, snapshot = self._snapshots[key]
+        return snapshot
+
+    def drop_unreachable_snapshots(self) -> None:
+        """No later trace can capture an array that only this pool holds."""
+        ours = Counter(allocation_of(source) for source, _ in self._snapshots.values())
+        for key, (source, _) in list(self._snapshots.items()):
+            if count_holders(source) <= ours[allocation_of(source)]:
+                del self._snapshots[key]

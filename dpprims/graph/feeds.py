@@ -1,8 +1,6 @@
-"""Numbers that a program asks for at each run."""
+"""Numbers that a compiled graph asks for at each run, such as a learning rate."""
 
-import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from dpprims.core.operands import identity_of
@@ -42,25 +40,16 @@ class NumberFeed(Feed):
 class OptimizerFeed(Feed):
     """One step of one parameter. Its buffers are captured like any other array."""
 
-    state: State
-
-    def __init__(self, optimizer: Optimizer, array: Any, value: TracedArray, others: Sequence[Feed]) -> None:
-        self._optimizer, self._array, self._value, self._rule = optimizer, array, value, optimizer.rule()
-        self.state = optimizer.state_of(array)
-        earlier = [
-            each.state
-            for each in others
-            if isinstance(each, OptimizerFeed)
-            and (each._optimizer, each.state.identity) == (optimizer, self.state.identity)
-        ]
-        self.state, self._ahead = earlier[0] if earlier else self.state, len(earlier)
-        operands = optimizer.operands(array, self.state)
-        self.operands = tuple(Scalar(DType.WEAK_FLOAT) if isinstance(each, float) else each for each in operands)
-        self.scalars = [each for each in self.operands if isinstance(each, Scalar)]
+    def __init__(self, optimizer: Optimizer, array: Any, value: TracedArray, previous: "OptimizerFeed | None") -> None:
+        """`previous` is the step of the same parameter that comes earlier in the same trace, if there is one."""
+        self._optimizer, self._value, self._rule = optimizer, value, optimizer.rule()
+        self.state: State = previous.state if previous else optimizer.states_of([array])[0]
+        self._earlier_steps: int = previous._earlier_steps + 1 if previous else 0
+        self.scalars = [Scalar(DType.WEAK_FLOAT) for _ in self.read()]
+        self.operands = *self.scalars, *optimizer.buffers(self.state)
 
     def read(self) -> Sequence[Any]:
-        state = replace(self.state, steps=self.state.steps + self._ahead) if self._ahead else self.state
-        return self._optimizer.operands(self._array, state)[: len(self.scalars)]
+        return self._optimizer.numbers(self.state.steps + self._earlier_steps)
 
     def holds(self, arguments: dict[TracedArray, Any]) -> bool:
         state = self.state
@@ -71,9 +60,20 @@ class OptimizerFeed(Feed):
         )
 
     def commits(self) -> Sequence[Action]:
-        state = self.state
-        counted = setattr, state, "steps", state.steps + self._ahead + 1
-        return counted, (operator.setitem, self._optimizer.states, state.identity, state)
+        return self._optimizer.counting(self.state, self._earlier_steps + 1)
+
+
+class CommitFeed(Feed):
+    """No numbers, only something to do in the same atomic run as the launches."""
+
+    def __init__(self, commits: Callable[[], Sequence[Action]]) -> None:
+        self._commits, self.scalars = commits, []
+
+    def read(self) -> Sequence[Any]:
+        return ()
+
+    def commits(self) -> Sequence[Action]:
+        return self._commits()
 
 
 def commits(feeds: Sequence[Feed]) -> list[Action]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,11 +13,11 @@ from dpprims.core.modes import current_mode
 from dpprims.core.operands import Symbolic
 from dpprims.graph import views
 from dpprims.primitives.activation import activation
-from dpprims.primitives.eltwise import eltwise
+from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.gemm import gemm
 from dpprims.primitives.reduce import reduce
 from dpprims.primitives.reorder import reorder
-from dpprims.selector import Shape, Tensor
+from dpprims.selector import DType, Shape, Tensor
 
 if TYPE_CHECKING:
     from dpprims.graph.graph import Node
@@ -26,8 +27,31 @@ def _binary(mode: str, swapped: bool = False) -> Callable[[TracedArray, Any], An
     return lambda self, other: eltwise(mode, other, self) if swapped else eltwise(mode, self, other)
 
 
+def _tracer(caller: str) -> Any:
+    if (tracer := current_mode.get().tracer) is None:
+        raise TypeError(f"{caller}: a traced value means nothing outside its trace: return it instead")
+    return tracer
+
+
+def _in_place(operation: Callable[[Any, Any], Any], symbol: str) -> Callable[[TracedArray, Any], TracedArray]:
+    def method(self: TracedArray, other: Any) -> TracedArray:
+        result = operation(self, other)
+        if result.shape != self.shape:
+            raise ValueError(f"{symbol}: a result of shape {result.shape} does not fit an array of shape {self.shape}")
+        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"{symbol}: a result of type {result.dtype} cannot be stored as {self.dtype}")
+        _tracer(symbol).assign(self, result if result.dtype == self.dtype else reorder(result, dtype=self.dtype))
+        return self
+
+    return method
+
+
 def _reduction(mode: str) -> Callable[..., Any]:
-    return lambda self, axis=None, *, keepdims=False: reduce(self, mode, axis, keepdims=keepdims)
+    def method(self: TracedArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+        widens = mode in ("sum", "prod") and self.tensor.dtype.is_integer  # as in dpnp, so that it does not overflow
+        return reduce(self.astype(DType.INT64) if widens else self, mode, axis, keepdims=keepdims)
+
+    return method
 
 
 def _listed(items: tuple[Any, ...]) -> Any:
@@ -44,7 +68,7 @@ class TracedArray(Symbolic):
         self, tensor: Tensor, node: Node | None = None, base: TracedArray | None = None, name: str = ""
     ) -> None:
         self.tensor, self.node, self.name = tensor, node, name
-        self._base = base
+        self.base = base  # the array that this is a view of
         self.constant = False  # known before any run
         self.volatile = False  # its memory is written in place, so it is not one value throughout
         self.array: Any = None  # of a captured array or a constant that has been worked out
@@ -53,7 +77,7 @@ class TracedArray(Symbolic):
     @property
     def root(self) -> TracedArray:
         """The value whose memory this one is a view of."""
-        return self if self._base is None else self._base
+        return self if self.base is None else self.base.root
 
     @property
     def shape(self) -> Shape:
@@ -72,10 +96,7 @@ class TracedArray(Symbolic):
         return np.dtype(self.tensor.dtype)
 
     def view(self, view: views.ViewOp, option: Any) -> TracedArray:
-        tracer = current_mode.get().tracer
-        if tracer is None:
-            raise TypeError(f"{view.name}: a traced value means nothing outside its trace: return it instead")
-        return tracer.view(view, self, option)  # type: ignore[no-any-return]
+        return _tracer(view.name).view(view, self, option)  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any) -> TracedArray:
         shape = views.new_shape(self.shape, _listed(shape))
@@ -121,6 +142,12 @@ class TracedArray(Symbolic):
     __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", True)
+    __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
+    __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
+    __imod__, __ipow__ = _in_place(operator.mod, "%="), _in_place(operator.pow, "**=")
+    __iand__, __ior__ = _in_place(operator.and_, "&="), _in_place(operator.or_, "|=")
+    __imatmul__ = _in_place(operator.matmul, "@=")
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _binary("eq"), _binary("ne")
     __hash__ = object.__hash__
@@ -166,8 +193,24 @@ class TracedArray(Symbolic):
 
     __bool__ = __float__ = __int__ = __array__ = item = asnumpy = _unknown
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TypeError("a traced value cannot be assigned to: use dp.where or dp.concatenate, or pass it as out=")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        tracer = _tracer("item assignment")
+        key, value = tracer.value_of(key), tracer.value_of(value)
+        if isinstance(key, TracedArray) and key.dtype == bool:
+            if key.shape != self.shape[: key.ndim] or getattr(value, "size", 1) != 1:
+                raise TypeError("assignment by a mask takes one value, and a mask of the leading axes: use dp.where")
+            value = value.reshape(()) if isinstance(value, TracedArray) else self.dtype.type(value).item()
+            key, value = ..., where(key.reshape(*key.shape, *(1,) * (self.ndim - key.ndim)), value, self)
+        target = self[key]
+        if not isinstance(value, TracedArray):
+            tracer.assign(target, value)
+        elif value.root is not self.root or value.tensor != target.tensor:  # or else `x[key] += y` has written it
+            while value.ndim > target.ndim and len(value) == 1:
+                value = value[0]
+            tracer.assign(target, reorder(value.broadcast_to(target.shape), dtype=self.dtype))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def __repr__(self) -> str:
         return f"Traced({self.tensor})"

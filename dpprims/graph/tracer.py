@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,17 +13,17 @@ from typing import Any
 import dpnp
 
 from dpprims.core.modes import changed_mode, untraced
-from dpprims.core.operands import Packed, description_of, identity_of, signature_of
+from dpprims.core.operands import Packed, allocation_of, description_of, identity_of, own_view, signature_of
 from dpprims.core.prepared import check_writable, describe_all
 from dpprims.core.primitive import PRIMITIVES, Call, Primitive, check_limits, hashable_options
-from dpprims.graph import dpnp_guard
+from dpprims.graph.dpnp_patches import patched_dpnp
 from dpprims.graph.feeds import Feed, NumberFeed, OptimizerFeed
 from dpprims.graph.graph import Graph, Node, Scalar
 from dpprims.graph.traced_array import TracedArray
-from dpprims.graph.views import ViewOp
+from dpprims.graph.views import STOP, ViewOp
 from dpprims.kernels import elementwise
 from dpprims.optimizers.optimizer import Optimizer
-from dpprims.selector import Loop, Tensor
+from dpprims.selector import Loop, Number, Tensor
 from dpprims.selector.expression import lift
 from dpprims.selector.tensor import Slots
 
@@ -31,7 +32,12 @@ def _assign(call: Call, out: Tensor, x: Tensor) -> Loop:
     return Loop(x.shape, ((out, lift(x)),))
 
 
+def _fill(call: Call, like: Tensor, value: Number) -> Loop:
+    return Loop(like.shape, ((call.result_like(like), lift(value)),))
+
+
 ASSIGN = Primitive("assign", _assign, elementwise.VARIANTS)
+FILL = Primitive("fill", _fill, elementwise.VARIANTS)
 
 
 def traced_signature(operand: Any) -> Any:
@@ -52,20 +58,32 @@ def _checked(primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -
 
 
 class Tracer:
-    def __init__(self, caller: str, queue: Any = None, occasion: Callable[[], tuple[int, ...]] | None = None) -> None:
-        """`occasion` tells the runs apart whose random numbers should differ."""
-        self.caller, self.queue, self.graph = caller, queue, Graph()
+    def __init__(
+        self,
+        caller: str,
+        queue: Any = None,
+        rng_counter: Callable[[], tuple[int, ...]] | None = None,
+        is_replayed: bool = True,
+    ) -> None:
+        """`rng_counter` tells apart the runs whose random numbers should differ.
+
+        A trace that `is_replayed` serves later calls too, so it must not depend on the present contents of an array.
+        """
+        self.caller, self.queue, self.graph, self.is_replayed = caller, queue, Graph(), is_replayed
         self.captured: dict[Any, TracedArray] = {}
         self.arguments: dict[TracedArray, Any] = {}  # the arrays of the call that is traced
         self.feeds: list[Feed] = []
-        self.label = ""
-        self._occasion, self._random_calls = occasion, itertools.count()
-        self._mine: set[TracedArray] = set()
+        self.write_counts = Counter[TracedArray]()  # for each root
+        self.optimised: set[int] = set()  # the allocations of the optimizers' parameters and buffers
+        self.label = ""  # for the nodes that are added next
+        self._rng_counter, self._random_calls = rng_counter, itertools.count()
+        self._values: set[TracedArray] = set()
+        self._by_argument: dict[int, TracedArray] = {}
+        self._last_steps: dict[Any, OptimizerFeed] = {}  # by optimizer and parameter
 
     @contextmanager
     def active(self) -> Iterator[Tracer]:
-        dpnp_guard.install()
-        with changed_mode(lambda _: {"tracer": self}):
+        with patched_dpnp(), changed_mode(lambda _: {"tracer": self}):
             yield self
 
     def input(self, tensor: Tensor, name: str = "") -> TracedArray:
@@ -73,20 +91,27 @@ class Tracer:
         return self.graph.inputs[-1]
 
     def argument(self, array: Any, name: str = "") -> TracedArray:
-        value = self.input(self._describe(array), name)
-        self.arguments[value] = array
-        return value
+        """An array that is passed twice is one input."""
+        if id(array) not in self._by_argument:
+            value = self._by_argument[id(array)] = self.input(self._describe(array), name)
+            self.arguments[value] = array
+        return self._by_argument[id(array)]
+
+    def has_written(self, array: dpnp.ndarray) -> bool:
+        """Whether the trace has recorded a write, which has not happened yet, to the array's allocation."""
+        targets = (self.arguments.get(root, root.array) for root in self.write_counts)
+        return allocation_of(array) in (allocation_of(each) for each in targets if each is not None)
 
     def value_of(self, operand: Any) -> Any:
         """An array that the function reached by itself becomes a leaf of the graph. Anything else stays as it is."""
-        if isinstance(operand, TracedArray) and operand not in self._mine and not operand.constant:
+        if isinstance(operand, TracedArray) and operand not in self._values and not operand.constant:
             raise TypeError(f"{self.caller}: {operand!r} belongs to another trace: return it from there instead")
         if not isinstance(operand, dpnp.ndarray | Packed):
             return operand
         key = identity_of(operand), operand.dtype
         if key not in self.captured:
             value = self.captured[key] = self._own(TracedArray(self._describe(operand)))
-            value.array = operand
+            value.array = operand if isinstance(operand, Packed) else own_view(operand)
             if isinstance(operand, Packed):
                 value.constant, value.reordered = True, operand.reordered
         return self.captured[key]
@@ -99,7 +124,7 @@ class Tracer:
         return description_of(self.caller, "an array", array)
 
     def _own(self, value: TracedArray) -> TracedArray:
-        self._mine.add(value)
+        self._values.add(value)
         return value
 
     def record(self, primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Any:
@@ -118,6 +143,12 @@ class Tracer:
         self._add(ASSIGN, (target, results[0]), ())
         return target
 
+    def assign(self, target: TracedArray, value: Any) -> None:
+        """Write a number, or a new array of the target's shape and type that nothing else holds."""
+        if not isinstance(value, TracedArray):
+            value = self.record(FILL, (self.view(STOP, target, None), value), (), None)
+        self._add(ASSIGN, (self.value_of(target), value), ())
+
     def _add(self, primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...], like: Any = None) -> Any:
         if like is not None and primitive is PRIMITIVES["reorder"]:  # its type, like this shape, may come from `out`
             options = options[0], like.dtype.name
@@ -128,6 +159,7 @@ class Tracer:
         node.results = tuple(self._own(TracedArray(replace(each, slot=0), node)) if each else None for each in tensors)
         for each in node.writes:
             each.root.volatile = True
+            self.write_counts[each.root] += 1
         return self._append(node)
 
     def _append(self, node: Node) -> tuple[Any, ...]:
@@ -152,8 +184,10 @@ class Tracer:
             raise TypeError(f"{self.caller}: an optimizer needs a whole argument or captured array, got {value!r}")
         array = self.arguments.get(value, value.array) if isinstance(value, TracedArray) else value
         with untraced():
-            feed = OptimizerFeed(optimizer, array, value, self.feeds)
+            key = id(optimizer), optimizer.identity_of(array)
+            feed = self._last_steps[key] = OptimizerFeed(optimizer, array, value, self._last_steps.get(key))
         self.feeds.append(feed)
+        self.optimised.update(map(allocation_of, (array, *feed.state.buffers.values())))
         return feed.operands
 
     def numbers(self, read: Callable[[], Sequence[Any]]) -> tuple[Scalar, ...]:
@@ -162,6 +196,6 @@ class Tracer:
         return tuple(self.feeds[-1].scalars)
 
     def random(self, key: Callable[..., tuple[int, ...]]) -> tuple[Any, ...]:
-        """`key(*occasion, which call this is)`, or without an occasion just `key()`."""
-        occasion, call = self._occasion, next(self._random_calls)
-        return key() if occasion is None else self.numbers(lambda: key(*occasion(), call))
+        """`key(*rng_counter(), the number of this call in the trace)`, or `key()` if there is no counter."""
+        counter, call = self._rng_counter, next(self._random_calls)
+        return key() if counter is None else self.numbers(lambda: key(*counter(), call))

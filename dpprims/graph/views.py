@@ -32,6 +32,7 @@ TRANSPOSE = ViewOp("transpose", Tensor.transpose)
 BROADCAST = ViewOp("broadcast", Tensor.broadcast_to)
 SLICE = ViewOp("slice", sliced)
 ALIAS = ViewOp("alias", lambda tensor, _: tensor)
+STRIDED = ViewOp("as_strided", lambda flat, layout: flat.view(layout.shape, layout.strides, layout.start))
 STOP = ViewOp("stop_gradient", ALIAS.of)
 
 

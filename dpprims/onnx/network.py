@@ -13,7 +13,7 @@ from dpprims.core.operands import Array, description_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import row_major
 from dpprims.frontend.values import AnyArray, on_device, uploading_to
-from dpprims.graph.cache import GraphCache
+from dpprims.graph.cache import GraphCache, Trace
 from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.explanation import GraphExplanation
 from dpprims.graph.passes.precision import store_in_compute_types
@@ -154,14 +154,14 @@ class Network:
         """The graph for these inputs. The shape inputs are constants in it, so their contents are part of its key."""
         contents = {number: np.array(dpnp.asnumpy(arrays[number])) for number in self._shape_inputs}
 
-        def trace() -> tuple[Tracer, None]:
+        def trace() -> Trace:
             self._check_shapes(tensors)
             tracer = Tracer("run", self._stream.queue)
             inputs = [contents[n] if n in contents else tracer.input(each) for n, each in enumerate(tensors)]
             tracer.graph.outputs = self._traced(tracer, inputs)
-            return tracer, None
+            return Trace(tracer)
 
-        return self._graphs.get((*tensors, *(each.tobytes() for each in contents.values())), (), trace).program
+        return self._graphs.get((*tensors, *(each.tobytes() for each in contents.values())), (), trace).graph
 
     def _run(self, arrays: list[Any]) -> list[Any]:
         fork.check()
@@ -169,6 +169,7 @@ class Network:
         tensors = list(map(self._describe, self.inputs, arrays))
         if tracer := current_mode.get().tracer:
             self._check_shapes(tensors)
-            return self._traced(tracer, list(map(tracer.value_of, arrays)))
+            # Each result is a new array, as outside a trace, in case the caller writes to it.
+            return [each.copy() for each in self._traced(tracer, list(map(tracer.value_of, arrays)))]
         program = self._compiled(tensors, arrays)
         return program.run([each for number, each in enumerate(arrays) if number not in self._shape_inputs])

@@ -55,12 +55,14 @@ class Adam(Optimizer):
             raise ValueError(f"{caller}: betas must be below 1, got {self.betas}")
         return _Rule(bool(self.weight_decay), self._decoupled)
 
-    def operands(self, parameter: Array, state: State) -> tuple[Any, ...]:
-        (beta1, beta2), step = map(float, self.betas), state.steps + 1
+    def numbers(self, steps: int) -> tuple[float, ...]:
+        (beta1, beta2), step = map(float, self.betas), steps + 1
         root = math.sqrt(1 - beta2**step)  # both corrections fold into the step size and eps
         decay = float(self.weight_decay * self.lr if self._decoupled else self.weight_decay)
-        numbers = float(self.lr) * root / (1 - beta1**step), float(self.eps) * root, decay, 1 - beta1, 1 - beta2
-        return *numbers, self._buffer(parameter, state, "exp_avg"), self._buffer(parameter, state, "exp_avg_sq")
+        return float(self.lr) * root / (1 - beta1**step), float(self.eps) * root, decay, 1 - beta1, 1 - beta2
+
+    def buffers(self, state: State) -> tuple[Array | None, ...]:
+        return self._buffer(state, "exp_avg"), self._buffer(state, "exp_avg_sq")
 
 
 class AdamW(Adam):

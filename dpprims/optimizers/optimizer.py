@@ -1,19 +1,23 @@
 """What all optimizers share: state that belongs to a parameter's memory, and the two ways to take a step."""
 
+import itertools
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import dpnp
 
 from dpprims.core import checks
-from dpprims.core.apply import apply
+from dpprims.core.apply import DeferredCall, apply
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import Array, Packed, identity_of, not_an_array
+from dpprims.core.operands import Array, Packed, allocation_of, count_holders, identity_of, not_an_array, own_view
 from dpprims.core.primitive import Call, Description, Primitive, primitive
 from dpprims.kernels import elementwise
 from dpprims.optimizers.updates import Gradients, Rule
+from dpprims.runtime.stream import Action, Stream, run_atomically
+from dpprims.runtime.streams import stream_of
 from dpprims.selector import DType, Loop
 from dpprims.selector.expression import lift
 
@@ -21,9 +25,10 @@ from dpprims.selector.expression import lift
 @dataclass
 class State:
     identity: tuple[Any, ...]
-    memory: Any  # held, so that no other array can come to lie at this address
+    parameter: Array  # a view that is held, so that no other array can come to lie at this address
     buffers: dict[str, Array]
     steps: int = 0
+    may_be_replaced: bool = False  # a checkpoint has been loaded since its last step
 
 
 @dataclass
@@ -44,23 +49,52 @@ class Optimizer:
         """Checks the hyperparameters, which may have changed since the last step."""
         raise NotImplementedError
 
-    def operands(self, parameter: Array, state: State) -> tuple[Any, ...]:
-        """The numbers and buffers that the rule takes."""
+    def numbers(self, steps: int) -> tuple[float, ...]:
+        """The first operands of the rule, for a parameter that has had `steps` steps."""
+        raise NotImplementedError
+
+    def buffers(self, state: State) -> tuple[Array | None, ...]:
+        """The other operands of the rule."""
         raise NotImplementedError
 
     def state(self, param: Array) -> dict[str, Any]:
         """The buffers of one parameter, and its count of steps. Empty before its first step."""
-        state = self.states.get(self._identity(param))
+        state = self.states.get(self.identity_of(param))
         return {} if state is None else {**state.buffers, "step": state.steps}
 
     def step(self, params: Any, grads: Any) -> None:
         """Update `params` in place: an array, or lists and dicts of them, with `grads` to match. None skips one."""
-        pairs, options = list(self._pairs(params, grads, "params")), (self.rule(),)
-        with self._stepping([parameter for parameter, _ in pairs]) as extras:
-            calls = [(*pair, *extra) for pair, extra in zip(pairs, extras, strict=True)]
-            # All are checked before any is run, so that a bad pair leaves the others alone.
-            for run in [apply(_optimizer_step, operands, options, dry=True) for operands in calls]:
-                run()
+        pairs = self._pairs(params, grads, "params")
+        self.update(_optimizer_step, (), [((parameter, gradient), [parameter]) for parameter, gradient in pairs])
+
+    def update(
+        self, primitive: Primitive, options: tuple[Any, ...], calls: Sequence[tuple[tuple[Any, ...], Sequence[Array]]]
+    ) -> None:
+        """Run `primitive` with the rule as its last option. Each call has its operands, and the parameters it updates.
+
+        All the calls are checked before any is run, and Ctrl-C cannot come between them.
+        """
+        options = (*options, self.rule())
+        if tracer := current_mode.get().tracer:
+            for operands, parameters in calls:
+                apply(primitive, sum((tracer.step(self, each) for each in parameters), operands), options)
+            return
+        states = iter(self.states_of([each for _, parameters in calls for each in parameters]))
+        by_stream = defaultdict[Stream, list[tuple[DeferredCall, list[State]]]](list)
+        for operands, parameters in calls:
+            own = list(itertools.islice(states, len(parameters)))
+            extras = ((*self.numbers(each.steps), *self.buffers(each)) for each in own)
+            call = apply(primitive, sum(extras, operands), options, deferred=True)
+            by_stream[call.stream].append((call, own))
+        for stream, group in by_stream.items():
+            with stream.lock:
+                launching = [action for call, _ in group for action in call.actions()]
+                run_atomically(launching + [x for _, own in group for each in own for x in self.counting(each, 1)])
+
+    def counting(self, state: State, steps: int) -> list[Action]:
+        """What records that a parameter has had more steps. A new state is kept only from then on."""
+        changes = {"steps": state.steps + steps, "may_be_replaced": False}
+        return [(vars(state).update, changes), (operator.setitem, self.states, state.identity, state)]
 
     def _pairs(self, params: Any, grads: Any, path: str) -> Iterator[tuple[Any, Any]]:
         if grads is None:
@@ -83,7 +117,7 @@ class Optimizer:
         for key in keys:
             yield from self._pairs(params[key], grads[key], f"{path}[{key!r}]")
 
-    def _identity(self, parameter: Any) -> tuple[Any, ...]:
+    def identity_of(self, parameter: Any) -> tuple[Any, ...]:
         if isinstance(parameter, Packed):
             raise TypeError(
                 f"{type(self).__name__}: packed weights are a snapshot for inference, and cannot be trained"
@@ -92,33 +126,46 @@ class Optimizer:
             raise TypeError(f"{type(self).__name__}: {not_an_array('a parameter', type(parameter))}")
         return identity_of(parameter)
 
-    def state_of(self, parameter: Array) -> State:
-        """A new state is kept only once its first step has gone through."""
-        identity = self._identity(parameter)
-        return self.states.get(identity) or State(identity, parameter.get_array().usm_data, {})
-
-    @contextmanager
-    def _stepping(self, parameters: Sequence[Array]) -> Iterator[list[tuple[Any, ...]]]:
-        """The rule's operands for each parameter. The step counts if the block ends well."""
-        if tracer := current_mode.get().tracer:
-            yield [tracer.step(self, parameter) for parameter in parameters]
-            return
+    def states_of(self, parameters: Sequence[Array]) -> list[State]:
+        """The state of each parameter, or a new one."""
         states: dict[tuple[Any, ...], State] = {}
         for parameter in parameters:
-            state = self.state_of(parameter)
-            if state.identity in states:
+            if (identity := self.identity_of(parameter)) in states:
                 raise ValueError(f"{type(self).__name__}: a parameter of shape {parameter.shape} is given twice")
-            states[state.identity] = state
-        yield list(map(self.operands, parameters, states.values()))
-        for state in states.values():
-            state.steps += 1
+            states[identity] = self.states.get(identity) or State(identity, own_view(parameter), {})
+        if self.states and (new := [each for each in states.values() if not each.steps]):
+            self._drop_abandoned_states(new)
+        return list(states.values())
+
+    def adopt_states(self, states: Mapping[tuple[Any, ...], State]) -> None:
+        """Add a checkpoint's states. Its arrays usually replace the earlier parameters, which is then no mistake."""
+        self._drop_abandoned_states([])
+        for state in self.states.values():
+            state.may_be_replaced = True
         self.states.update(states)
 
+    def _drop_abandoned_states(self, new: Sequence[State]) -> None:
+        """A new parameter of the shape of an abandoned one most likely replaces it, and would silently start afresh."""
+        for queue in {each.parameter.sycl_queue for each in self.states.values()}:
+            stream_of(queue).wait()  # queued launches hold their operands
+        ours = Counter(allocation_of(each.parameter) for each in self.states.values())
+        abandoned = [x for x in self.states.values() if count_holders(x.parameter) <= ours[allocation_of(x.parameter)]]
+        shapes = {each.parameter.shape for each in new}
+        for state in abandoned:
+            if state.buffers and not state.may_be_replaced and state.parameter.shape in shapes:
+                raise ValueError(
+                    f"{type(self).__name__}: a new array of shape {state.parameter.shape} has taken the place of a "
+                    "parameter, whose state would be lost: update parameters in place, as in `w[...] = new` or with "
+                    "`out=w`, or make a new optimizer to start afresh"
+                )
+        for state in abandoned:
+            del self.states[state.identity]
+
     @staticmethod
-    def _buffer(parameter: Array, state: State, name: str) -> Array:
+    def _buffer(state: State, name: str) -> Array:
         if name not in state.buffers:
-            dtype = DType(parameter.dtype.name).compute_type.value
-            state.buffers[name] = dpnp.zeros_like(parameter, dtype=dtype, order="K")
+            dtype = DType(state.parameter.dtype.name).compute_type.value
+            state.buffers[name] = dpnp.zeros_like(state.parameter, dtype=dtype, order="K")
         return state.buffers[name]
 
 
@@ -130,9 +177,7 @@ def apply_or_update(
         return apply(primitive, operands, (*options, None))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"{primitive.name}: optimizer must be one such as dp.SGD, got {type(optimizer).__name__}")
-    rule = optimizer.rule()
-    with optimizer._stepping([parameter for parameter in parameters if parameter is not None]) as extras:
-        apply(primitive, sum(extras, operands), (*options, rule))
+    optimizer.update(primitive, options, [(operands, [each for each in parameters if each is not None])])
 
 
 @primitive(elementwise.VARIANTS)

@@ -47,6 +47,8 @@ class SGD(Optimizer):
             raise ValueError("SGD: nesterov needs a momentum")
         return _Rule(bool(self.momentum), bool(self.weight_decay), bool(self.nesterov))
 
-    def operands(self, parameter: Array, state: State) -> tuple[Any, ...]:
-        buffer = self._buffer(parameter, state, "momentum") if self.momentum else None
-        return float(self.lr), float(self.weight_decay), float(self.momentum), buffer
+    def numbers(self, steps: int) -> tuple[float, ...]:
+        return float(self.lr), float(self.weight_decay), float(self.momentum)
+
+    def buffers(self, state: State) -> tuple[Array | None, ...]:
+        return (self._buffer(state, "momentum") if self.momentum else None,)

@@ -13,10 +13,11 @@ import numpy as np
 from dpctl import _sycl_queue_manager
 from dpctl.memory import as_usm_memory
 from dpctl.utils._order_manager import _SequentialOrderManager
-from dpnp.tensor import usm_ndarray
+from dpnp.tensor import _ctors, usm_ndarray
 
 Memory: TypeAlias = Any  # one of dpctl's MemoryUSM classes
 OrderManager = _SequentialOrderManager
+ARRAY_FROM_NUMPY = _ctors, ["_asarray_from_numpy_ndarray"]  # the module and function behind `dpnp.asarray` of host data
 
 # Of memory, or of a usm_ndarray's first element.
 address_of: Callable[[Any], int] = operator.attrgetter("_pointer")

@@ -99,6 +99,9 @@ class Pool:
         for size, leases in self._leases.copy().items():
             self._leases[size] = [lease for lease in leases if id(lease) in before]
 
+    def holds(self, memory: Memory) -> bool:
+        return any(lease is memory for lease in self._leases.get(memory.nbytes, ()))
+
     def clear(self) -> None:
         self._leases.clear()
 

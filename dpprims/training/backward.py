@@ -13,6 +13,7 @@ import numpy as np
 from dpprims.core.apply import apply
 from dpprims.core.primitive import Call, Forward, Primitive
 from dpprims.graph import views
+from dpprims.graph.functional import functionalise
 from dpprims.graph.graph import Node, Scalar
 from dpprims.graph.passes import PATTERNS
 from dpprims.graph.passes.rewrite import rewrite
@@ -227,6 +228,7 @@ def backward(
 ) -> list[TracedArray | None]:
     """The gradient of `seed * loss` for each parameter, or None where the loss does not depend on it."""
     loss = _checked_loss(tracer.caller, tracer.value_of(loss))
+    (loss,) = functionalise(tracer, [loss], keeps_writes=True)
     graph, start = tracer.graph, _recognise_layers(tracer, parameters)
     forward, sweep = graph.nodes[start:], _ReverseSweep(tracer)
     wanted = _wanted_gradients(forward, parameters)

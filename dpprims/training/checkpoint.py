@@ -1,10 +1,12 @@
 """Checkpoints. Each is a safetensors file that any reader opens, with what else is needed in its metadata.
 
-Format 1. A parameter's tensor is named by its path, joined by dots. The metadata's "dpprims" holds JSON:
+A parameter's tensor is named by its path, joined by dots. The metadata's "dpprims" holds JSON:
 
-    format     1
+    format     1, or 2 if there are storages
     tree       {"dict": [[key, tree], ...]}, {"list": [...]}, {"tuple": [...]}, {"value": ...},
-               or {"tensor": name, "order": its axes from slowest to fastest}; tied parameters share a name
+               or {"tensor": name, "order": its axes from slowest to fastest}; one array in several places has one name
+    storages   absent, or for each set of tensors that overlap in memory, such as w and w.T:
+               {"nbytes", "views": {name: {"offset", "strides"}}}, where offsets and strides count bytes
     optimizer  absent, or {"kind", "progress", "states": {name: {"steps", "buffers": {buffer: tensor's name}}}}
 """
 
@@ -20,13 +22,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dpprims.core.operands import Array, description_of, identity_of
+from dpprims.core.operands import Array, description_of, identity_of, own_view
 from dpprims.core.transfers import downloaded, uploaded
-from dpprims.optimizers.optimizer import Optimizer, Progress
+from dpprims.optimizers.optimizer import Optimizer, Progress, State
 from dpprims.runtime import disk
 from dpprims.runtime.streams import stream_on
+from dpprims.training.storages import describe_storages, restore_storage
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_STORAGES = 1, 2
 
 
 class _Writer:
@@ -61,7 +64,7 @@ class _Writer:
     def optimizer(self, optimizer: Optimizer) -> Any:
         states = {}
         for name, parameter in self.parameters.values():
-            if (state := optimizer.state_of(parameter)).steps:
+            if state := optimizer.states.get(identity_of(parameter)):
                 buffers = {kind: self.add(f"optimizer/{name}/{kind}", each) for kind, each in state.buffers.items()}
                 states[name] = {"steps": state.steps, "buffers": buffers}
         if optimizer.states and not states:
@@ -81,6 +84,8 @@ def save(path: str | os.PathLike[str], params: Any, optimizer: Optimizer | None 
     _check_optimizer("save", optimizer)
     writer = _Writer()
     record = {"format": FORMAT, "tree": writer.tree(params, ())}
+    if storages := describe_storages(dict(writer.parameters.values())):
+        record |= {"format": FORMAT_WITH_STORAGES, "storages": storages}
     if optimizer is not None:
         record["optimizer"] = writer.optimizer(optimizer)
     content = safetensors.numpy.save(writer.tensors, {"dpprims": json.dumps(record)})
@@ -100,6 +105,10 @@ class _Reader:
         host, order = host.astype("float32") if host.dtype.name == "bfloat16" else host, order or range(host.ndim)
         return uploaded(host.transpose(order), self._stream).transpose(np.argsort(order).tolist())
 
+    def share(self, storage: Any) -> None:
+        hosts = {name: self._file.get_tensor(name) for name in storage["views"]}
+        self.parameters |= restore_storage(storage, hosts, self._stream)
+
     def tree(self, record: Any) -> Any:
         match record:
             case {"dict": items}:
@@ -117,14 +126,11 @@ class _Reader:
     def restore(self, optimizer: Optimizer, record: Any) -> None:
         states, progress = {}, Progress(**record["progress"])
         for name, stored in record["states"].items():
-            state, order = (
-                optimizer.state_of(self.parameters[name]),
-                description_of("load", name, self.parameters[name]).order,
-            )
-            state.steps = int(stored["steps"])
-            state.buffers = {kind: self.array(each, order) for kind, each in stored["buffers"].items()}
-            states[state.identity] = state
-        optimizer.states.update(states)
+            parameter = self.parameters[name]
+            order, identity = description_of("load", name, parameter).order, identity_of(parameter)
+            buffers = {kind: self.array(each, order) for kind, each in stored["buffers"].items()}
+            states[identity] = State(identity, own_view(parameter), buffers, int(stored["steps"]))
+        optimizer.adopt_states(states)
         optimizer.progress = progress
 
 
@@ -141,11 +147,13 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, de
             reader, plain = _Reader(file, device), [[name, {"tensor": name, "order": None}] for name in file.keys()]  # noqa: SIM118
             stored = (file.metadata() or {}).get("dpprims")
             record: Any = json.loads(stored) if stored else {"format": FORMAT, "tree": {"dict": plain}}
-            if record["format"] != FORMAT:
+            if record["format"] not in (FORMAT, FORMAT_WITH_STORAGES):
                 raise ValueError(f"its format is {record['format']}, which needs a newer dpprims")
             kind = record.get("optimizer", {}).get("kind")
             if optimizer is not None and kind != type(optimizer).__name__:
                 raise ValueError(f"it holds the state of {kind or 'no optimizer'}, not of {type(optimizer).__name__}")
+            for storage in record.get("storages", ()):
+                reader.share(storage)
             params = reader.tree(record["tree"])
             if optimizer is not None:
                 reader.restore(optimizer, record["optimizer"])

@@ -1,19 +1,20 @@
 """`value_and_grad` and `stop_gradient`."""
 
+import contextvars
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import dpnp
-import optree
 
 from dpprims.core.modes import current_mode
 from dpprims.core.operands import Packed, not_an_array
-from dpprims.graph import views
+from dpprims.graph import trees, views
 from dpprims.graph.compiled import trace
 from dpprims.graph.evaluate import run_nodes
 from dpprims.graph.feeds import commits
+from dpprims.graph.functional import functionalise
 from dpprims.graph.passes.simplify import remove_dead_nodes
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
@@ -24,7 +25,7 @@ from dpprims.training.backward import backward
 def stop_gradient(x: Any) -> Any:
     """`x`, as a constant to the gradient. It may be an array, or lists and dicts of them."""
     tracer = current_mode.get().tracer
-    leaves, structure = optree.tree_flatten(x)
+    leaves, structure = trees.flatten(x)
     values = map(tracer.value_of, leaves) if tracer else leaves
     return structure.unflatten(
         each.view(views.STOP, None) if isinstance(each, TracedArray) else each for each in values
@@ -44,6 +45,16 @@ def is_learnable(leaf: Any) -> bool:
     )
 
 
+def _stand_in(parameter: Any) -> Any:
+    """A value of its own, which tells a parameter from the same array where that is also used as data.
+
+    One that was written earlier in the trace is copied, so that only a write by the function itself makes it state.
+    """
+    if not isinstance(parameter, TracedArray):
+        return parameter
+    return parameter.copy() if parameter.root.volatile else parameter.view(views.ALIAS, None)
+
+
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """From `fn(params, *args) -> loss` to a function that returns `(loss, grads)`, with `grads` shaped like `params`.
 
@@ -54,30 +65,28 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
     if not callable(fn):
         raise TypeError(f"value_and_grad: fn must be a function, got {type(fn).__name__}")
 
-    def in_trace(params: Any, *args: Any, **kwargs: Any) -> Any:
+    def in_trace(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         tracer = current_mode.get().tracer
-        leaves, structure = optree.tree_flatten(params)
+        leaves, structure = trees.flatten(params)
         check_parameters("value_and_grad", leaves)
-        # An alias tells a parameter from the same array where it is also used as data.
-        own = [
-            each.view(views.ALIAS, None) if isinstance(each, TracedArray) else each
-            for each in map(tracer.value_of, leaves)
-        ]
-        result = fn(structure.unflatten(own), *args, **kwargs)
+        given = list(map(tracer.value_of, leaves))
+        own = list(map(_stand_in, given))
+        with trees.unchanged("value_and_grad", tree := structure.unflatten(own)):
+            result = fn(tree, *args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("value_and_grad: with has_aux, fn must return (loss, aux)")
         learned = list(filter(is_learnable, own))
         found = dict(zip(learned, backward(tracer, result[0] if has_aux else result, learned), strict=True))
+        for parameter, stand_in in zip(given, own, strict=True):
+            if isinstance(stand_in, TracedArray) and stand_in.volatile:  # a copy that `fn` has written to
+                parameter[...] = stand_in
         gradients = {x: (x < x).astype(x.dtype) if gradient is None else gradient for x, gradient in found.items()}
         return result, structure.unflatten(gradients[each] if is_learnable(each) else None for each in own)
 
-    @functools.wraps(fn)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        if current_mode.get().tracer:
-            return in_trace(*args, **kwargs)
-        tracer = Tracer("value_and_grad")
-        pack, graph = trace(tracer, in_trace, *optree.tree_flatten((args, kwargs))), tracer.graph
-        # Two gradients can be one value, or a view of the seed, but each result must be an array of its own.
+    def eagerly(args: Any, kwargs: Any) -> Any:
+        tracer = Tracer("value_and_grad", is_replayed=False)
+        nest, graph = trace(tracer, in_trace, *trees.flatten((args, kwargs))), tracer.graph
+        graph.outputs = functionalise(tracer, graph.outputs, keeps_writes=False)
         uses = Counter(graph.outputs)
         with tracer.active():
             graph.outputs = [
@@ -88,6 +97,16 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         numbers = {scalar: x for feed in tracer.feeds for scalar, x in zip(feed.scalars, feed.read(), strict=True)}
         arrays = run_nodes(graph.nodes, tracer.arguments | numbers, graph.outputs)
         run_atomically(commits(tracer.feeds))
-        return pack(arrays)
+        return nest(arrays)
+
+    # Two gradients can be one value, or a view of the seed, but each result must be an array of its own.
+    @functools.wraps(fn)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        if not current_mode.get().tracer:
+            # The copy of the context is thrown away, so a Ctrl-C cannot leave this thread in a tracing mode.
+            return contextvars.copy_context().run(eagerly, args, kwargs)
+        result, gradients = in_trace(*args, **kwargs)
+        leaves, structure = trees.flatten(gradients)
+        return result, structure.unflatten(each.copy() for each in leaves)
 
     return differentiated

@@ -1,5 +1,6 @@
 """`train_step`: forward, backward and update as one program, or as two where the update has to wait."""
 
+import gc
 import itertools
 import math
 import operator
@@ -12,13 +13,17 @@ import optree
 from dpprims.core import checks
 from dpprims.core.modes import current_mode
 from dpprims.core.operands import Array, identity_of
+from dpprims.core.transfers import downloaded
+from dpprims.graph import trees
 from dpprims.graph.compiled import Compiled
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.feeds import CommitFeed
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.optimizers.optimizer import Optimizer
 from dpprims.primitives.concatenate import concatenate
 from dpprims.primitives.reorder import reorder
+from dpprims.runtime.stream import Action, run_atomically
 from dpprims.selector import DType
 from dpprims.training.backward import backward
 from dpprims.training.gradients import check_parameters, is_learnable
@@ -39,22 +44,27 @@ class TrainStep:
         self._ranks = None if comm is None else Ranks(comm)
         self._share = self._total = 1.0  # this rank's samples, and all ranks'
         self.skipped = False
-        self._adopt(*optree.tree_flatten(params))
+        self._adopt(*trees.flatten(params))
         if self._ranks:
             self._ranks.start_alike(self._arrays)
 
     def _adopt(self, leaves: list[Any], structure: Any) -> None:
         check_parameters("train_step", leaves)
         self._leaves, self._structure = leaves, structure
-        self._arrays = list({identity_of(each): each for each in leaves if isinstance(each, dpnp.ndarray)}.values())
+        by_key = optree.tree_leaves(self._params)  # in sorted order, which is the same on every rank
+        self._arrays = list({identity_of(each): each for each in by_key if isinstance(each, dpnp.ndarray)}.values())
         if not self._arrays:
             raise ValueError("train_step: params holds no dpnp array")
+        used = {getattr(self._fn, "__name__", "fn"): self._fn, "params": tuple(leaves)}
         self._whole, self._gradients, self._update = (
-            Compiled(function, new_tracer=lambda: Tracer("train_step", self._arrays[0].sycl_queue, self._occasion))
-            for function in (self._trace_whole, self._trace_gradients, self._trace_update)
+            Compiled(function, new_tracer=self._new_tracer, reads=reads)
+            for function, reads in ((self._trace_whole, used), (self._trace_gradients, used), (self._trace_update, {}))
         )
 
-    def _occasion(self) -> tuple[int, int]:
+    def _new_tracer(self) -> Tracer:
+        return Tracer("train_step", self._arrays[0].sycl_queue, self._rng_counter)
+
+    def _rng_counter(self) -> tuple[int, int]:
         return self._optimizer.progress.steps, self._ranks.rank if self._ranks else 0
 
     @property
@@ -68,7 +78,9 @@ class TrainStep:
         """`own` stand for the arrays."""
         by_identity = dict(zip(map(identity_of, self._arrays), own, strict=True))
         leaves = (by_identity[identity_of(each)] if isinstance(each, dpnp.ndarray) else each for each in self._leaves)
-        loss, learned = self._fn(self._structure.unflatten(leaves), *args, **kwargs), list(filter(is_learnable, own))
+        with trees.unchanged("train_step", params := self._structure.unflatten(leaves)):
+            loss = self._fn(params, *args, **kwargs)
+        learned = list(filter(is_learnable, own))
         found = zip(learned, backward(current_mode.get().tracer, loss, learned, seed), strict=True)
         if not (gradients := {value: gradient for value, gradient in found if gradient is not None}):
             raise ValueError("train_step: the loss depends on none of the parameters")
@@ -77,6 +89,7 @@ class TrainStep:
     def _trace_whole(self, *args: Any, **kwargs: Any) -> Any:
         loss, gradients = self._differentiate(list(map(current_mode.get().tracer.value_of, self._arrays)), args, kwargs)
         self._optimizer.step(list(gradients), list(gradients.values()))
+        current_mode.get().tracer.feeds.append(CommitFeed(self._counting))
         return loss
 
     def _trace_gradients(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,17 +120,30 @@ class TrainStep:
                 )
             else:
                 reorder(mean, out=array)
+        current_mode.get().tracer.feeds.append(CommitFeed(self._counting))
         return flat[0] * weight
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         if current_mode.get().tracer:
             raise TypeError("train_step: a step is compiled already, and cannot be called during a trace")
-        leaves, structure = optree.tree_flatten(self._params)
+        leaves, structure = trees.flatten(self._params)
         if structure != self._structure or not all(map(operator.is_, leaves, self._leaves)):
             self._adopt(leaves, structure)
-        loss = self._in_two_parts(args, kwargs) if self._ranks or self._first_scale else self._whole(*args, **kwargs)
-        self._optimizer.progress.steps += 1
-        return loss
+            gc.collect()  # the old graphs hold the old arrays, which would hide from the optimizer that they are gone
+        return self._in_two_parts(args, kwargs) if self._ranks or self._first_scale else self._whole(*args, **kwargs)
+
+    def _counting(self) -> list[Action]:
+        """What records a step, in the same atomic run as its update."""
+        progress = self._optimizer.progress
+        changes: dict[str, Any] = {"steps": progress.steps + 1}
+        if scale := self.loss_scale:
+            streak = 0 if self.skipped else (progress.steps_at_scale + 1) % STEPS_TO_GROW
+            factor = 0.5 if self.skipped else 1 if streak else 2
+            changes |= {
+                "steps_at_scale": streak,
+                "loss_scale": min(max(scale * factor, MIN_SCALE), max(scale, MAX_SCALE)),
+            }
+        return [(vars(progress).update, changes)]
 
     def _in_two_parts(self, args: Any, kwargs: Any) -> Array:
         if self._ranks:
@@ -127,12 +153,11 @@ class TrainStep:
             )
         else:
             flat, roles = self._gradients(*args, **kwargs)
-        if scale := self.loss_scale:
-            progress, self.skipped = self._optimizer.progress, math.isnan(_zero_if_finite(flat))
-            progress.steps_at_scale = 0 if self.skipped else (progress.steps_at_scale + 1) % STEPS_TO_GROW
-            factor = 0.5 if self.skipped else 1 if progress.steps_at_scale else 2
-            progress.loss_scale = min(max(scale * factor, MIN_SCALE), max(scale, MAX_SCALE))
-        return flat[0] / self._total if self.skipped else self._update(flat, roles)
+        self.skipped = bool(self.loss_scale) and math.isnan(downloaded(_zero_if_finite(flat)))
+        if not self.skipped:
+            return self._update(flat, roles)
+        run_atomically(self._counting())
+        return flat[0] / self._total
 
     def explain(self, *args: Any, **kwargs: Any) -> GraphExplanation:
         """The kernels and fusions of a step; under `comm` or loss scaling, of all but its update. Runs nothing."""

@@ -180,7 +180,6 @@ leaked = []
         (lambda x: float(x.sum()), TypeError, "no contents"),
         (lambda x: x + X * 2, TypeError, "stale"),
         (lambda x: x + dpnp.exp(X), TypeError, "stale"),
-        (lambda x: X.__iadd__(1), TypeError, "stale"),
         (lambda x: x + HOST, TypeError, "dpnp.asarray"),
         (lambda x: x.reshape(5, -1), ValueError, r"\(6, 32\) cannot take shape \(5, -1\)"),
         (lambda x: x[[0, 1]], TypeError, "dp.gather"),

@@ -1,3 +1,5 @@
+import contextlib
+
 import dpnp
 import pytest
 import torch
@@ -41,12 +43,36 @@ def test_state_belongs_to_the_memory_and_is_shared_with_fused_updates():
     assert (optimizer.state(both[0])["step"], optimizer.state(both[1])["step"], optimizer.state(both)) == (3, 1, {})
 
 
-def test_a_new_array_never_inherits_the_state_of_a_dropped_one():
-    optimizer, ones = dp.SGD(1, 0.9), dpnp.ones(64, dtype="float32")
-    for _ in range(5):
+def test_a_new_array_never_inherits_the_state_of_a_dropped_one_which_is_freed():
+    optimizer = dp.SGD(1, 0.9)
+    for size in range(60, 65):
+        ones = dpnp.ones(size, dtype="float32")
         parameter = dp.reorder(ones)
         optimizer.step(parameter, ones)
-        assert_close(parameter, [0] * 64)
+        assert_close(parameter, [0] * size)
+    assert len(optimizer.states) == 1
+
+
+@pytest.mark.parametrize("way", ["step", "fused", "argument", "captured", "train_step"])
+@pytest.mark.parametrize("replace", [lambda w: dp.activation(w, "clamp", -5, 5), lambda w: w * 1])
+@pytest.mark.parametrize("is_stateless", [False, True])
+def test_a_parameter_that_is_replaced_raises_unless_it_has_no_state(way, replace, is_stateless):
+    x, optimizer = dpnp.ones((4, 4), dtype="float32"), (dp.SGD if is_stateless else dp.Adam)(1.0)
+    params = {"w": x.copy()}
+    with_argument = dp.compile(lambda w: optimizer.step(w, x))
+    step = {
+        "step": lambda: optimizer.step(params["w"], x),
+        "fused": lambda: dp.fully_connected_grad_weights(x / 4, x, params["w"], optimizer=optimizer),
+        "argument": lambda: with_argument(params["w"]),
+        "captured": dp.compile(lambda: optimizer.step(params["w"], x)),
+        "train_step": way == "train_step" and dp.train_step(lambda p: p["w"].sum(), params, optimizer),
+    }[way]
+    for _ in range(2):
+        step()
+    params["w"] = replace(params["w"])
+    with contextlib.nullcontext() if is_stateless else pytest.raises(ValueError, match="in place"):
+        step()
+    assert_close(params["w"] + (1 + is_stateless) + 1, x.asnumpy())
 
 
 def test_a_bad_step_changes_nothing():

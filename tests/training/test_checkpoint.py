@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import dpprims as dp
-from tests.support import device, random
+from tests.support import assert_close, device, random
 
 HOST = random(2, 3, 4, 5)
 
@@ -86,3 +86,26 @@ def test_bad_files_leave_the_optimizer_alone(path):
     with pytest.raises(FileNotFoundError):
         dp.load(path.with_name("missing"), other)
     assert not other.states
+
+
+def test_views_that_overlap_come_back_tied(tmp_path):
+    host, path = random(5, 4), tmp_path / "tied.safetensors"
+    w, flat = device(host), device(random(8))
+    dp.save(path, {"enc": w, "dec": w.T, "rows": w[:0:-2], "apart": [flat[:4], flat[4:]]})
+    loaded = dp.load(path)
+    loaded["enc"] += 1
+    assert_close(loaded["dec"], host.T + 1)
+    assert_close(loaded["rows"], host[:0:-2] + 1)
+    assert_close(dp.concatenate(loaded["apart"]), random(8))
+    assert np.array_equal(safetensors.numpy.load_file(path)["dec"], host.T)
+
+
+def test_a_checkpoint_may_be_loaded_into_the_optimizer_that_is_in_use(tmp_path):
+    w, optimizer = device(random(3)), dp.Adam()
+    optimizer.step(w, w.copy())
+    dp.save(tmp_path / "run.safetensors", w, optimizer)
+    for _ in range(3):
+        w = dp.load(tmp_path / "run.safetensors", optimizer)
+        other = w.copy()
+        optimizer.step(other, w)
+    assert len(optimizer.states) <= 3

@@ -1,0 +1,56 @@
+"""Guards: the Python values that a trace may have read, which must be unchanged for its graph to be reused."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic, range)
+
+
+def plain_key(value: Any) -> Any:
+    """Equal for values that a function cannot tell apart, which 1 and 1.0, or 0.0 and -0.0, are not."""
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
+
+
+class Guard(NamedTuple):
+    name: str  # as the function's source would spell it
+    read: Callable[[], Any]
+    value: Any
+    by_identity: bool = True
+    write: Callable[[Any], None] | None = None  # if the guarded place can be assigned
+
+    @property
+    def is_on_plain_value(self) -> bool:
+        return isinstance(self.value, PLAIN_TYPES)
+
+    def current(self) -> Any:
+        try:
+            return self.read()
+        except (LookupError, ValueError):  # the item or the variable is gone
+            return self
+
+    def holds(self) -> bool:
+        if (current := self.current()) is self:
+            return False
+        if self.is_on_plain_value:
+            return isinstance(current, PLAIN_TYPES) and bool(plain_key(current) == plain_key(self.value))
+        return current is self.value or (not self.by_identity and current == self.value)
+
+
+class Guards:
+    def __init__(self, guards: Iterable[Guard] = ()) -> None:
+        self._guards = list(guards)
+        identical = [each for each in self._guards if each.by_identity]
+        self._reads, self._values = [each.read for each in identical], [each.value for each in identical]
+        self._compared = [each for each in self._guards if not each.by_identity]
+
+    def failed(self) -> list[Guard]:
+        """This runs at every call, so the usual case of no change is checked by loops in C."""
+        try:
+            unchanged = all(map(operator.is_, map(operator.call, self._reads), self._values))
+        except (LookupError, ValueError):
+            unchanged = False
+        suspects = self._compared if unchanged else self._guards
+        return [each for each in suspects if not each.holds()] if suspects else []

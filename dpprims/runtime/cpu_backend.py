@@ -111,7 +111,9 @@ class _CpuCommands(CommandList):
         return actions
 
     def run_timed(self, bindings: Bindings) -> list[float]:
-        singles = [command.actions(bindings) for kernel in self._kernels for command in self._joined([kernel])]
+        # The actions hold addresses in these commands' memory.
+        commands = [each for kernel in self._kernels for each in self._joined([kernel])]
+        singles = [command.actions(bindings) for command in commands]
         self._stream.wait()
         moments = [time.perf_counter()]
         for actions in singles:

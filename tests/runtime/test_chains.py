@@ -96,7 +96,8 @@ def test_each_call_has_its_own_arguments():
 
 def test_a_profile_has_each_launch():
     with dp.profile() as profile:
-        dp.pad(dpnp.zeros((6, 6), dtype="float32"), 1)
+        padded = dp.pad(dpnp.ones((600, 600), dtype="float32"), 100)
+    assert padded.asnumpy().sum() == 360000
     assert [record.kernel for record in profile.records] == ["cpu_vector"] * 5
     assert all(0 < record.seconds < 10 for record in profile.records)
 

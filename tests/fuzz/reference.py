@@ -342,7 +342,8 @@ class Library:
 
     def _call(self, function, *args, out=None, **kwargs):
         fused = kwargs.pop("activation", None)
-        y = self.perturbed(function(*self.perturbed(args), **{key: self.perturbed(x) for key, x in kwargs.items()}))
+        kwargs |= {name: self.perturbed(kwargs[name]) for name in ("mask", "residual") if name in kwargs}
+        y = self.perturbed(function(*self.perturbed(args), **kwargs))
         if fused and isinstance(y, list):
             return [self.perturbed(activation(y[0], fused)), *y[1:]]
         y = self.perturbed(activation(y, fused)) if fused else y

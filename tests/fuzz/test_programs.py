@@ -97,7 +97,7 @@ class Oracle:
         self.same_aliasing = program.written.isdisjoint(program.maybe_copied)
         self.all_finite = True
         size = NOISE[self.precision]
-        errors = [reference.noise(sign * size, seed) for seed in range(2) for sign in (1, -1)]
+        errors = [reference.noise(sign * size, seed) for seed in range(3) for sign in (1, -1)]
         exact, *inexact = map(self._run, [lambda x: x, reference.rounding(self.precision), *errors])
         self.expected = {name: self._bounded(value, [run[name] for run in inexact]) for name, value in exact.items()}
 

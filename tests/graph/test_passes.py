@@ -21,7 +21,7 @@ Q, K, V = (device(random(2, 3, 8, 16, seed=seed)) for seed in range(3))
 
 
 def traced(function, *arrays):
-    """With what it captures as constants."""
+    """Traces `function`, and marks the arrays that it captures as constants."""
     tracer = Tracer("test")
     with tracer.active():
         tracer.graph.outputs = [function(*map(tracer.argument, arrays))]
@@ -31,7 +31,9 @@ def traced(function, *arrays):
 
 
 def names(tracer):
-    return [str(n.options[0]) if n.op.name in ("eltwise", "activation") else n.op.name for n in tracer.graph.nodes]
+    """Each node's operation, or for an eltwise its mode and for an activation its function."""
+    option = {"eltwise": "mode", "activation": "function"}
+    return [str(getattr(node.arguments, option.get(node.op.name, ""), node.op.name)) for node in tracer.graph.nodes]
 
 
 def after_rules(rules, function, *arrays):
@@ -44,7 +46,7 @@ def after_rules(rules, function, *arrays):
 
 
 def launches(function, *arrays):
-    """Without and with the passes, whose results must agree."""
+    """The numbers of launches without and with the passes, after checking that the results agree."""
     counts, results = [], []
     for optimize in (False, True):
         compiled = dp.compile(function, freeze=True, optimize=optimize)

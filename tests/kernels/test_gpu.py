@@ -1,6 +1,7 @@
-"""What can be shown without an Intel GPU.
+"""The GPU variants, as far as they can be tested without an Intel GPU.
 
-The right variants are chosen for one, its plans are right on the CPU device, and Intel's compiler builds them.
+The selector chooses them for a GPU's description, their plans give right results on the CPU device, and Intel's
+offline compiler builds them without spilling registers.
 """
 
 import dataclasses
@@ -25,12 +26,14 @@ from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.planning import plan_steps
 from dpprims.kernels.language.arguments import Arguments
 from dpprims.runtime import stream
+from dpprims.runtime.streams import stream_on
 from dpprims.selector import LocalMemory
 from tests.kernels.lowering import lowered_by
 from tests.recorded_devices import ARC, IRIS_XE, MAX
 from tests.support import described_as, device, random
 
-AWKWARD = [name for name, case in CASES.items() if not case.row and "40 features" not in name]
+# The cases that test irregular shapes, as opposed to those that fill a row of the benchmark's table.
+IRREGULAR_CASES = [name for name, case in CASES.items() if not case.row and "40 features" not in name]
 
 
 def resnet_50(dtype):
@@ -81,9 +84,9 @@ def assert_built_without_spills(launches, folder):
         for target in ("tgllp", "dg2"):
             files = "-file", folder / "k.spv", "-out_dir", folder
             command = [shutil.which("ocloc"), "compile", *files, "-spirv_input", "-device", target]
-            said = subprocess.run(command, capture_output=True, text=True, close_fds=False).stdout
-            assert "Build succeeded" in said, signature
-            assert "spilled" not in said, signature
+            output = subprocess.run(command, capture_output=True, text=True, close_fds=False).stdout
+            assert "Build succeeded" in output, signature
+            assert "spilled" not in output, signature
 
 
 @pytest.mark.exhaustive
@@ -100,12 +103,12 @@ def test_networks_get_gpu_variants_that_intels_compiler_builds(name, dtype, requ
             assert ".cpu_" not in launch.kernel.__module__
             assert not launch.kernel.__module__.endswith(".ref")
             assert launch.dispatch.group_size <= gpu.max_work_group_size
-            assert sum(4 * x.count for x in launch.arguments if isinstance(x, LocalMemory)) <= gpu.local_memory_bytes
+            assert sum(x.nbytes for x in launch.arguments if isinstance(x, LocalMemory)) <= gpu.local_memory_bytes
     assert_built_without_spills(launches, tmp_path)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize("name", IRREGULAR_CASES)
 def test_a_gpus_plans_give_right_results_on_the_cpu(name, require_tool, tmp_path):
     require_tool("ocloc")
     case = CASES[name]
@@ -118,17 +121,15 @@ def test_a_gpus_plans_give_right_results_on_the_cpu(name, require_tool, tmp_path
     expected = case.theirs(*(torch.tensor(host.astype("f8") if host.dtype.kind == "f" else host) for host in hosts))
     arrays = [device(host, "byxf" if each.order else None) for host, each in zip(hosts, case.inputs, strict=True)]
     function = dp.compile(lambda *arrays: case.ours(dp, *arrays))
-    with (
-        described_as(lambda cpu: dataclasses.replace(ARC, sub_group_sizes=cpu.sub_group_sizes[:4])),
-        dp.profile() as profile,
-    ):
+    lowered = lowered_by(lambda: function(*arrays))
+    gpu = dataclasses.replace(ARC, sub_group_sizes=stream_on(None).device.sub_group_sizes[:4])
+    with described_as(lambda cpu: gpu), dp.profile() as profile:
         results = function(*arrays)
     assert all(record.kernel.startswith("gpu_") for record in profile.records)
     for got, exact in zip(optree.tree_leaves(results), optree.tree_leaves(expected), strict=True):
         error = np.linalg.norm(got.asnumpy() - exact.detach().numpy()) / exact.norm().item()
         assert error < (1e-3 if got.dtype == "float16" else 2e-6)
-    (entry,) = function._programs._entries.values()
-    assert_built_without_spills([launch for each in entry.program.planned for launch in each.plan.launches], tmp_path)
+    assert_built_without_spills(launches_on(gpu, lowered), tmp_path)
 
 
 def test_every_primitive_has_a_gpu_variant():

@@ -1,4 +1,4 @@
-"""The traps of the compiler and the driver."""
+"""The kernel language's workarounds for the faults of numba-dpex and of the OpenCL driver."""
 
 import dpnp
 import numpy as np
@@ -12,9 +12,10 @@ from dpprims.selector import Dispatch, Launch, Plan, Tensor
 from tests.support import python
 
 
-def launched(function, *more, dispatch=Dispatch(2, 3)):  # noqa: B008
+def launched(function, *more):
+    """Run `function` on six work-items, with an array of eight -1s as its first argument, and return that array."""
     y = dpnp.full(8, -1, dtype="int64")
-    launch = Launch("test", kernel(function), (Tensor(0, (8,), (1,), "int64"), *more), dispatch)
+    launch = Launch("test", kernel(function), (Tensor(0, (8,), (1,), "int64"), *more), Dispatch(2, 3))
     Executable(Plan((launch,)), stream_of(y.sycl_queue)).run({0: y.get_array().usm_data})
     return y.asnumpy().tolist()
 

@@ -70,10 +70,11 @@ def test_a_part_of_a_concatenation_may_ask_for_a_layout(function):
     assert_as_plain(function, IMAGE)
 
 
-def test_a_write_through_a_reshape_survives_a_change_of_layout():
+@pytest.mark.parametrize("first", [0, 7], ids=["whole", "slice"])
+def test_a_write_through_a_reshape_survives_a_change_of_layout(first):
     def function(x, filters, gamma):
         y = dp.batch_norm_train(dp.convolution(x, filters), gamma, gamma)[0]
-        flat = y.reshape(-1)
+        flat = y.reshape(-1)[first:] if first else y.reshape(-1)
         dp.eltwise("add", flat, 1.0, out=flat)
         return y
 

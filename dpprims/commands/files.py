@@ -20,6 +20,7 @@ _OTHER_FORMATS = {
     b"\x80": "a pickle",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")  # with members, and without
 _SAFETENSORS_HEADER = slice(8, 10)  # its JSON follows an 8-byte length
 
 
@@ -57,7 +58,7 @@ def read_arrays(path: Path, is_wanted: Callable[[str], bool]) -> np.ndarray[Any,
     try:
         if start.startswith(np.lib.format.MAGIC_PREFIX):
             return np.asarray(np.load(path, allow_pickle=False))
-        if start.startswith(b"PK") and not (other := _foreign_zip(path)):
+        if start.startswith(_ZIP_MAGIC) and not (other := _foreign_zip(path)):
             return _read_npz(path, is_wanted)
         if start[_SAFETENSORS_HEADER] in (b'{"', b"{}") or (path.suffix == ".safetensors" and not other):
             return _read_safetensors(path, is_wanted)

@@ -121,7 +121,7 @@ def has_features(x):
 
 @recipe(4)
 def activation(g):
-    name, x = g.choice([*ACTIVATIONS, "Reciprocal"]), g.tensor("f")
+    name, x = g.choice([*ACTIVATIONS, "Erf", "Reciprocal"]), g.tensor("f")
     inner = {"Sqrt": "Abs", "Log": "Abs", "Acosh": "Cosh", "Asin": "Tanh", "Acos": "Tanh", "Atanh": "Softsign"}
     g.node(name, g.node(inner[name], x) if name in inner else x)
 

@@ -39,6 +39,17 @@ def test_the_ways_to_describe_and_call_it(net):
         assert_close(y, expected(X), terms=4096)
 
 
+def test_outputs_have_their_own_memory_inside_a_compiled_function():
+    net = dp.load_onnx(parsed("g (float[6, 32] x) => (float[6, 32] y) { y = Identity(x) }"))
+
+    def doubled(x):
+        y = net(x)
+        return dp.eltwise("mul", y, 2.0, out=y)
+
+    assert_close(dp.compile(doubled)(x := device(X)), 2 * X)
+    assert_close(x, X)
+
+
 def test_numpy_inputs_are_copied_and_results_stay(net):
     x = X.copy()
     first = net(x)

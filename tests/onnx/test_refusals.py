@@ -87,6 +87,11 @@ def test_invalid_nodes(inputs, body, words):
         load(inputs, body)
 
 
+def test_a_type_that_only_an_old_opset_allows():
+    net = dp.load_onnx(parsed("g (int32[2] x) => (int32[2] y) { y = Erf(x) }", opset=9))
+    assert net(np.int32([0, -30])).asnumpy().tolist() == [0, -1]
+
+
 def test_a_shape_input_of_free_size_may_have_any_size():
     net = load("int64[n] x", "n = ReduceSum(x)  y = ConstantOfShape(n)")
     assert [net(np.ones(size, "int64")).shape for size in (3, 100)] == [(3,), (100,)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from dpprims.primitives.eltwise import eltwise, where
 
 ACTIVATIONS: dict[str, ActivationLike] = {
     "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "Mish": "mish", "HardSwish": "hardswish",
-    "Softsign": lambda x: x / (1 + abs(x)), "Erf": "erf", "Sqrt": "sqrt", "Exp": "exp", "Expm1": math.expm1,
+    "Softsign": lambda x: x / (1 + abs(x)), "Sqrt": "sqrt", "Exp": "exp", "Expm1": math.expm1,
     "Log": "log", "Log1p": math.log1p, "Floor": math.floor, "Ceil": math.ceil, "Round": round,
     "Sin": "sin", "Cos": "cos", "Tan": math.tan, "Asin": "asin", "Acos": "acos", "Atan": math.atan,
     "Sinh": "sinh", "Cosh": "cosh", "Asinh": math.asinh, "Acosh": math.acosh, "Atanh": math.atanh,
@@ -43,7 +43,7 @@ def _register_unary(name: str, function: Callable[[TracedArray], Array]) -> None
         return function(on_device(x))
 
 
-def _register_activation(name: str, function: Any) -> None:
+def _register_activation(name: str, function: ActivationLike) -> None:
     _register_unary(name, lambda x: activation(x, function))
 
 
@@ -64,6 +64,8 @@ _register_unary("Not", lambda x: ~x)
 _register_unary("IsNaN", lambda x: x != x)
 _register_unary("Sign", lambda x: where(x > 0, 1, where(x < 0, -1, x)))
 _register_unary("Relu", lambda x: activation(x, "relu") if is_float(x) else eltwise("max", x, 0))
+# Opset 9 also defines Erf for integers.
+_register_unary("Erf", lambda x: activation(x if is_float(x) else x.astype("float32"), "erf").astype(x.dtype))
 operator("Pow")(power)
 operator("Where")(select)
 

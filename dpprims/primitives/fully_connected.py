@@ -154,5 +154,7 @@ def fully_connected_grad_weights(
 @_fully_connected.differentiate_by
 def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
     x, weights, bias, *_ = forward.operands
+    # dx reads the weights, so it comes first: an optimizer's update can then fuse into the weights' gradient.
+    dx = fully_connected_grad_input(dy, weights, x.shape)
     dweights, dbias = apply(_fully_connected_grad_weights, (dy, x, weights, bias), (None,))
-    return fully_connected_grad_input(dy, weights, x.shape), dweights, dbias
+    return dx, dweights, dbias

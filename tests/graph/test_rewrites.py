@@ -168,6 +168,14 @@ def test_gradients_pass_through_writes_in_place():
         assert_close(gradient, [3, 2 * math.e**2, 0])
 
 
+def test_the_weights_gradient_comes_last_so_that_an_update_can_fuse_into_it():
+    tracer = Tracer("test")
+    x, weights = (tracer.argument(device(random(4, 4, seed=seed))) for seed in range(2))
+    with tracer.active():
+        backward(tracer, dp.fully_connected(x, weights).sum(), [x, weights])
+    assert tracer.graph.nodes[-1].op.name == "fully_connected_grad_weights"
+
+
 def many_slices(x, count):
     return dp.concatenate([x[row : row + 1] for row in range(count)])
 

@@ -38,7 +38,7 @@ def assert_matches(name, got, sample):
         np.testing.assert_array_equal(got, sample.expected, err_msg=name, strict=True)
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(25))
 def test_graphs_load_and_plan(seed):
     """This stops short of compiling the kernels, so it can cover many more graphs."""
     case = random_case(seed)

@@ -22,6 +22,7 @@ def test_auto_pad_fixes_the_output_size_whatever_ceil_mode_is(operator):
     assert y.ravel().tolist() == ([1, 3] if operator == "MaxPool" else [0.5, 2.5])
 
 
+@pytest.mark.exhaustive
 def test_a_ceil_mode_window_may_be_larger_than_the_image():
     x = np.float32([[[[1, 2], [3, 6]]]])
     assert run("y = MaxPool<ceil_mode=1, kernel_shape=[3, 3], strides=[2, 2]>(a)", x).tolist() == [[[[6]]]]
@@ -34,6 +35,7 @@ def test_a_ceil_mode_window_may_be_larger_than_the_image():
         dp.pooling(device(x), "max", 4, stride=2, ceil_mode=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("length", "scale", "mode"),
     [
@@ -71,6 +73,7 @@ def test_integer_reductions_are_exact():
     assert run("y = ArgMax(a)", x).tolist() == [1]
 
 
+@pytest.mark.exhaustive
 def test_operators_whose_onnx_definitions_assume_float32_vectors():
     assert run("y = Celu<alpha=2.0>(a)", np.array(3, "float32")).tolist() == 3
     np.testing.assert_allclose(run("y = MeanVarianceNormalization<axes=[0]>(a)", np.float64([1, 5])), [-1, 1])
@@ -90,6 +93,7 @@ def test_a_cpu_keeps_float16_intermediates_in_float32():
     assert (y.tolist(), y.dtype) == ([[300, 1]], np.float16)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
@@ -105,17 +109,20 @@ def test_einsum_broadcasts_and_takes_diagonals(equation, shapes):
     )
 
 
+@pytest.mark.exhaustive
 def test_padding_by_more_than_the_axis_and_with_a_computed_value():
     x = np.float32([1, 2, 3])
     assert np.array_equal(run('y = Pad<mode="reflect">(a, p)', x, p=np.array([5, 4])), np.pad(x, (5, 4), "reflect"))
     assert run("v = ReduceSum<keepdims=0>(a)  y = Pad(a, p, v)", x, p=np.array([1, -1])).tolist() == [6, 1, 2]
 
 
+@pytest.mark.exhaustive
 def test_a_deconvolution_may_be_asked_for_any_output_shape():
     x, w, bias = np.float32([[[1, 2]]]), np.float32([[[1, 10]]]), np.float32([5])
     assert run("y = ConvTranspose<output_shape=[5]>(a, w, c)", x, w=w, c=bias).ravel().tolist() == [6, 17, 25, 5, 5]
 
 
+@pytest.mark.exhaustive
 def test_seeded_dropout_follows_its_training_input():
     model = model_of("y = Dropout<seed=3>(a, r, b)", x := random(4, 5), np.array(True), r=np.float32(0.25)[...])
     for training in (False, True):

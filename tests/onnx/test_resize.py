@@ -57,6 +57,7 @@ def test_nearest_picks_the_same_inputs(transform, rounding):
         assert np.array_equal(ours, theirs), case
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mode", "antialias", "exclude_outside"),
     [("linear", 0, 0), ("cubic", 0, 0), ("cubic", 0, 1), ("linear", 1, 1), ("cubic", 1, 1)],
@@ -102,6 +103,7 @@ def test_integers_stay_exact():
     assert y.tolist() == [2**40 + 1, 2**40 + 3, 7]
 
 
+@pytest.mark.exhaustive
 def test_antialiasing_over_many_inputs():
     text = 'g (float[2, 1200] x) => (float[2, 3] y) { y = Resize<mode="linear", antialias=1>(x, , , s) }'
     assert_matches_onnx_runtime(parsed(text, s=np.array([2, 3])), {"x": random(2, 1200)})

@@ -19,6 +19,7 @@ from dpprims.kernels.convolution.winograd import (
     validate_features,
 )
 from dpprims.kernels.convolution.winograd_kernel import convolve_tiles
+from dpprims.kernels.convolution.winograd_repair import RECORD_SIZE
 from dpprims.kernels.elementwise import clear, copy
 from dpprims.kernels.elementwise.rows import STREAM_BYTES
 from dpprims.kernels.language.tile import LINE, Tile
@@ -61,18 +62,31 @@ FETCH_CONSTANT, FETCH_CACHED, FETCH_UNCACHED, LAST_LEVEL_CACHE_BYTES = 20, 7, 14
 MARGIN = 1.2  # by which windows other than 3x3 must beat the direct convolution, whose cost is better known
 
 
-def _transformed_weights(weights: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
-    """As (group, panel, point, input, column)."""
+def _outputs_last(weights: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
+    """`weights` with adjacent outputs, padded with zeros to whole panels and square windows."""
+    (groups, outputs, inputs, *window), square = weights.shape, [scheme.taps, scheme.taps]
+    if weights.strides[1] == 1 and outputs % tile.columns == 0 and window == square:
+        return weights
+    axes = (0, 4, 1, 2, 3)  # of the dense (group, input, y, x, output)
+
+    def fill(planner: Planner, target: Tensor) -> None:
+        taps = target.transpose(axes)
+        clear(taps.narrow(1, outputs, taps.shape[1] - outputs) if window == square else taps, planner)
+        copy(weights, taps.view(weights.shape, taps.strides), planner)
+
+    shape = (groups, inputs, *square, round_up(outputs, tile.columns))
+    return packed_as("outputs last", weights, shape, DType.FLOAT32, fill, planner).transpose(axes)
+
+
+def _transformed_weights(weights: Tensor, padded: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
+    """As (group, panel, point, input, column). `padded` comes from `_outputs_last`."""
     groups, outputs, inputs = weights.shape[:3]
     panels = ceil_div(outputs, tile.columns)
     shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row avoids a power-of-two stride
 
     def fill(planner: Planner, target: Tensor) -> None:
-        taps, window = weights, (scheme.taps, scheme.taps)
-        if weights.strides[1] != 1 or outputs % tile.columns or weights.shape[3:] != window:
-            taps = planner.scratch((groups, panels * tile.columns, inputs, *window), order=(0, 2, 3, 4, 1))
-            clear(taps.narrow(1, outputs, taps.shape[1] - outputs) if weights.shape[3:] == window else taps, planner)
-            copy(weights, taps.view(weights.shape, taps.strides), planner)
+        # Constant weights are packed by a plan of its own, which can read nothing but them.
+        taps = _outputs_last(replace(weights, packed=False), scheme, tile, planner) if weights.packed else padded
 
         def tap(row: int, column: int) -> Expr:
             in_panels = taps.narrow(3, row, 1).narrow(4, column, 1).split(1, (panels, tile.columns))
@@ -122,7 +136,8 @@ def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> 
     tiles = scheme.tile_count(work.result.shape)
     tile = _register_tile(tiles, work, device)
     x, result = features_last(work.x), work.result.viewed(features_last)
-    weights = _transformed_weights(work.weights, scheme, tile, planner)
+    taps = _outputs_last(work.weights, scheme, tile, planner)
+    weights = _transformed_weights(work.weights, taps, scheme, tile, planner)
     register_tiles, all_panels = ceil_div(tiles, tile.rows), groups * weights.shape[1]
     cores = min(_cores(work, device), register_tiles * all_panels)
     blocks = ceil_div(register_tiles, block or _block_size(weights, inputs, tile, device))
@@ -136,13 +151,17 @@ def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> 
         return planner.scratch(shape, dtype).narrow(2, 0, rows * columns).split(2, (rows, columns))
 
     types = tile.micro_kernel
-    scratch = planes(tile.padded_depth(inputs), types.a_type), planes(tile.columns, types.accumulator)
+    records = planner.scratch((max(cores, 2), max(rows, 2), RECORD_SIZE), DType.INT32)
+    scratch = planes(tile.padded_depth(inputs), types.a_type), planes(tile.columns, types.accumulator), records
     from_memory = x.nbytes + result.nbytes > STREAM_BYTES  # only then does prefetching the images pay
     epilogue, operands = result.as_program(given=[SUM])
     constants = Constants(
         scheme=scheme,
         transform=Transform(scheme.inputs, tile.lanes),
         register_tile=tile,
+        one_row=replace(tile, rows=1),
+        window_height=work.weights.shape[3],
+        window_width=work.weights.shape[4],
         epilogue=epilogue,
         output_prefetch_stride=min(ceil_div(scheme.tile_size * tile.columns, inputs), LINE) if from_memory else 0,
     )
@@ -152,6 +171,7 @@ def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> 
         constants,
         x.pin(2),
         weights.pin(2),
+        taps.transpose((0, 3, 4, 2, 1)),
         operands,
         groups,
         ImageShape(*result.shape[1:]),

@@ -17,6 +17,7 @@ from dpprims.kernels.convolution.winograd import (
     transpose_matrix,
     validate_3x3,
 )
+from dpprims.kernels.convolution.winograd_weights_repair import repair
 from dpprims.kernels.language import (
     Value,
     View,
@@ -119,7 +120,8 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, padding: Padding, scr
 
 def priority(params: Params[WeightsGradient], device: Device) -> int:
     x, dy = params.work.x, params.work.dy
-    return BEST if x.shape[2] >= MIN_INPUTS and F4.tile_count(dy.shape) > 1 and min(dy.shape[3:]) > 1 else FAIR + 1
+    has_interior = min(dy.shape[3:]) >= F4.taps  # or else every gradient would be repaired
+    return BEST if x.shape[2] >= MIN_INPUTS and F4.tile_count(dy.shape) > 1 and has_interior else FAIR + 1
 
 
 def plan(params: Params[WeightsGradient], planner: Planner) -> None:
@@ -144,6 +146,7 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
     )
     dispatch, padding = Dispatch(workers, on_cores=True), Padding.of(work.window_axes)
     planner.launch(sum_tiles, dispatch, constants, x.pin(2), dy.pin(2), sums.pin(4), padding, scratch)
+    repair(x, dy, padding, sums, tile, planner)
 
     def finish(first: int, count: int, width: int) -> None:
         """Add up the parts of `count` panels of `width` outputs each, and run the epilogue on them."""

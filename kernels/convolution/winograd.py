@@ -2,7 +2,7 @@
 
 It computes an m x m tile of outputs of an r x r filter with (m + r - 1)**2 multiplications instead of (m r)**2. For a
 filter g and the patch d of inputs under the tile, the outputs are A [(G g G') * (B d B')] A', where * is elementwise.
-Each element of that product is called a point. The matrices interpolate at 0, +-1, +-2 and infinity.
+Each element of that product is called a point.
 """
 
 import itertools
@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
+
+import numpy as np
 
 from dpprims.kernels.convolution.channels_last import not_empty
 from dpprims.kernels.language import Value, View, at, device_function, inline, load, private, shifted, store
@@ -57,31 +59,27 @@ def transpose_matrix(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
-def _vandermonde(nodes: Sequence[int], columns: int) -> Matrix:
+def _vandermonde(nodes: Sequence[float], columns: int) -> Matrix:
     """A row of powers for each interpolation node, and a last row for the node at infinity."""
     return *(tuple(node**power for power in range(columns)) for node in nodes), (*[0] * (columns - 1), 1)
 
 
-def _scheme(inputs: Matrix, nodes: Sequence[int], taps: int) -> Scheme:
+def _scheme(nodes: Sequence[float], taps: int) -> Scheme:
     """Each row of B is a polynomial that is 0 at every node but its own, and G divides by its value at that node."""
-    values = [sum(map(operator.mul, *rows)) for rows in zip(inputs, _vandermonde(nodes, len(inputs)), strict=True)]
+    size = len(nodes) + 1
+    roots = [[other for other in nodes if other != node] for node in nodes] + [list(nodes)]
+    inputs = tuple((*np.poly(each)[::-1].tolist(), 0.0)[:size] for each in roots)
+    values = [sum(map(operator.mul, *rows)) for rows in zip(inputs, _vandermonde(nodes, size), strict=True)]
     weights = tuple(
         tuple(each / value for each in row) for row, value in zip(_vandermonde(nodes, taps), values, strict=True)
     )
-    return Scheme(inputs, weights, transpose_matrix(_vandermonde(nodes, len(inputs) + 1 - taps)))
+    return Scheme(inputs, weights, transpose_matrix(_vandermonde(nodes, size + 1 - taps)))
 
 
-_B_OF_FOUR_NODES = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)
-_B_OF_SIX_NODES = (
-    (4, 0, -5, 0, 1, 0),
-    (0, -4, -4, 1, 1, 0),
-    (0, 4, -4, -1, 1, 0),
-    (0, -2, -1, 2, 1, 0),
-    (0, 2, -1, -2, 1, 0),
-    (0, 4, 0, -5, 0, 1),
-)
-SCHEME_FOR_TAPS = {taps: _scheme(_B_OF_SIX_NODES, (0, 1, -1, 2, -2), taps) for taps in (2, 3, 4, 5)}
-F4, F2 = SCHEME_FOR_TAPS[3], _scheme(_B_OF_FOUR_NODES, (0, 1, -1), 3)  # F(4 x 4, 3 x 3) and F(2 x 2, 3 x 3)
+# These amplify rounding errors five times less than the usual 0, +-1 and +-2, and B and A stay exact in float32.
+_NODES = 0, 3 / 4, -3 / 4, 11 / 8, -11 / 8
+SCHEME_FOR_TAPS = {taps: _scheme(_NODES, taps) for taps in (2, 3, 4, 5)}
+F4, F2 = SCHEME_FOR_TAPS[3], _scheme((0, 1, -1), 3)  # F(4 x 4, 3 x 3) and F(2 x 2, 3 x 3)
 
 
 def _linear_combination(terms: Sequence[tuple[float, Element]]) -> Element:
@@ -95,8 +93,24 @@ def _linear_combination(terms: Sequence[tuple[float, Element]]) -> Element:
     return result
 
 
+def _paired_columns(matrix: Matrix, vector: Sequence[Element]) -> list[Element] | None:
+    """The product, if the columns of opposite nodes differ only in sign, and so share a sum and a difference."""
+    pairs = range(1, len(vector) - 1, 2)
+    if not pairs or len(vector) % 2 or any(abs(row[n]) != abs(row[n + 1]) for row in matrix for n in pairs):
+        return None
+    shared = {n: (vector[n] + vector[n + 1], vector[n] - vector[n + 1]) for n in pairs}
+    results = []
+    for row in matrix:
+        terms = [(row[0], vector[0]), (row[-1], vector[-1])]
+        terms += [(row[n], shared[n][row[n] != row[n + 1]]) for n in pairs]
+        results.append(_linear_combination([(factor, value) for factor, value in terms if factor]))
+    return results
+
+
 def _matrix_times_vector(matrix: Matrix, vector: Sequence[Element]) -> list[Element]:
     """Two rows that differ only in the signs of their odd columns share the sums of their even and odd terms."""
+    if len(matrix) < len(vector) and (product := _paired_columns(matrix, vector)):
+        return product
     results: dict[tuple[float, ...], Element] = {}
     for row in matrix:
         if row in results:
@@ -107,8 +121,10 @@ def _matrix_times_vector(matrix: Matrix, vector: Sequence[Element]) -> list[Elem
             for parity in (0, 1)
         )
         if mirrored in matrix and even_terms and odd_terms:
-            even, odd = _linear_combination(even_terms), _linear_combination(odd_terms)
-            results[row], results[mirrored] = even + odd, even - odd
+            scale, _ = odd_terms[-1]  # taken out of the sum, it costs nothing in the FMAs below
+            even = _linear_combination(even_terms)
+            odd = _linear_combination([(factor / scale, value) for factor, value in odd_terms])
+            results[row], results[mirrored] = (_linear_combination([(1, even), (x, odd)]) for x in (scale, -scale))
         else:
             results[row] = _linear_combination(even_terms + odd_terms)
     return [results[row] for row in matrix]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dpprims.kernels.convolution.channels_last import ImageShape
 from dpprims.kernels.convolution.padding import Padding
 from dpprims.kernels.convolution.winograd import split_into_vectors, transform_2d, transform_patch
+from dpprims.kernels.convolution.winograd_repair import Patch, measure_windows, repair_outputs
 from dpprims.kernels.language import (
     Index,
     KernelOperands,
@@ -51,13 +52,23 @@ class Task(NamedTuple):
     tiles: int
 
 
+class Originals(NamedTuple):
+    """What is needed to repair the outputs for which Winograd is not accurate."""
+
+    x: View
+    taps: View
+    padding: Padding
+    records: View
+
+
 @device_function
-def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, inputs: View) -> None:
+def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, inputs: View, records: View) -> None:
     size = c.scheme.tile_size
     for t in range(task.tiles):
         image, row, column = unravel(task.first_tile + t, task.tile_grid)
         target = split_into_vectors(select(inputs, 1, t), c.register_tile.lanes)
         top, left = row * size - padding.top, column * size - padding.left
+        measure_windows(c, Patch(at(x, (task.group, image)), top, left), at(records, (t,)))
         transform_patch(c.transform, at(x, (task.group, image)), top, left, target)
 
 
@@ -101,12 +112,9 @@ def _transform_output_vector(c: Constants, products: View, column: int, pixels: 
 
 
 @device_function
-def _finish_tile(c: Constants, products: View, operands: KernelOperands, height: int, width: int, outputs: int) -> None:
+def _finish_tile(c: Constants, pixels: View, operands: KernelOperands, height: int, width: int, outputs: int) -> None:
     """`operands` are (y, x, output) from the tile's corner, and `height` and `width` reach to the image's edges."""
     size, lanes, columns = c.scheme.tile_size, c.register_tile.lanes, c.register_tile.columns
-    pixels = private(c.scheme.tile_size, c.scheme.tile_size, c.register_tile.columns)
-    for column in range(0, outputs, lanes):
-        _transform_output_vector(c, products, column, pixels)
     for y in range(min(height, size)):
         for x in range(min(width, size)):
             if outputs == columns:
@@ -119,13 +127,22 @@ def _finish_tile(c: Constants, products: View, operands: KernelOperands, height:
 
 
 @device_function
-def _transform_outputs(c: Constants, task: Task, products: View, operands: KernelOperands, shape: ImageShape) -> None:
+def _transform_outputs(
+    c: Constants, task: Task, products: View, operands: KernelOperands, shape: ImageShape, originals: Originals
+) -> None:
     size, first_output = c.scheme.tile_size, task.panel * c.register_tile.columns
+    pixels = private(c.scheme.tile_size, c.scheme.tile_size, c.register_tile.columns)
+    taps, padding = shifted(at(originals.taps, (task.group,)), (0, 0, 0, first_output)), originals.padding
     for t in range(task.tiles):
         image, row, column = unravel(task.first_tile + t, task.tile_grid)
         top, left, outputs = row * size, column * size, min(c.register_tile.columns, shape.features - first_output)
+        height, width = shape.height - top, shape.width - left
+        for first in range(0, outputs, c.register_tile.lanes):
+            _transform_output_vector(c, select(products, 1, t), first, pixels)
+        patch = Patch(at(originals.x, (task.group, image)), top - padding.top, left - padding.left)
+        repair_outputs(c, patch, at(originals.records, (t,)), taps, height, width, pixels)
         corner = shifted(at(operands, (task.group, image)), (top, left, first_output))
-        _finish_tile(c, select(products, 1, t), corner, shape.height - top, shape.width - left, outputs)
+        _finish_tile(c, pixels, corner, height, width, outputs)
 
 
 @kernel
@@ -133,22 +150,24 @@ def convolve_tiles(
     c: Constants,
     x: View,
     weights: View,
+    taps: View,
     operands: KernelOperands,
     groups: int,
     shape: ImageShape,
     padding: Padding,
     blocks: int,
     prefetch_stride: int,
-    scratch: tuple[View, View],
+    scratch: tuple[View, View, View],
 ) -> None:
     """`x` and `operands` are (group, batch, y, x, feature), and `weights` is (group, panel, point, input, column).
 
+    `taps` is the weights before their transform, as (group, y, x, input, output).
     `shape` is that of one group's result. Its tiles are cut into `blocks`, each of whole register tiles.
     """
     size, rows, panels = c.scheme.tile_size, c.register_tile.rows, weights.shape[1]
     tile_grid = shape.batch, (shape.height + size - 1) // size, (shape.width + size - 1) // size
     register_tiles = (size_of(tile_grid) + rows - 1) // rows
-    inputs, products = at(scratch, (item_id(),))  # both are (point, tile, feature)
+    inputs, products, records = at(scratch, (item_id(),))  # the first two are (point, tile, feature)
     first, last = share(groups * blocks * panels)
     for number in range(first, last):
         group, block, panel = unravel(number, (groups, blocks, panels))
@@ -156,6 +175,6 @@ def convolve_tiles(
         tiles = min(register_tiles * (block + 1) // blocks * rows, size_of(tile_grid)) - first_tile
         task = Task(group, panel, tile_grid, first_tile, tiles)
         if panel == 0 or number == first:
-            _transform_inputs(c, task, x, padding, inputs)
+            _transform_inputs(c, task, x, padding, inputs, records)
         _multiply_points(c, task, x, operands[0], weights, prefetch_stride, inputs, products)
-        _transform_outputs(c, task, products, operands, shape)
+        _transform_outputs(c, task, products, operands, shape, Originals(x, taps, padding, records))

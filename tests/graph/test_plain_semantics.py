@@ -231,10 +231,12 @@ def rebinding_cases():
     dynamic = Dynamic()
     yield lambda x: x * dynamic.gain, lambda gain: dynamic.values.update(gain=gain)
     optional = types.SimpleNamespace()
-    yield (
-        lambda x: x * getattr(optional, "gain", 2.0),
-        lambda g: vars(optional).clear() or g == 2 or setattr(optional, "gain", g),
-    )
+
+    def set_or_delete(gain):
+        vars(optional).clear()
+        vars(optional).update({} if gain == 2 else {"gain": gain})
+
+    yield lambda x: x * getattr(optional, "gain", 2.0), set_or_delete
     items = [0, 0]
     yield lambda x: x * float(len(items)), lambda gain: items.__setitem__(slice(None), [0] * int(gain))
     host = np.ones(1, "float32")

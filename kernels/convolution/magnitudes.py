@@ -1,0 +1,37 @@
+"""The largest magnitude among some pixels, and whether Winograd is accurate enough for a window among them.
+
+Winograd mixes a whole patch into each output, so its rounding error follows the largest input of the patch. That is
+acceptable only where the output's own window holds an input of similar size.
+
+A magnitude is the bits of a float32 without the sign, as an int32. These are ordered like the absolute values, with
+infinity and then NaN above all others.
+"""
+
+from dpprims.kernels.language import Value, View, constant, inline, load
+from dpprims.selector import DType
+from dpprims.selector.expression import maximum, where
+
+MANTISSA_BITS, EXPONENT_BIAS, HIGHEST = 23, 127, (1 << 31) - 1
+# A patch may be 2**5 times larger than a window. The error then stays below 1e-4 of the window's largest magnitude
+# times the sum of the absolute weights, even for a filter with a single tap.
+MAX_RATIO = 5 << MANTISSA_BITS
+MAY_OVERFLOW = EXPONENT_BIAS + 96 << MANTISSA_BITS  # from 2**96 on, the transforms could overflow where a sum does not
+
+
+@inline
+def zero_magnitudes(lanes: int) -> Value:
+    return constant(0, DType.INT32, lanes)
+
+
+@inline
+def with_features(largest: Value, pixel: View, feature: int, count: int | None) -> Value:
+    """The larger, in each lane, of `largest` and the magnitude of a feature from `feature` on."""
+    bits = load(pixel, (feature,), largest.lanes, count).bits_as(DType.INT32)
+    return Value.apply("max", largest, bits & HIGHEST)
+
+
+@inline
+def least_accurate_window(patch: Value) -> Value:
+    """The lowest magnitude that a window may have beside `patch`. A window of zeros must give exactly 0."""
+    lowest = where(patch >= MAY_OVERFLOW, HIGHEST, maximum(patch - MAX_RATIO, 1))
+    return Value.apply("where", patch == 0, 0, lowest)

@@ -14,8 +14,7 @@ from dpprims.runtime.internals import address_of
 from dpprims.runtime.log import log
 from dpprims.runtime.stream import Bindings
 from dpprims.runtime.streams import stream_of
-from dpprims.selector import Product, Tensor
-from dpprims.selector.loop import Loop
+from dpprims.selector import Tensor
 from dpprims.selector.tuning import Choice
 
 
@@ -34,7 +33,7 @@ class PreparedCall:
         for slot in self.written:
             check_writable(f"{self.name}: {self.names[slot]}", arrays[slot])
         self._pairs = [
-            (slot, other, _in_step(self.call, slot, other))
+            (slot, other, _may_alias(self.call, slot, other))
             for slot in self.written
             for other in arrays
             if other != slot and not (other in self.written and other > slot)
@@ -65,11 +64,11 @@ class PreparedCall:
             if not operands[slot].get_array().flags.writable:
                 raise ValueError(f"{self.name}: {self.names[slot]} is written, but is read-only")
         found = False
-        for slot, other, in_step in self._pairs:
+        for slot, other, may_alias in self._pairs:
             first, second = bindings[slot].usm_data, bindings[other].usm_data
             if not -second.nbytes < address_of(second) - address_of(first) < first.nbytes:
                 continue
-            if in_step and address_of(bindings[slot]) == address_of(bindings[other]):
+            if may_alias and address_of(bindings[slot]) == address_of(bindings[other]):
                 continue
             if overlap(operands[slot], operands[other]):
                 if slot != len(operands) - 1 or other in self.written:
@@ -115,16 +114,16 @@ def check_writable(name: str, tensor: Any) -> None:
         reach += max(size - 1, 0) * stride
 
 
-def _in_step(call: Call, written: int, other: int) -> bool:
-    """Whether the two may be one view: each element is then read no later than it is written, by the same work-item."""
+def _may_alias(call: Call, written: int, other: int) -> bool:
+    """Whether the two slots may hold the same view, because each work-item reads an element before it writes it."""
     work = call.params.work
-    if call.followers or not isinstance(work, Loop) or isinstance(work, Product) or work.gathers:
+    if call.followers or not work.accepts_prologue or (loop := work.epilogue) is None or loop.gathers:
         return False
-    if work.reduces and len({source.slot for source in work.sources if source.distinct == work.size}) > 1:
-        return False  # a reduction may park values in its result while it still reads another input
+    if loop.reduces and len({source.slot for source in loop.sources if source.distinct == loop.size}) > 1:
+        return False  # a reduction may cache values in its result while it still reads another input
     if any(target.slot == other for target in work.targets):
         return False
-    views = {(t.strides, t.start, t.dtype) for t in work.tensors if t.slot in (written, other)}
+    views = {(t.strides, t.start, t.dtype) for t in loop.tensors if t.slot in (written, other)}
     return len(views) == 1
 
 

@@ -19,6 +19,7 @@ from dpprims.graph.fusion import fuse
 from dpprims.graph.guards import Guards
 from dpprims.graph.lowering import lower
 from dpprims.graph.passes import optimise
+from dpprims.graph.passes.post_ops import restore_post_ops
 from dpprims.graph.steps import Lowered
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
@@ -138,6 +139,7 @@ class GraphCache:
             for value in frozen:
                 value.array = None
         if not self._optimises:
+            restore_post_ops(graph)
             for value in (each for node in graph.nodes for each in node.outputs):
                 value.constant = False
             return lower(graph, wanted, arranges=False)

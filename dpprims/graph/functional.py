@@ -23,7 +23,7 @@ def functionalise(tracer: Tracer, results: Sequence[TracedArray], keeps_writes: 
     """
     if not (roots := _assigned_whole(tracer.graph)):
         return list(results)
-    rewriter = _Rewriter(tracer.graph, roots, keeps_writes)
+    rewriter = _Rewriter(tracer, roots, keeps_writes)
     with tracer.active():
         for node in tracer.graph.walk({}):
             rewriter.visit(node)
@@ -50,8 +50,8 @@ def _assigned_whole(graph: Graph) -> set[TracedArray]:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, roots: set[TracedArray], keeps_writes: bool) -> None:
-        self._graph, self._roots, self._keeps_writes = graph, roots, keeps_writes
+    def __init__(self, tracer: Tracer, roots: set[TracedArray], keeps_writes: bool) -> None:
+        self._tracer, self._roots, self._keeps_writes = tracer, roots, keeps_writes
         self._contents: dict[TracedArray, dict[TracedArray, TracedArray]] = {}  # for each root, of it and its views
 
     def visit(self, node: Node) -> None:
@@ -63,9 +63,9 @@ class _Rewriter:
             self._write(node.arguments.out, node.arguments.x)
             self._keep(node)
             return
-        pure = {each: copy.copy(each) for each in node.outputs if each in self._roots}
+        pure = {each: self._tracer.adopt(copy.copy(each)) for each in node.outputs if each in self._roots}
         node.results = tuple(each if each is None else pure.get(each, each) for each in node.results)
-        self._graph.nodes.append(node)
+        self._tracer.graph.nodes.append(node)
         for root, value in pure.items():
             value.volatile, self._contents[root] = False, {root: value}
             root.node = Node(COPY, (value,), (root.tensor.order,), (root,), label=node.label)
@@ -73,7 +73,7 @@ class _Rewriter:
 
     def _keep(self, node: Node) -> None:
         if self._keeps_writes:
-            self._graph.nodes.append(node)
+            self._tracer.graph.nodes.append(node)
 
     def read(self, operand: Any) -> Any:
         """A pure value with the present contents of `operand`."""

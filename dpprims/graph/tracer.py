@@ -87,7 +87,7 @@ class Tracer:
             yield self
 
     def input(self, tensor: Tensor, name: str = "") -> TracedArray:
-        self.graph.inputs.append(self._own(TracedArray(replace(tensor, slot=0), name=name)))
+        self.graph.inputs.append(self.adopt(TracedArray(replace(tensor, slot=0), name=name)))
         return self.graph.inputs[-1]
 
     def argument(self, array: Any, name: str = "") -> TracedArray:
@@ -110,7 +110,7 @@ class Tracer:
             return operand
         key = identity_of(operand), operand.dtype
         if key not in self.captured:
-            value = self.captured[key] = self._own(TracedArray(self._describe(operand)))
+            value = self.captured[key] = self.adopt(TracedArray(self._describe(operand)))
             value.array = operand if isinstance(operand, Packed) else own_view(operand)
             if isinstance(operand, Packed):
                 value.constant, value.reordered = True, operand.reordered
@@ -123,7 +123,8 @@ class Tracer:
         self.queue = queue
         return description_of(self.caller, "an array", array)
 
-    def _own(self, value: TracedArray) -> TracedArray:
+    def adopt(self, value: TracedArray) -> TracedArray:
+        """Make a new value part of this trace."""
         self._values.add(value)
         return value
 
@@ -156,7 +157,7 @@ class Tracer:
             options = (like.shape,)
         tensors, written = _checked(primitive, options, *map(traced_signature, operands), None)
         node = Node(primitive, operands, options, writes=tuple(operands[slot] for slot in written), label=self.label)
-        node.results = tuple(self._own(TracedArray(replace(each, slot=0), node)) if each else None for each in tensors)
+        node.results = tuple(self.adopt(TracedArray(replace(each, slot=0), node)) if each else None for each in tensors)
         for each in node.writes:
             each.root.volatile = True
             self.write_counts[each.root] += 1
@@ -174,7 +175,7 @@ class Tracer:
         base = None if tensor is None else x.root
         tensor = tensor or Slots(0).new(option, x.tensor.dtype)
         check_limits(f"{view.name}: the result", tensor)
-        node.results = (self._own(TracedArray(tensor, node, base)),)
+        node.results = (self.adopt(TracedArray(tensor, node, base)),)
         return self._append(node)[0]  # type: ignore[no-any-return]
 
     def step(self, optimizer: Optimizer, parameter: Any) -> tuple[Any, ...]:

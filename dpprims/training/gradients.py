@@ -15,6 +15,7 @@ from dpprims.graph.compiled import trace
 from dpprims.graph.evaluate import run_nodes
 from dpprims.graph.feeds import commits
 from dpprims.graph.functional import functionalise
+from dpprims.graph.passes.post_ops import restore_post_ops
 from dpprims.graph.passes.simplify import remove_dead_nodes
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
@@ -93,6 +94,7 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
                 each.copy() if each.root is not each or not each.node or uses[each] > 1 else each
                 for each in graph.outputs
             ]
+        restore_post_ops(graph)
         remove_dead_nodes(graph)
         numbers = {scalar: x for feed in tracer.feeds for scalar, x in zip(feed.scalars, feed.read(), strict=True)}
         arrays = run_nodes(graph.nodes, tracer.arguments | numbers, graph.outputs)

@@ -387,3 +387,12 @@ def test_snapshots_and_replaced_arrays_are_freed(monkeypatch):
 
     with warnings.catch_warnings(action="error"):
         assert arrays_after(range(20, 30)) == arrays_after(range(30, 70)) <= 2 * (cache.MAX_GRAPHS + 2)
+
+
+def test_float16_is_not_rounded_before_a_calls_own_activation():
+    def function(x):
+        return dp.eltwise("mul", x, x, activation="sqrt").sum()
+
+    x = dpnp.full(1, 300, dtype="float16")
+    assert [float(wrap(function)(x)) for wrap in WRAPPERS] == [300] * 3
+    assert float(dp.value_and_grad(function)(x)[0]) == float(function(x)) == 300

@@ -18,7 +18,7 @@ COMMON_ACTIVATIONS = ("relu", "tanh", "sigmoid", "gelu", "silu", "leaky_relu", "
 STRUCTURAL = (
     *("eltwise", "where", "reorder", "activation", "reduce", "softmax", "gemm", "gather", "scatter", "concatenate"),
     *("pad", "dense_block", "slicing", "transpose", "reshape", "reverse", "broadcast", "repeat_a_statement"),
-    "write_to_a_slice",
+    *("write_to_a_slice", "assignment"),
 )
 
 
@@ -471,6 +471,21 @@ def write_to_a_slice(b):
         raise Unsuitable
     source = b.broadcasting_to(target.shape, target.dtype)
     b.write(call_text("eltwise", b.choice(["add", "sub", "max"]), target, source, out=target), target)
+
+
+@operation(5)
+def assignment(b):
+    """Augmented and item assignment. Plain calls run them in dpnp."""
+    x = b.pick(range(1, 5))
+    if not b.has_writes or not x.writable:
+        raise Unsuitable
+    index = random_index(b, x) if b.chance(0.6) else None
+    shape = x.shape if index is None else eval(f"np.empty({x.shape})[{index}].shape", {"np": np})
+    operator = b.choice(["+=", "-=", "*="] if index is None else ["+=", "=", "="])
+    source = b.number() if operator == "*=" or b.chance(0.2) else b.broadcasting_to(shape, x.dtype)
+    if getattr(source, "owner", None) == x.owner:
+        source = b.assign(call_text("eltwise", "mul", source, 0.5))  # PyTorch refuses operands that overlap
+    b.write(f"{x if index is None else f'{x}[{index}]'} {operator} {source}", x)
 
 
 @operation(2)

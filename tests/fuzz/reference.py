@@ -46,10 +46,15 @@ def reference(function):
 
 
 class Tensor(torch.Tensor):
-    """With NumPy's transpose."""
+    """With NumPy's transpose and item assignment."""
 
     def transpose(self, axes, *other):
         return super().transpose(axes, *other) if other else self.permute(axes)
+
+    def __setitem__(self, key, value):
+        # `x[key] += y` ends by assigning a view to itself, which autograd can refuse.
+        if not (isinstance(value, torch.Tensor) and self[key].is_set_to(value)):
+            super().__setitem__(key, value)
 
 
 def tensor(host):
@@ -80,6 +85,7 @@ def activation(x, function, a=None, b=None):
         "clamp": lambda: x.clamp(a, b),
         "linear": lambda: a * x + b,
         "softplus": lambda: F.softplus(x, threshold=700),
+        "hardsigmoid": lambda: F.relu6(x + 3) / 6,  # PyTorch's own gradient has a float32 constant
         "gelu": lambda: x * 0.5 * torch.erfc(-x * 0.5**0.5),
         "gelu_tanh": lambda: F.gelu(x, approximate="tanh"),
     }

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 # The reference's relative errors. A kernel rounds many times, but float16 only when it stores a result.
 NOISE = {dtype: units * float(np.finfo(dtype).eps) for dtype, units in zip(FLOATS, (2, 16, 16), strict=True)}
 MARGIN = 8  # on the largest movement that those errors caused, since a few samples underestimate it
+SMALL = 0.01  # beside the inputs, which are about 1; PyTorch itself is not accurate relative to smaller results
 # Whether these give NaN or infinity depends on the algorithm: on whether padding or a masked key is multiplied, say.
 UNSPECIFIED = ("convolution", "attention", "norm", "upsample", "_grad")
 
@@ -118,7 +119,7 @@ class Oracle:
         if exact.dtype.kind != "f":
             return Expected(exact, np.where(np.all([each == exact for each in inexact], axis=0), 0, np.inf))
         finite = np.where(np.isfinite(exact), np.abs(exact), 0)
-        floor = NOISE[self.precision] * (finite + finite.mean()) + float(np.finfo(self.precision).tiny)
+        floor = NOISE[self.precision] * (finite + finite.mean() + SMALL) + float(np.finfo(self.precision).tiny)
         return Expected(exact, floor + MARGIN * np.max([distance(each, exact) for each in inexact], axis=0))
 
     def check(self, results, baseline=None):
@@ -262,6 +263,7 @@ def test_programs_can_be_planned(seed):
     plan_program(seed)
 
 
-@pytest.mark.parametrize("seed", seeds([45, pytest.param(1, marks=pytest.mark.exhaustive)]))
+# Each program compiles tens of kernels, so these seeds are those of short ones: in float32, float16 and float64.
+@pytest.mark.parametrize("seed", seeds([22, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (38, 172, 64))]))
 def test_programs_match_plain_calls_and_pytorch(seed):
     check_program(seed)

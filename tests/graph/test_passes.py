@@ -211,6 +211,6 @@ def test_buffers_are_shared_by_lifetime():
 def test_weights_are_packed_once_for_all_shapes():
     compiled = dp.compile(lambda x: dp.fully_connected(x, MATRIX), freeze=True)
     compiled(X), compiled(X[:5])
-    (_, snapshot), *others = compiled._programs.constants._snapshots.values()
+    (_, snapshot), *others = compiled._graphs.constants._snapshots.values()
     assert not others
     assert len(snapshot.reordered) == 1

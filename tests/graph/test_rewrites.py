@@ -44,7 +44,7 @@ def masked_attention(library, masking, fill, guarded, q, k, v, mask):
 @pytest.mark.parametrize("variant", ["cpu_fused", pytest.param("gpu_tile", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("guarded", [False, True])
 @pytest.mark.parametrize("fill", [-math.inf, LOWEST])
-@pytest.mark.parametrize("masking", ["keep", "drop", "add"])
+@pytest.mark.parametrize("masking", ["keep", "drop", pytest.param("add", marks=pytest.mark.exhaustive)])
 def test_recognised_attention_keeps_masked_rows_and_nan(masking, fill, guarded, variant):
     hosts = [random(2, 2, 3, 4, seed=seed) for seed in range(3)]
     hosts[1][1, 0, 2] = math.nan  # a key that is masked
@@ -83,6 +83,7 @@ def test_extreme_factors_are_not_folded_into_weights(mode, factor):
     assert_frozen_matches_plain(lambda x: dp.eltwise(mode, dp.fully_connected(x, weights), float(factor)), inputs)
 
 
+@pytest.mark.exhaustive
 def test_a_batch_norm_without_variance_and_huge_weights_are_not_folded():
     weights, zeros = device(np.float32([[1, -1], [1, 1]])), device(np.zeros(2, "float32"))
     assert_frozen_matches_plain(lambda x: dp.batch_norm(dp.fully_connected(x, weights), zeros, zeros, eps=0), [[3, 1]])
@@ -91,11 +92,13 @@ def test_a_batch_norm_without_variance_and_huge_weights_are_not_folded():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "float64"])
+@pytest.mark.exhaustive
 def test_constants_of_other_types_after_a_layer(dtype):
     weights, shift = device(random(2, 2)), device(np.array([1, 3], dtype))
     assert_frozen_matches_plain(lambda x: dp.eltwise("add", dp.fully_connected(x, weights), shift), [[3, 1]])
 
 
+@pytest.mark.exhaustive
 def test_factors_that_prevent_an_overflow_stay_in_place():
     def function(q, k, v):
         return dp.softmax(dp.gemm(dp.eltwise("mul", q, 1e-30), k)) @ v
@@ -103,6 +106,7 @@ def test_factors_that_prevent_an_overflow_stay_in_place():
     assert_frozen_matches_plain(function, [[[1e30]]], [[[1e10, 2e10]]], [[[10], [20]]])
 
 
+@pytest.mark.exhaustive
 def test_log_softmax_is_recognised_only_where_exp_cannot_overflow():
     def naive(x):
         total = dp.reduce(dp.activation(x, "exp"), "sum", -1, keepdims=True)
@@ -116,6 +120,7 @@ def test_log_softmax_is_recognised_only_where_exp_cannot_overflow():
     assert assert_frozen_matches_plain(shifted, rows) == ["log_softmax"]
 
 
+@pytest.mark.exhaustive
 def test_recognised_layer_norm_overflows_as_its_pieces_do():
     def function(x):
         centred = x - x.mean(axis=-1, keepdims=True)
@@ -125,6 +130,7 @@ def test_recognised_layer_norm_overflows_as_its_pieces_do():
     assert assert_frozen_matches_plain(function, rows) == ["layer_norm"]
 
 
+@pytest.mark.exhaustive
 def test_float16_overflows_as_in_plain_calls():
     x = device(np.float16([[[300, -300], [1, 2]]]))
     weights = device(np.float16([[300, 0], [0, 1]]))

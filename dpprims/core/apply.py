@@ -53,6 +53,10 @@ def apply(
     except TypeError:
         with hashable_options(primitive.name):
             raise
+    if mode is PLAIN and prepared.only_result:
+        result = prepared.only_result.new(bindings)
+        prepared.executable.run(bindings, operands)
+        return result
     if mode.explaining:
         raise Explained(prepared)
 

@@ -184,7 +184,7 @@ class Allocation:
         self._shape, self._strides = tensor.shape, dense_strides(tensor.shape, tensor.order)
         self._typecode = np.dtype(tensor.dtype).str[1:]  # dpnp reads this form fastest
 
-    def __call__(self, bindings: Bindings) -> Array:
+    def new(self, bindings: Bindings) -> Array:
         memory = bindings[self.slot] = self._take(self._size)
         return new_array(self._shape, self._typecode, self._strides, memory)
 

@@ -40,6 +40,9 @@ class PreparedCall:
         ]
         self._allocations = [Allocation(tensor, self.stream) for tensor in self.call.slots.tensors]
         self._returned = [None if result is None else result.slot for result in self.call.results]
+        # Most calls make one array and need no check that depends on the operands' addresses or contents.
+        is_simple = not self.written and not self.call.ranges and self._returned == [x.slot for x in self._allocations]
+        self.only_result = self._allocations[0] if is_simple and len(self._returned) == 1 else None
 
     def _common_queue(self, signatures: tuple[Any, ...]) -> Any:
         pairs = zip(self.names, signatures, strict=True)
@@ -80,7 +83,7 @@ class PreparedCall:
         """The results and temporaries, by slot."""
         arrays: dict[int | None, Array | None] = {None: None}
         for allocation in self._allocations:
-            arrays[allocation.slot] = allocation(bindings)
+            arrays[allocation.slot] = allocation.new(bindings)
         return arrays
 
     def run(

@@ -53,8 +53,10 @@ class Entry:
     def describes(self, arrays: Sequence[Any]) -> bool:
         if self.guards.failed():
             return False
-        arguments = dict(zip(self.inputs, arrays, strict=True)) if self.graph.feeds else {}
-        return not self.graph.feeds or all(feed.holds(arguments) for feed in self.graph.feeds)
+        if not self.graph.feeds:
+            return True
+        arguments = dict(zip(self.inputs, arrays, strict=True))
+        return all(feed.holds(arguments) for feed in self.graph.feeds)
 
 
 class GraphCache:

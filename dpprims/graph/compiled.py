@@ -1,6 +1,7 @@
 """`compile`: a Python function of arrays as one compiled graph for each signature of its arguments."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from dpprims.graph.reachable import Reachable
 from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime import fork
+
+_ONLY_ARRAYS = {dpnp.ndarray}
 
 
 def _key_of(leaf: Any) -> Any:
@@ -56,7 +59,7 @@ def trace(tracer: Tracer, function: Callable[..., Any], leaves: Sequence[Any], s
             arrays.insert(place, each)
         return nesting.unflatten(arrays)
 
-    return nest
+    return operator.itemgetter(0) if isinstance(result, TracedArray) else nest
 
 
 def _undo_stores_of_traced_arrays(guards: Sequence[Guard]) -> list[str]:
@@ -88,14 +91,18 @@ class Compiled:
 
     def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any]]:
         """The graph for these arguments, and its inputs."""
-        fork.check()
-        leaves, structure = trees.flatten((args, kwargs))
-        arrays = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values()]
-        key: tuple[Any, ...] = structure, *signature_of(arrays, {})
-        if len(arrays) < len(leaves):  # there are other values, or an array is given twice
-            numbers = {id(array): number for number, array in enumerate(arrays)}
-            key += tuple(numbers[id(leaf)] if id(leaf) in numbers else _key_of(leaf) for leaf in leaves)
-        return self._graphs.get(key, arrays, lambda: self._trace(leaves, structure)), arrays
+        if fork.device_is_lost:
+            fork.check()
+        if not kwargs and set(map(type, args)) == _ONLY_ARRAYS and len(set(map(id, args))) == len(args):
+            key, arrays = (None, *signature_of(args, {})), args  # the usual call, which needs no flattening
+        else:
+            leaves, structure = trees.flatten((args, kwargs))
+            arrays = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values()]
+            key = structure, *signature_of(arrays, {})
+            if len(arrays) < len(leaves):  # there are other values, or an array is given twice
+                numbers = {id(array): number for number, array in enumerate(arrays)}
+                key += tuple(numbers[id(leaf)] if id(leaf) in numbers else _key_of(leaf) for leaf in leaves)
+        return self._graphs.get(key, arrays, lambda: self._trace(*trees.flatten((args, kwargs)))), arrays
 
     def _trace(self, leaves: Sequence[Any], structure: Any) -> Trace:
         objects = (leaf for leaf in leaves if not isinstance(leaf, dpnp.ndarray))

@@ -77,7 +77,7 @@ class CompiledGraph:
 
     def _bind_leaves(self) -> Bindings:
         """A constant that kernels read only after reordering is not kept in its original layout."""
-        leaves, bindings = self._lowered.leaves, Bindings()
+        leaves, bindings = self._lowered.leaves, dict[int, Any]()
         read = {check.limits.indices.slot for check in self._lowered.checks}.union(*(x.slots for x in self._commands))
         for slot, leaf in leaves.items():
             if isinstance(leaf, TracedArray) and leaf.constant and slot in read:
@@ -132,10 +132,10 @@ class CompiledGraph:
             seen: dict[int, list[int]] = {}
             for slot in range(len(inputs)):
                 self._check_writes(slot, seen, inputs)
-        stream, bindings = self._stream, Bindings()
+        stream, bindings = self._stream, {}
         for slot, x in enumerate(inputs):
             bindings[slot] = input_binding(x, stream, self._may_borrow) if isinstance(x, np.ndarray) else x.get_array()
-        outputs = [allocate(bindings) for allocate in self._outputs]
+        outputs = [allocation.new(bindings) for allocation in self._outputs]
         with stream.lock:
             for feed, slots in self._fed_slots:
                 for number, places in zip(feed.read(), slots, strict=True):
@@ -145,8 +145,10 @@ class CompiledGraph:
                 self.reserve()
             if self._lowered.checks:
                 self._run_checked(inputs, bindings)
-            else:
+            elif self.feeds or current_mode.get().observers:
                 self._run_phase(MAIN, bindings, commits(self.feeds))
+            else:
+                self._commands[MAIN].run(bindings)
         return outputs
 
     def _run_checked(self, inputs: Sequence[Any], bindings: Bindings) -> None:

@@ -48,6 +48,8 @@ class Guards:
 
     def failed(self) -> list[Guard]:
         """This runs at every call, so the usual case of no change is checked by loops in C."""
+        if not self._guards:
+            return []
         try:
             unchanged = all(map(operator.is_, map(operator.call, self._reads), self._values))
         except (LookupError, ValueError):

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpprims.core import checks
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import Array, description_of
+from dpprims.core.operands import Array, ArraySignature, description_of, signature_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import row_major
 from dpprims.frontend.values import AnyArray, on_device, uploading_to
@@ -24,6 +24,7 @@ from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.parsing import Parser
 from dpprims.onnx.reading import ModelSource, Port, check_shapes, read_model
 from dpprims.runtime import fork
+from dpprims.runtime.stream import Host
 from dpprims.runtime.streams import stream_on
 from dpprims.selector import DType, Tensor
 from dpprims.selector.tensor import Slots
@@ -61,10 +62,13 @@ class Network:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """The one output, or a tuple of them. The inputs come in the model's order, or by name."""
-        if len(arrays) > len(self.inputs) or any(port.name in named for port in self.inputs[: len(arrays)]):
+        if len(arrays) == len(self.inputs) and not named:
+            results = self._run(arrays)
+        elif len(arrays) > len(self.inputs) or any(port.name in named for port in self.inputs[: len(arrays)]):
             raise TypeError(f"the network takes {self._listed()}, got {len(arrays)} arrays and the names {list(named)}")
-        network, ordered = self._bind(dict(zip(self._input_names, arrays, strict=False)) | named)
-        results = network._run(ordered)
+        else:
+            network, ordered = self._bind(dict(zip(self._input_names, arrays, strict=False)) | named)
+            results = network._run(ordered)
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -80,7 +84,7 @@ class Network:
         """The kernel and the fusions of each step, for the shapes of `prepare` or for the inputs of `run`."""
         if shapes and all(hasattr(each, "dtype") for each in shapes.values()):
             network, arrays = self._bind(shapes)
-            return GraphExplanation.of(network._compiled(list(map(self._describe, network.inputs, arrays)), arrays))
+            return GraphExplanation.of(network._compiled_for_arrays(arrays))
         return GraphExplanation.of(self._compiled_for_shapes(shapes))
 
     def _listed(self) -> str:
@@ -120,7 +124,8 @@ class Network:
             Slots(0).new(checks.integers("prepare", port.name, shape), DType(str(port.dtype)))
             for port, shape in zip(network.inputs, ordered, strict=True)
         ]
-        return network._compiled(tensors, ())
+        key = tuple((tensor.shape, port.dtype) for port, tensor in zip(network.inputs, tensors, strict=True))
+        return network._graphs.get(key, (), lambda: network._trace(tensors, {})).graph
 
     def _describe(self, port: Port, array: Any) -> Tensor:
         if not isinstance(array, np.ndarray | dpnp.ndarray | TracedArray):
@@ -150,26 +155,41 @@ class Network:
         tracer.label = label
         return outputs
 
-    def _compiled(self, tensors: Sequence[Tensor], arrays: Sequence[Any]) -> CompiledGraph:
-        """The graph for these inputs. The shape inputs are constants in it, so their contents are part of its key."""
-        contents = {number: np.array(dpnp.asnumpy(arrays[number])) for number in self._shape_inputs}
+    def _trace(self, tensors: Sequence[Tensor], contents: Mapping[int, Host]) -> Trace:
+        """`contents` are those of the shape inputs, which are constants in the graph."""
+        self._check_shapes(tensors)
+        tracer = Tracer("run", self._stream.queue)
+        inputs = [contents[n] if n in contents else tracer.input(each) for n, each in enumerate(tensors)]
+        tracer.graph.outputs = self._traced(tracer, inputs)
+        return Trace(tracer)
 
-        def trace() -> Trace:
-            self._check_shapes(tensors)
-            tracer = Tracer("run", self._stream.queue)
-            inputs = [contents[n] if n in contents else tracer.input(each) for n, each in enumerate(tensors)]
-            tracer.graph.outputs = self._traced(tracer, inputs)
-            return Trace(tracer)
+    def _input_key(self, port: Port, array: Any) -> Any:
+        """Cheaper than a description. Dense arrays on the host and on the device share a graph."""
+        if isinstance(array, np.ndarray):
+            return array.shape, array.dtype
+        if not isinstance(array, dpnp.ndarray):
+            self._describe(port, array)  # which raises, unless this is a traced array outside its trace
+            raise TypeError(f"the input {port.name!r} is a traced array, which means nothing outside its trace")
+        signature = ArraySignature(*signature_of((array,), {})[0])
+        is_dense = signature.queue == self._stream.queue and not signature.has_offset and array.flags.c_contiguous
+        return (signature.shape, signature.dtype) if is_dense else signature
 
-        return self._graphs.get((*tensors, *(each.tobytes() for each in contents.values())), (), trace).graph
+    def _compiled_for_arrays(self, arrays: Sequence[Any]) -> CompiledGraph:
+        key, contents = tuple(map(self._input_key, self.inputs, arrays)), {}
+        for number in self._shape_inputs:
+            contents[number] = np.array(dpnp.asnumpy(arrays[number]))
+            key += (contents[number].tobytes(),)
+        tensors = map(self._describe, self.inputs, arrays)
+        return self._graphs.get(key, (), lambda: self._trace(list(tensors), contents)).graph
 
-    def _run(self, arrays: list[Any]) -> list[Any]:
+    def _run(self, arrays: Sequence[Any]) -> list[Any]:
         fork.check()
         arrays = [np.asarray(each) if isinstance(each, np.generic) else each for each in arrays]
-        tensors = list(map(self._describe, self.inputs, arrays))
         if tracer := current_mode.get().tracer:
-            self._check_shapes(tensors)
+            self._check_shapes(list(map(self._describe, self.inputs, arrays)))
             # Each result is a new array, as outside a trace, in case the caller writes to it.
             return [each.copy() for each in self._traced(tracer, list(map(tracer.value_of, arrays)))]
-        program = self._compiled(tensors, arrays)
-        return program.run([each for number, each in enumerate(arrays) if number not in self._shape_inputs])
+        graph = self._compiled_for_arrays(arrays)
+        if self._shape_inputs:
+            arrays = [each for number, each in enumerate(arrays) if number not in self._shape_inputs]
+        return graph.run(arrays)

@@ -1,8 +1,9 @@
 """CPU launches as direct calls of machine code. Consecutive ones form a chain, which wakes the threads only once."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from dpprims.kernels.chain import COUNTER_STRIDE, FIRST_CLAIM, Runtime, run_chain
@@ -14,7 +15,7 @@ from dpprims.runtime.threads import openmp
 from dpprims.selector import Dispatch, DType, Launch, Tensor
 
 WORD = ctypes.sizeof(ctypes.c_int64)
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # its table, item and item count
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # table, work-item and their count
 _libc = ctypes.CDLL(None)
 
 
@@ -48,6 +49,10 @@ class Function:
         ]
         self.unbound = self._cells
 
+    def on_this_thread(self) -> Callable[[], None]:
+        """A call that runs the function as its only work-item."""
+        return partial(_Entry(self.address), *map(ctypes.c_int64, (self.table, 0, 1)))
+
     def bind(self, constant: Bindings) -> None:
         self.unbound = [cell for cell in self._cells if cell.slot not in constant]
         for word, slot, is_pointer in self._cells:
@@ -69,7 +74,7 @@ class Chain:
         self.collect_unbound()
         first, items = functions[0], max(each.items for each in functions)
         if len(functions) == items == 1:
-            self._calls: list[Action] = [(_Entry(first.address), first.table, 0, 1)]
+            self._calls: list[Callable[[], None]] = [first.on_this_thread()]
             return
         rows = [word for each in functions for word in (each.address, each.table, each.items)]
         self._rows = (ctypes.c_int64 * len(rows))(*rows)
@@ -85,19 +90,26 @@ class Chain:
         for cell, memory in zip(runner.unbound, (self._rows, self._counters), strict=True):
             cell.word.value = ctypes.addressof(memory)
         # Every team has all the threads, because GNU OpenMP ends those that a smaller team leaves out.
-        in_parallel = openmp().GOMP_parallel, runner.address, runner.table, stream.device.compute_units, 0
+        in_parallel = partial(openmp().GOMP_parallel, runner.address, runner.table, stream.device.compute_units, 0)
         counters = memoryview(self._counters).cast("B")
         self._calls = [
-            (counters.__setitem__, slice(None), bytes(len(counters))),
-            in_parallel if items > 1 else (_Entry(runner.address), runner.table, 0, 1),
+            partial(counters.__setitem__, slice(None), bytes(len(counters))),
+            in_parallel if items > 1 else runner.on_this_thread(),
         ]
 
     def collect_unbound(self) -> None:
         """Call this after binding the functions."""
-        self._unbound = [cell for function in self._functions for cell in function.unbound]
+        self._unbound = [(*cell,) for function in self._functions for cell in function.unbound]  # these unpack faster
 
     def actions(self, bindings: Bindings) -> list[Action]:
         actions: list[Action] = []
         for word, slot, is_pointer in self._unbound:
             actions.append((setattr, word, "value", address_of(bindings[slot]) if is_pointer else bindings[slot]))
-        return actions + self._calls
+        return actions + [(call,) for call in self._calls]
+
+    def run(self, bindings: Bindings) -> None:
+        """The same as running `actions`, in half the time. The kernels all run inside the last call."""
+        for word, slot, is_pointer in self._unbound:
+            word.value = address_of(bindings[slot]) if is_pointer else bindings[slot]
+        for call in self._calls:
+            call()

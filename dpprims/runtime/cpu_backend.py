@@ -85,6 +85,7 @@ class _CpuCommands(CommandList):
         ]
         self.reads_host_memory = all(isinstance(kernel, Function) for kernel in self._kernels)
         self._commands = self._joined(self._kernels)
+        self._only_chain = next((x for x in self._commands if isinstance(x, Chain) and self.reads_host_memory), None)
 
     def _joined(self, kernels: Sequence[Any]) -> list[Chain | _DriverLaunch]:
         """Consecutive functions become one chain."""
@@ -109,6 +110,13 @@ class _CpuCommands(CommandList):
         for command in self._commands:
             actions += command.actions(bindings)
         return actions
+
+    def run(self, bindings: Bindings) -> None:
+        if self._only_chain is None:
+            super().run(bindings)
+        else:
+            self._stream.wait()
+            self._only_chain.run(bindings)
 
     def run_timed(self, bindings: Bindings) -> list[float]:
         # The actions hold addresses in these commands' memory.

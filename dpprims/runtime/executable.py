@@ -5,7 +5,7 @@ from typing import Any
 
 from dpprims.runtime.internals import Memory
 from dpprims.runtime.memory import block_size
-from dpprims.runtime.stream import Action, Bindings, Stream, run_atomically
+from dpprims.runtime.stream import Action, Bindings, Stream
 from dpprims.selector import Launch, Plan
 from dpprims.selector.plan import Reorder
 
@@ -27,10 +27,23 @@ class Executable:
     def run(self, bindings: Bindings, operands: Sequence[Any] = (), observer: Observer | None = None) -> None:
         """`operands` are the call's, by slot. Packed weights among them keep their reordered copies."""
         with self._stream.lock:
-            run_atomically(self.actions(bindings, operands, observer))
+            if self._scratch or self._reorders:
+                self._bind_own_memory(bindings, operands, observer)
+            if observer is None:
+                self._commands.run(bindings)
+                return
+            for launch, seconds in zip(self._commands.launches, self._commands.run_timed(bindings), strict=True):
+                observer(launch, seconds)
 
     def actions(self, bindings: Bindings, operands: Sequence[Any], observer: Observer | None) -> list[Action]:
         """What `run` does, for a caller that holds the stream's lock. With an observer the launches run at once."""
+        if observer is not None:
+            self.run(bindings, operands, observer)
+            return []
+        self._bind_own_memory(bindings, operands, observer)
+        return self._commands.actions(bindings)
+
+    def _bind_own_memory(self, bindings: Bindings, operands: Sequence[Any], observer: Observer | None) -> None:
         for reorder in self._reorders:
             copies = operands[reorder.source.slot].reordered
             if reorder.layout not in copies:
@@ -38,8 +51,3 @@ class Executable:
             bindings[reorder.target.slot] = copies[reorder.layout]
         for slot, size in self._scratch:
             bindings[slot] = self._stream.pool.take(size)
-        if observer is None:
-            return self._commands.actions(bindings)
-        for launch, seconds in zip(self._commands.launches, self._commands.run_timed(bindings), strict=True):
-            observer(launch, seconds)
-        return []

@@ -23,12 +23,14 @@ ARRAY_FROM_NUMPY = _ctors, ["_asarray_from_numpy_ndarray"]  # the module and fun
 address_of: Callable[[Any], int] = operator.attrgetter("_pointer")
 # From the start of a usm_ndarray's memory, which is the whole allocation whatever the view.
 element_offset: Callable[[usm_ndarray], int] = operator.attrgetter("_element_offset")
+_new_object, _Array, _NO_OPTIONS = object.__new__, dpnp.ndarray, dict[str, Any]()
 
 
 def new_array(shape: tuple[int, ...], typecode: str, strides: tuple[int, ...], memory: Memory, offset: int = 0) -> Any:
     """A dpnp array on existing memory, at a tenth of the cost of dpnp's constructor. Strides count elements."""
-    array = dpnp.ndarray.__new__(dpnp.ndarray)
-    array._array_obj = usm_ndarray(shape, typecode, strides, memory, offset, array_namespace=dpnp)
+    array = _new_object(_Array)
+    # The arguments are positional because parsing keywords is slow.
+    array._array_obj = usm_ndarray(shape, typecode, strides, memory, offset, "C", _NO_OPTIONS, dpnp)
     return array
 
 

@@ -51,6 +51,9 @@ class CommandList(ABC):
         `bindings` has the remaining slots, and must stay alive until the actions have been called.
         """
 
+    def run(self, bindings: Bindings) -> None:
+        run_atomically(self.actions(bindings))
+
     @abstractmethod
     def run_timed(self, bindings: Bindings) -> list[float]:
         """Run the launches one at a time, and return the seconds that each took."""

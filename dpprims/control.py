@@ -1,11 +1,11 @@
-"""Seeing and steering the selector."""
+"""Inspects and overrides the choices of the selector, and profiles launches."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import dpprims
 from dpprims.core.apply import Explained
 from dpprims.core.modes import changed_mode
 from dpprims.core.prepared import PreparedCall, forget_choices
@@ -62,12 +62,13 @@ class Explanation:
 
 def explain(primitive: PrimitiveName, *args: Any, **kwargs: Any) -> Explanation:
     """Which variant this call would run on, and why each of the others would not. Runs nothing."""
-    name = primitive_named(primitive).name
-    if name not in dpprims.__all__:
+    record = primitive_named(primitive)
+    name = record.name
+    if (function := getattr(inspect.getmodule(record.infer), name, None)) is None:
         raise ValueError(f"explain: {name} has no function to call: see its launches with profile()")
     try:
         with changed_mode(lambda _: {"explaining": True}):
-            getattr(dpprims, name)(*args, **kwargs)
+            function(*args, **kwargs)
     except Explained as stopped:
         return _explanation(stopped.prepared)
     raise AssertionError(f"{name} did not go through apply")

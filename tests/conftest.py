@@ -65,12 +65,12 @@ def validate_every_kernel():
     """Whatever kernel any test builds must be valid SPIR-V, with no double unless it was given one."""
     original = dpprims.runtime.stream.spirv_for
 
-    def validated(signature):
-        spirv = original(signature)
+    def validated(key):
+        spirv = original(key)
         if shutil.which("spirv-val"):
             text = _piped(["spirv-dis", "-"], spirv)
             _piped(["spirv-val", "-"], _without_function_pointers(text) if b"FunctionPointer" in text else spirv)
-            assert "float64" in str(signature) or b"OpTypeFloat 64" not in text, signature
+            assert "float64" in str(key) or b"OpTypeFloat 64" not in text, key
         return spirv
 
     with pytest.MonkeyPatch.context() as patch:

@@ -14,9 +14,8 @@ import dpprims as dp
 from benchmarks.nvidia.cases import CASES, Case, Input
 from benchmarks.nvidia.ptx import to_ptx
 from dpprims.graph.cache import GraphCache
-from dpprims.graph.graph import Scalar
+from dpprims.graph.graph import Scalar, TracedArray
 from dpprims.graph.planning import plan_steps
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.kernels.language.arguments import Arguments
 from dpprims.selector import Capability, Device, Launch, Plan
@@ -34,7 +33,7 @@ class Bundle:
 
     def launch(self, launch: Launch) -> dict[str, Any]:
         arguments, items = Arguments(launch), launch.dispatch.group_size
-        if (key := (arguments.signature, items)) not in self._files:
+        if (key := (arguments.key, items)) not in self._files:
             self._files[key] = f"{launch.kernel.__name__}.{len(self._files)}.ptx"
             (self.folder / self._files[key]).write_text(to_ptx(arguments, items))
         described = {"variant": launch.variant, "groups": launch.dispatch.groups, "items": items}

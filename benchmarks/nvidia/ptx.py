@@ -111,7 +111,7 @@ def _retargeted(text: str, table: int) -> str:
 
 def to_ptx(arguments: Arguments, items: int) -> str:
     """For work-groups of `items`."""
-    text = llvm_ir(arguments.signature)
+    text = llvm_ir(arguments.key)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine("sm_80", "+ptx70", opt=3)

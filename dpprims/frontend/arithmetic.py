@@ -8,7 +8,7 @@ import numpy as np
 
 from dpprims.core.operands import Array
 from dpprims.frontend.values import AnyArray, HostArray, fit_on_host, on_device
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.primitives.eltwise import eltwise, where
 from dpprims.selector import DType
 
@@ -54,7 +54,7 @@ def combine(mode: str, first: AnyArray, *rest: AnyArray) -> Array:
 
 
 def cast(x: AnyArray, dtype: np.dtype[Any]) -> Array:
-    return compute_on_host(x.astype, dtype) if fit_on_host(x) else on_device(x).astype(dtype)
+    return compute_on_host(x.astype, dtype) if fit_on_host(x) else on_device(x).astype(dtype, copy=False)
 
 
 def select(condition: AnyArray, x: AnyArray, y: AnyArray) -> Array:
@@ -63,7 +63,7 @@ def select(condition: AnyArray, x: AnyArray, y: AnyArray) -> Array:
         return compute_on_host(np.where, condition, x, y)
     if x.dtype == DType.FLOAT64:  # `where` would choose between two Python numbers in float32
         x = on_device(x)
-    return where(*_broadcast_operands(on_device(condition), x, y)).astype(x.dtype)
+    return where(*_broadcast_operands(on_device(condition), x, y)).astype(x.dtype, copy=False)
 
 
 def _is_natural_number(x: AnyArray) -> bool:
@@ -80,8 +80,10 @@ def power(base: AnyArray, exponent: AnyArray) -> Array:
         common = (
             np.promote_types(dtype, dtype if is_float(exponent) else exponent.dtype) if is_exact else np.dtype(float)
         )
-        return eltwise("pow", *_broadcast_operands(cast(base, common), cast(exponent, common))).astype(dtype)
-    result = eltwise("pow", *_broadcast_operands(on_device(base), exponent)).astype(dtype)
+        return eltwise("pow", *_broadcast_operands(cast(base, common), cast(exponent, common))).astype(
+            dtype, copy=False
+        )
+    result = eltwise("pow", *_broadcast_operands(on_device(base), exponent)).astype(dtype, copy=False)
     if is_float(exponent) or _is_natural_number(exponent):
         return result
     # A large integer is even once it is a float, so the sign of an odd power is restored here.

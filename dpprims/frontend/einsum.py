@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dpprims.core import checks
 from dpprims.frontend.indexing import diagonal
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 
 
 class _Term(NamedTuple):

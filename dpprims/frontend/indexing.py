@@ -8,7 +8,7 @@ from dpprims.core import checks
 from dpprims.core.operands import Array
 from dpprims.frontend.shapes import index_along, iota
 from dpprims.frontend.values import AnyArray, fit_on_host, on_device, on_host
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.gather import gather, scatter
 
@@ -91,5 +91,8 @@ def triangle(x: TracedArray, offset: TracedArray, upper: bool) -> Array:
 def one_hot(indices: TracedArray, depth: int, axis: int) -> Array:
     """A bool array with a new `axis` of size `depth`. A negative index counts from the end."""
     axis = checks.axis_of(axis, indices.ndim + 1)
-    chosen, classes = _insert_axes(indices.astype("int64"), axis, 1), on_device(iota(depth, axis, indices.ndim + 1))
+    chosen, classes = (
+        _insert_axes(indices.astype("int64", copy=False), axis, 1),
+        on_device(iota(depth, axis, indices.ndim + 1)),
+    )
     return (chosen == classes) | (chosen + depth == classes)

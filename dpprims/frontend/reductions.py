@@ -7,7 +7,7 @@ import numpy as np
 from dpprims.core.operands import Array
 from dpprims.frontend.arithmetic import is_float
 from dpprims.frontend.values import on_device
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.primitives.activation import activation
 from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.reduce import reduce
@@ -16,7 +16,7 @@ from dpprims.selector import DType, Shape
 
 def in_compute_type(x: TracedArray) -> TracedArray:
     """As floats that are wide enough for intermediate sums: float16 would overflow, and float32 rounds integers."""
-    return x.astype(DType(x.dtype.name).compute_type.value if is_float(x) else "float64")
+    return x.astype(DType(x.dtype.name).compute_type.value if is_float(x) else "float64", copy=False)
 
 
 def mean(x: TracedArray, axes: Shape) -> Array:
@@ -24,7 +24,9 @@ def mean(x: TracedArray, axes: Shape) -> Array:
     if is_float(x):
         return x.mean(axes, keepdims=True)
     count = math.prod(x.shape[axis] for axis in axes)
-    return eltwise("trunc_div", x.astype("int64").sum(axes, keepdims=True), max(count, 1)).astype(x.dtype)
+    return eltwise("trunc_div", x.astype("int64", copy=False).sum(axes, keepdims=True), max(count, 1)).astype(
+        x.dtype, copy=False
+    )
 
 
 def extreme(x: TracedArray, mode: str, axes: Shape) -> Array:

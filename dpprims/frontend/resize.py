@@ -16,7 +16,7 @@ from dpprims.frontend.arithmetic import is_float
 from dpprims.frontend.indexing import take
 from dpprims.frontend.shapes import iota
 from dpprims.frontend.values import HostArray, on_device
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.gather import gather
 from dpprims.primitives.upsample import MAX_SCALE, upsample
@@ -167,4 +167,4 @@ def resize(x: TracedArray, axes: Mapping[int, ResizedAxis], filter: Filter) -> A
         fill = np.array(filter.extrapolation_value).astype(dtype).item()
         for number, axis in axes.items():
             x = where(on_device(axis.outside().reshape(-1, *(1,) * (x.ndim - 1 - number))), fill, x)
-    return x.astype(dtype)
+    return x.astype(dtype, copy=False)

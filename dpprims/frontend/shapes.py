@@ -9,7 +9,7 @@ import numpy as np
 from dpprims.core import checks, windows
 from dpprims.core.operands import Array
 from dpprims.frontend.values import AnyArray, HostArray, is_constant, on_device, on_host
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.primitives import concatenate as copies
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.gather import gather

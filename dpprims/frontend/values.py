@@ -14,7 +14,7 @@ import numpy as np
 from dpprims.core.modes import untraced
 from dpprims.graph.constants import ConstantPool
 from dpprims.graph.evaluate import evaluate
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.runtime.stream import Stream
 
 HostArray: TypeAlias = np.ndarray[Any, Any]

@@ -16,12 +16,12 @@ from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.constants import ConstantPool
 from dpprims.graph.functional import functionalise
 from dpprims.graph.fusion import fuse
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.guards import Guards
 from dpprims.graph.lowering import lower
 from dpprims.graph.passes import optimise
 from dpprims.graph.passes.post_ops import restore_post_ops
 from dpprims.graph.steps import Lowered
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.tuning import tune
 from dpprims.runtime.arena import Arena

@@ -12,8 +12,7 @@ from dpprims.core.apply import COPY
 from dpprims.core.operands import allocation_of, count_holders, overlap
 from dpprims.graph import views
 from dpprims.graph.constants import constant_of
-from dpprims.graph.graph import Node
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime.internals import element_offset, new_array
 

@@ -14,9 +14,9 @@ from dpprims.graph import trees
 from dpprims.graph.cache import Entry, GraphCache, Trace
 from dpprims.graph.captures import resolve_written_captures
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.guards import Guard, Guards, plain_key
 from dpprims.graph.reachable import Reachable
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime import fork
 

@@ -12,10 +12,9 @@ from dpprims.core.operands import Allocation, Array, allocation_of, array_on, bi
 from dpprims.core.transfers import input_binding
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.feeds import Feed, commits
-from dpprims.graph.graph import Scalar
+from dpprims.graph.graph import Scalar, TracedArray
 from dpprims.graph.planning import checks_first, plan_steps, share_memory
 from dpprims.graph.steps import Check, Lowered
-from dpprims.graph.traced_array import TracedArray
 from dpprims.runtime.arena import Arena
 from dpprims.runtime.executable import reordered
 from dpprims.runtime.internals import element_offset
@@ -45,10 +44,10 @@ class CompiledGraph:
         forced: Mapping[str, str],
     ) -> None:
         self._caller, self._stream, self._arena, self._lowered, self.feeds = caller, stream, arena, lowered, feeds
-        gate = checks_first(lowered)
+        checks_end = checks_first(lowered)
         self.planned = plan_steps(lowered, stream.device, forced)
-        self._places, self.nbytes = share_memory(lowered, self.planned, gate)
-        split = gate if lowered.checks else 0
+        self._places, self.nbytes = share_memory(lowered, self.planned, checks_end)
+        split = checks_end if lowered.checks else 0
         self._phases = self.planned[:split], self.planned[split:]
         self._commands = [stream.load([x for each in phase for x in each.plan.launches]) for phase in self._phases]
         self._may_borrow = all(each.reads_host_memory for each in self._commands)

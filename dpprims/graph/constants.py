@@ -10,8 +10,7 @@ import numpy as np
 from dpprims.core.modes import untraced
 from dpprims.core.operands import allocation_of, count_holders, description_of, identity_of, own_view
 from dpprims.core.transfers import uploaded
-from dpprims.graph.graph import Node
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Node, TracedArray
 from dpprims.primitives.reorder import reorder
 from dpprims.runtime.stream import Stream
 

@@ -8,8 +8,7 @@ from typing import Any
 from dpprims.core.apply import COPY, apply
 from dpprims.core.modes import untraced
 from dpprims.core.operands import array_on, description_of
-from dpprims.graph.graph import Node, Scalar, ancestors
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Node, Scalar, TracedArray, ancestors
 from dpprims.graph.views import ViewOp
 from dpprims.runtime.internals import element_offset
 

@@ -37,9 +37,9 @@ class GraphExplanation:
     nbytes: int  # of all the temporaries
 
     @classmethod
-    def of(cls, program: CompiledGraph) -> GraphExplanation:
+    def of(cls, graph: CompiledGraph) -> GraphExplanation:
         layers, writers = [], dict[int, list[int]]()
-        for number, each in enumerate(program.planned):
+        for number, each in enumerate(graph.planned):
             step, (first, *fused) = each.step, each.step.nodes
             shown = next(
                 (node.outputs[0].shape for node in step.nodes[::-1] if node.outputs), step.work.targets[0].shape
@@ -50,7 +50,7 @@ class GraphExplanation:
             layers.append(Layer(*names, each.variant, len(each.plan.launches), result, notes, after))
             for slot in step.writes:
                 writers.setdefault(slot, []).append(number)
-        return cls(tuple(layers), program.nbytes)
+        return cls(tuple(layers), graph.nbytes)
 
     @property
     def launches(self) -> int:

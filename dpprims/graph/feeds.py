@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpprims.core.operands import identity_of
-from dpprims.graph.graph import Scalar
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Scalar, TracedArray
 from dpprims.optimizers.optimizer import Optimizer, State
 from dpprims.runtime.stream import Action
 from dpprims.selector import DType

@@ -11,8 +11,7 @@ import numpy as np
 
 from dpprims.core.apply import COPY
 from dpprims.graph import views
-from dpprims.graph.graph import Graph, Node
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Graph, Node, TracedArray
 from dpprims.graph.tracer import ASSIGN, Tracer
 
 

@@ -1,4 +1,4 @@
-"""The graph: calls of primitives and views, in the order that they were made."""
+"""The graph: calls of primitives and views, in the order in which they were made."""
 
 from __future__ import annotations
 
@@ -9,9 +9,30 @@ from types import SimpleNamespace
 from typing import Any
 
 from dpprims.core.primitive import Primitive
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.array_methods import ArrayMethods
 from dpprims.graph.views import ViewOp
-from dpprims.selector import DType
+from dpprims.selector import DType, Tensor
+
+
+class TracedArray(ArrayMethods):
+    """An edge of the graph, and what a traced function sees in place of an array.
+
+    Its description is the one that a plain call would give. Lowering may choose another layout.
+    """
+
+    def __init__(
+        self, tensor: Tensor, node: Node | None = None, base: TracedArray | None = None, name: str = ""
+    ) -> None:
+        self.tensor, self.node, self.name = tensor, node, name
+        self.base = base  # the array that this is a view of
+        self.constant = False  # known before any run
+        self.volatile = False  # its memory is written in place, so it is not one value throughout
+        self.array: Any = None  # of a captured array or a constant that has been worked out
+        self.reordered: dict[object, Any] = {}  # of a constant, the forms that kernels have asked for
+
+    @property
+    def root(self) -> TracedArray:
+        return self if self.base is None else self.base.root
 
 
 @dataclass(eq=False)
@@ -24,7 +45,7 @@ class Scalar:
 @dataclass(eq=False)
 class Node:
     op: Primitive | ViewOp
-    operands: tuple[Any, ...]  # each a Value, a Scalar, a number or None
+    operands: tuple[Any, ...]  # each a TracedArray, a Scalar, a number or None
     options: tuple[Any, ...]
     results: tuple[TracedArray | None, ...] = ()
     writes: tuple[TracedArray, ...] = ()  # the operands that it changes

@@ -10,9 +10,8 @@ from dpprims.core.modes import untraced
 from dpprims.core.operands import description_of, signature_of
 from dpprims.core.primitive import Call, Description, Primitive, Range
 from dpprims.graph.evaluate import evaluate
-from dpprims.graph.graph import Graph, Node, Scalar
+from dpprims.graph.graph import Graph, Node, Scalar, TracedArray
 from dpprims.graph.steps import Check, Lowered, Step
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.views import ViewOp, order_for_reshape
 from dpprims.selector import Number, Shape, Tensor, Work
 from dpprims.selector.expression import lift

@@ -58,10 +58,10 @@ def plan_steps(lowered: Lowered, device: Device, forced: Mapping[str, str]) -> l
     return planned
 
 
-def share_memory(lowered: Lowered, planned: list[Planned], gate: int) -> tuple[dict[int, tuple[int, int]], int]:
+def share_memory(lowered: Lowered, planned: list[Planned], checks_end: int) -> tuple[dict[int, tuple[int, int]], int]:
     """Return the offset and size of each temporary by slot, and the size of the block.
 
-    `gate` is the result of `checks_first`: what the bounds checks read stays alive until then.
+    `checks_end` is the result of `checks_first`: what the bounds checks read stays alive until then.
     """
     outputs = {tensor.slot for tensor in lowered.outputs}
     sizes = {tensor.slot: tensor.nbytes for tensor in lowered.slots.tensors if tensor.slot not in outputs}
@@ -69,7 +69,7 @@ def share_memory(lowered: Lowered, planned: list[Planned], gate: int) -> tuple[d
     touched = ({*each.step.reads, *each.step.writes, *(t.slot for t in each.plan.scratch)} for each in planned)
     used = [sorted(slot for slot in slots if slot in sizes) for slots in touched]
     last = {slot: time for time, slots in enumerate(used) for slot in slots}
-    last |= {slot: max(last.get(slot, 0), gate) for slot in lowered.observed if slot in sizes}
+    last |= {slot: max(last.get(slot, 0), checks_end) for slot in lowered.observed if slot in sizes}
 
     buffers: dict[int, Buffer] = {}
     for time, each in enumerate(planned):

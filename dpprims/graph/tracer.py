@@ -18,8 +18,7 @@ from dpprims.core.prepared import check_writable, describe_all
 from dpprims.core.primitive import PRIMITIVES, Call, Primitive, check_limits, hashable_options
 from dpprims.graph.dpnp_patches import patched_dpnp
 from dpprims.graph.feeds import Feed, NumberFeed, OptimizerFeed
-from dpprims.graph.graph import Graph, Node, Scalar
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Graph, Node, Scalar, TracedArray
 from dpprims.graph.views import STOP, ViewOp
 from dpprims.kernels import elementwise
 from dpprims.optimizers.optimizer import Optimizer

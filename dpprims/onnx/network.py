@@ -16,8 +16,8 @@ from dpprims.frontend.values import AnyArray, on_device, uploading_to
 from dpprims.graph.cache import GraphCache, Trace
 from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.precision import store_in_compute_types
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError

@@ -158,9 +158,9 @@ def _gradient(dy: Array, forward: Forward) -> list[Array | None]:
     mode, originals = forward.arguments.mode, forward.arguments.inputs
     wanted, y = forward.needs_grad.inputs, forward.result
     # The fold ran in the result's type throughout, so the partial results must too.
-    inputs = [each.astype(y.dtype) if _is_array(each) else each for each in originals]
+    inputs = [each.astype(y.dtype, copy=False) if _is_array(each) else each for each in originals]
     if not any(map(_is_array, inputs[:2])):  # eltwise needs an array
-        inputs[0] = _zeros_like(dy).astype(y.dtype) + inputs[0]
+        inputs[0] = _zeros_like(dy).astype(y.dtype, copy=False) + inputs[0]
     gradients: list[Array | None] = [None] * len(inputs)
     for last in range(len(inputs) - 1, 0, -1):
         partial = inputs[0] if last == 1 else eltwise(mode, *inputs[:last])

@@ -112,9 +112,11 @@ def scale_grad_weights(
 @_scale.differentiate_by
 def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
     given, needs_grad = forward.arguments, forward.needs_grad
+    # This reads the scale, so it comes first: the optimizer can then be fused into the scale's gradient.
+    dx = scale_grad_input(dy, given.scale, axis=given.axis)
     dscale = dbias = None
     if needs_grad.scale or needs_grad.bias:
         # The scale may be a number. The bias then stands in for it, and that result is not used.
         parameters = given.scale if needs_grad.scale else given.bias, given.bias if needs_grad.bias else None
         dscale, dbias = apply(_scale_grad_weights, (dy, given.x, *parameters), (given.axis, None))
-    return scale_grad_input(dy, given.scale, axis=given.axis), dscale, dbias
+    return dx, dscale, dbias

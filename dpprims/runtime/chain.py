@@ -37,7 +37,7 @@ class Function:
     """
 
     def __init__(self, launch: Launch, arguments: Arguments, stream: Stream) -> None:
-        self.address, self.items = stream.kernel(arguments.signature), launch.dispatch.groups
+        self.address, self.items = stream.kernel(arguments.key), launch.dispatch.groups
         count = len(arguments.sources)
         self._words = (ctypes.c_int64 * (count + len(arguments.table)))(*[0] * count, *arguments.table)
         self.table = ctypes.addressof(self._words) + WORD * count
@@ -85,7 +85,7 @@ class Chain:
         launches = Tensor(0, (len(rows),), (1,), DType.INT64)
         launch = Launch("chain", run_chain, (launches, claims, tickets, runtime), Dispatch(1))
         arguments = Arguments(launch)
-        arguments.signature = replace(arguments.signature, is_function=True)
+        arguments.key = replace(arguments.key, is_function=True)
         self._runner = runner = Function(launch, arguments, stream)
         for cell, memory in zip(runner.unbound, (self._rows, self._counters), strict=True):
             cell.word.value = ctypes.addressof(memory)

@@ -21,6 +21,7 @@ from dpprims.kernels.language.arguments import Arguments, KernelKey
 from dpprims.runtime.chain import Chain, Function
 from dpprims.runtime.internals import Memory, new_array, numpy_view
 from dpprims.runtime.machine_code import Loader
+from dpprims.runtime.memory import HugePagePool
 from dpprims.runtime.stream import Action, Bindings, CommandList, Host, Stream, run_atomically
 from dpprims.runtime.sycl_kernel import SyclKernel
 from dpprims.selector import Launch
@@ -30,15 +31,15 @@ _cores_lock = threading.RLock()  # all CPU queues share the cores, so one runs a
 
 class CpuStream(Stream):
     def __init__(self, queue: dpctl.SyclQueue) -> None:
-        super().__init__(queue, _cores_lock)
+        super().__init__(queue, HugePagePool(queue), _cores_lock)
 
     def load(self, launches: Sequence[Launch]) -> CommandList:
         arguments = list(map(Arguments, launches))
         for launch, each in zip(launches, arguments, strict=True):
             # A user's kernel may ask about its work-group, which a function does not have.
-            if launch.dispatch.on_cores and each.signature.is_built_in:
-                each.signature = replace(each.signature, is_function=True)
-        self._build_all(each.signature for each in arguments)
+            if launch.dispatch.on_cores and each.key.is_built_in:
+                each.key = replace(each.key, is_function=True)
+        self._build_all(each.key for each in arguments)
         return _CpuCommands(launches, arguments, self)
 
     def wait(self) -> None:
@@ -80,7 +81,7 @@ class _CpuCommands(CommandList):
         super().__init__(launches, arguments)
         self._stream = stream
         self._kernels = [
-            (Function if each.signature.is_function else SyclKernel)(launch, each, stream)
+            (Function if each.key.is_function else SyclKernel)(launch, each, stream)
             for launch, each in zip(launches, arguments, strict=True)
         ]
         self.reads_host_memory = all(isinstance(kernel, Function) for kernel in self._kernels)

@@ -1,4 +1,4 @@
-"""SPIR-V for a kernel's signature: from disk, or else compiled. numba is loaded only in the second case."""
+"""SPIR-V for a kernel's key: from disk, or else compiled. numba is loaded only in the second case."""
 
 import functools
 import hashlib
@@ -25,22 +25,22 @@ def _code_version() -> str:
     return digest.hexdigest()
 
 
-def _load_and_compile(signature: KernelKey) -> bytes:
-    from dpprims.kernels.language.compiler import compile_signature
+def _load_and_compile(key: KernelKey) -> bytes:
+    from dpprims.kernels.language.compiler import compile_key
 
-    return compile_signature(signature)
+    return compile_key(key)
 
 
-def _compile(signature: KernelKey) -> bytes:
+def _compile(key: KernelKey) -> bytes:
     """On a thread of its own, which Ctrl-C does not reach, as that could leave numba half imported."""
     start = time.perf_counter()
     with ThreadPoolExecutor(1) as thread:
-        spirv = thread.submit(_load_and_compile, signature).result()
-    log.info("compiled %s in %.0f ms", signature.kernel, 1e3 * (time.perf_counter() - start))
+        spirv = thread.submit(_load_and_compile, key).result()
+    log.info("compiled %s in %.0f ms", key.kernel, 1e3 * (time.perf_counter() - start))
     return spirv
 
 
-def spirv_for(signature: KernelKey) -> bytes:
-    if not signature.is_built_in:
-        return _compile(signature)  # a user's kernel may depend on code that the key does not cover
-    return disk.cached("kernels", f"{_code_version()} {signature}", lambda: _compile(signature))
+def spirv_for(key: KernelKey) -> bytes:
+    if not key.is_built_in:
+        return _compile(key)  # a user's kernel may depend on code that the key does not cover
+    return disk.cached("kernels", f"{_code_version()} {key}", lambda: _compile(key))

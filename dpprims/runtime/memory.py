@@ -113,13 +113,20 @@ class Pool:
                 f"{size} bytes are asked for, but {device.name} allocates {device.max_mem_alloc_size} at most"
             )
         try:
-            block = MemoryUSMDevice(max(size, 1), queue=self._queue)
+            return MemoryUSMDevice(max(size, 1), queue=self._queue)
         except USMAllocationError as error:
             if not any(self._leases.copy().values()):
                 raise MemoryError(f"{device.name} has no room for {size} more bytes") from error
             self.clear()
             return self.allocate(size)
-        if device.is_cpu and size >= HUGE_PAGE:
+
+
+class HugePagePool(Pool):
+    """For host memory, where huge pages save page faults and TLB misses."""
+
+    def allocate(self, size: int) -> Memory:
+        block = super().allocate(size)
+        if size >= HUGE_PAGE:
             start = address_of(block)
             _madvise(start - start % mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
         return block

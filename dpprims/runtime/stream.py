@@ -62,10 +62,9 @@ class CommandList(ABC):
 class Stream(ABC):
     """One SYCL queue, with its memory pool and its built kernels. Each back end is a subclass."""
 
-    def __init__(self, queue: dpctl.SyclQueue, lock: threading.RLock) -> None:
-        self.queue, self.lock = queue, lock
+    def __init__(self, queue: dpctl.SyclQueue, pool: Pool, lock: threading.RLock) -> None:
+        self.queue, self.pool, self.lock = queue, pool, lock
         self.device = describe(queue.sycl_device)
-        self.pool = Pool(queue)
         self.order = QueueOrder(queue)
         self._kernels: dict[KernelKey, Any] = {}
         self._building = threading.Lock()

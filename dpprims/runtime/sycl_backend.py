@@ -14,6 +14,7 @@ import numpy as np
 
 from dpprims.kernels.language.arguments import Arguments
 from dpprims.runtime.internals import Memory, element_offset, memory_slice
+from dpprims.runtime.memory import Pool
 from dpprims.runtime.stream import Action, Bindings, CommandList, Host, Stream, run_atomically
 from dpprims.runtime.sycl_kernel import Submission, SyclKernel
 from dpprims.selector import Launch
@@ -30,12 +31,12 @@ class _Pending(NamedTuple):
 
 class SyclStream(Stream):
     def __init__(self, queue: dpctl.SyclQueue) -> None:
-        super().__init__(queue, threading.RLock())
+        super().__init__(queue, Pool(queue), threading.RLock())
         self._pending = deque[_Pending]()
 
     def load(self, launches: Sequence[Launch]) -> CommandList:
         arguments = list(map(Arguments, launches))
-        self._build_all(each.signature for each in arguments)
+        self._build_all(each.key for each in arguments)
         return _SyclCommands(launches, arguments, self)
 
     def wait(self) -> None:

@@ -46,7 +46,7 @@ class SyclKernel:
     """A built kernel with its table of integers on the device."""
 
     def __init__(self, launch: Launch, arguments: Arguments, stream: Stream) -> None:
-        self._kernel, self._sources, dispatch = stream.kernel(arguments.signature), arguments.sources, launch.dispatch
+        self._kernel, self._sources, dispatch = stream.kernel(arguments.key), arguments.sources, launch.dispatch
         self._sizes = [dispatch.groups * dispatch.group_size], [dispatch.group_size]
         table = bytearray(array.array("q", arguments.table or [0]))
         self._table = MemoryUSMDevice(len(table), queue=stream.queue)

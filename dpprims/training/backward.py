@@ -14,10 +14,9 @@ from dpprims.core.apply import apply
 from dpprims.core.primitive import Call, Forward, Primitive
 from dpprims.graph import views
 from dpprims.graph.functional import functionalise
-from dpprims.graph.graph import Node, Scalar
+from dpprims.graph.graph import Node, Scalar, TracedArray
 from dpprims.graph.passes import PATTERNS
 from dpprims.graph.passes.rewrite import rewrite
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import ASSIGN, Tracer
 from dpprims.kernels import elementwise
 from dpprims.primitives.concatenate import copies
@@ -108,12 +107,12 @@ class _Accumulator:
         if parts := self._slice_sums.pop(value, None):
             together = all(map(all, parts)) and _are_disjoint(parts)
             for cuts in [tuple(parts)] if together else [(each,) for each in parts]:
-                operands = tuple(parts[each].astype(value.dtype) for each in cuts)
+                operands = tuple(parts[each].astype(value.dtype, copy=False) for each in cuts)
                 self.add(value, apply(_SLICE_GRAD, operands, (value.shape, value.tensor.order, cuts)))
         gradient = self._sums.pop(value, None)
         # The gradient of a scaled loss would overflow float16 before a mean has divided it among the samples.
         stays_wide = value.size == 1 and value.dtype == DType.FLOAT16
-        return gradient if gradient is None or stays_wide else gradient.astype(value.dtype)
+        return gradient if gradient is None or stays_wide else gradient.astype(value.dtype, copy=False)
 
 
 def _recognise_layers(tracer: Tracer, parameters: Iterable[TracedArray]) -> int:
@@ -239,4 +238,7 @@ def backward(
         sweep.visit(node, wanted.get(node))
     graph.nodes[start : start + len(forward)] = [x for node in forward for x in (node, *sweep.saves.get(node, ()))]
     gradients = {each: sweep.sums.pop(each) for each in dict.fromkeys(parameters)}
-    return [None if (gradient := gradients[each]) is None else gradient.astype(each.dtype) for each in parameters]
+    return [
+        None if (gradient := gradients[each]) is None else gradient.astype(each.dtype, copy=False)
+        for each in parameters
+    ]

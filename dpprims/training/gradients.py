@@ -15,9 +15,9 @@ from dpprims.graph.compiled import trace
 from dpprims.graph.evaluate import run_nodes
 from dpprims.graph.feeds import commits
 from dpprims.graph.functional import functionalise
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.post_ops import restore_post_ops
 from dpprims.graph.passes.simplify import remove_dead_nodes
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime.stream import run_atomically
 from dpprims.training.backward import backward

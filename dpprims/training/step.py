@@ -1,4 +1,7 @@
-"""`train_step`: forward, backward and update as one program, or as two where the update has to wait."""
+"""`train_step`: forward, backward and update as one graph.
+
+With loss scaling or several ranks there are two graphs, because the update must wait for a check or an exchange.
+"""
 
 import gc
 import itertools
@@ -18,7 +21,7 @@ from dpprims.graph import trees
 from dpprims.graph.compiled import Compiled
 from dpprims.graph.explanation import GraphExplanation
 from dpprims.graph.feeds import CommitFeed
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.optimizers.optimizer import Optimizer
 from dpprims.primitives.concatenate import concatenate
@@ -106,7 +109,7 @@ class TrainStep:
             *((gradients[x], unscaled) if x in gradients else (x, share) for x in own if x in gradients or x.volatile),
         ]
         dtype = DType.FLOAT64 if any(part.dtype == DType.FLOAT64 for part, _ in parts) else DType.FLOAT32
-        return concatenate([part.flatten().astype(dtype) * weight for part, weight in parts]), roles
+        return concatenate([part.reshape(-1).astype(dtype, copy=False) * weight for part, weight in parts]), roles
 
     def _trace_update(self, flat: Any, roles: str) -> Any:
         (weight,) = current_mode.get().tracer.numbers(lambda: (1 / self._total,))
@@ -116,7 +119,7 @@ class TrainStep:
             mean = flat[start : start + array.size].reshape(array.shape) * weight
             if role == GRADIENT:
                 self._optimizer.step(
-                    array, mean.astype(DType.FLOAT64 if array.dtype == DType.FLOAT64 else DType.FLOAT32)
+                    array, mean.astype(DType.FLOAT64 if array.dtype == DType.FLOAT64 else DType.FLOAT32, copy=False)
                 )
             else:
                 reorder(mean, out=array)

@@ -56,7 +56,7 @@ class Arguments:
         self._geometries: list[tuple[Any, ...]] = []
         structure = tuple(map(self._describe, launch.arguments))
         parameters = tuple((each.kind, each.dtype) for each in self.sources)
-        self.signature = KernelKey(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
+        self.key = KernelKey(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
 
     def _describe(self, argument: Any) -> tuple[Any, ...]:
         match argument:
@@ -96,7 +96,7 @@ class Arguments:
 
 
 @inline
-def enter(signature: KernelKey, real: tuple[Any, ...]) -> None:
+def enter(key: KernelKey, real: tuple[Any, ...]) -> None:
     """Rebuild the launch's arguments from the real ones, in the order of `Arguments`, and call the kernel."""
     read, geometries = 0, list[Any]()
 
@@ -126,4 +126,4 @@ def enter(signature: KernelKey, real: tuple[Any, ...]) -> None:
                 shape, strides = geometries[geometry]
                 return View.of(start if pointer is None else real[pointer] + start, shape, strides, dtype)
 
-    signature.kernel(*map(rebuild, signature.structure))
+    key.kernel(*map(rebuild, key.structure))

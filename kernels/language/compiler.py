@@ -1,4 +1,4 @@
-"""Teaches numba the language's functions and values, and compiles a signature to SPIR-V."""
+"""Teaches numba the language's functions and values, and compiles a kernel to SPIR-V."""
 
 from __future__ import annotations
 
@@ -184,16 +184,16 @@ def _parameter_type(kind: str, dtype: DType) -> Any:
 
 
 @functools.lru_cache(maxsize=256)  # a kernel may be wanted as a function too
-def llvm_ir(signature: KernelKey) -> str:
-    call_kernel = InlineFunction(lambda real: enter(signature, real))
+def llvm_ir(key: KernelKey) -> str:
+    call_kernel = InlineFunction(lambda real: enter(key, real))
 
     def entry(real: tuple[Any, ...]) -> None:  # numba passes each item of a tuple as an argument of its own
         call_kernel(real)
 
-    parameters = types.Tuple([_parameter_type(*each) for each in (("memory", DType.INT64), *signature.parameters)])
-    return adapter.compile_kernel(entry, parameters, signature.alone)
+    parameters = types.Tuple([_parameter_type(*each) for each in (("memory", DType.INT64), *key.parameters)])
+    return adapter.compile_kernel(entry, parameters, key.alone)
 
 
-def compile_signature(signature: KernelKey) -> bytes:
-    text = llvm_ir(dataclasses.replace(signature, is_function=False))
-    return adapter.to_spirv(as_function(text) if signature.is_function else text)
+def compile_key(key: KernelKey) -> bytes:
+    text = llvm_ir(dataclasses.replace(key, is_function=False))
+    return adapter.to_spirv(as_function(text) if key.is_function else text)

@@ -77,7 +77,7 @@ def fill_a_new_array_in_a_cycle(x, g):
 
 
 CAPTURED = device(HOST)
-WRITERS = [accumulate, descend, write_through_a_view, write_with_a_live_view, assign_items]
+WRITERS = [accumulate, descend, write_through_a_view, write_with_a_live_view, assign_items, write_to_copies]
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)

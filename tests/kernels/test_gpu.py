@@ -79,14 +79,14 @@ def launches_on(gpu, lowered):
 
 
 def assert_built_without_spills(launches, folder):
-    for signature in {Arguments(launch).signature for launch in launches}:
-        (folder / "k.spv").write_bytes(stream.spirv_for(signature))
+    for key in {Arguments(launch).key for launch in launches}:
+        (folder / "k.spv").write_bytes(stream.spirv_for(key))
         for target in ("tgllp", "dg2"):
             files = "-file", folder / "k.spv", "-out_dir", folder
             command = [shutil.which("ocloc"), "compile", *files, "-spirv_input", "-device", target]
             output = subprocess.run(command, capture_output=True, text=True, close_fds=False).stdout
-            assert "Build succeeded" in output, signature
-            assert "spilled" not in output, signature
+            assert "Build succeeded" in output, key
+            assert "spilled" not in output, key
 
 
 @pytest.mark.exhaustive

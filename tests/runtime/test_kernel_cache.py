@@ -66,12 +66,12 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
 def test_200_batch_sizes_need_at_most_10_kernels(name, axes):
-    signatures = set()
+    keys = set()
     for batch in range(1, 201):
         x = dpnp.empty([(batch, 40, 3, 3)[axis] for axis in axes], dtype="float32").transpose(
             [axes.index(a) for a in range(4)]
         )
         options = {"optimizer": dp.SGD(batch / 1000, 0.9)} if name.endswith("weights") else {}
         plan = dp.explain(name, *CALLS[name](x, dpnp.empty((batch, 100), dtype="float32"), batch), **options).plan
-        signatures |= {Arguments(launch).signature for launch in plan.launches}
-    assert 1 <= len(signatures) <= 10
+        keys |= {Arguments(launch).key for launch in plan.launches}
+    assert 1 <= len(keys) <= 10

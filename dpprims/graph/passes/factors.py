@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.rewrite import Operand, binary, is_number
-from dpprims.graph.traced_array import TracedArray
 
 MAX_DEPTH = 4  # of nested multiplications; GELU's 0.044715 * x * x * x has three
 # Moving a factor changes the size of intermediate values. Within these bounds, that alters only the rounding unless

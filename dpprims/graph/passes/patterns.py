@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.factors import MAX_DEPTH, factorise, is_movable, is_stored_narrower, split_scale
 from dpprims.graph.passes.rewrite import Operand, Uses, activation_input, binary, commuted, is_number, made_by
-from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.activation import activation
 from dpprims.primitives.attention import fused_softmax_attention
 from dpprims.primitives.layer_norm import layer_norm

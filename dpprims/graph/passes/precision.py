@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from dpprims.core.apply import apply
-from dpprims.graph.graph import Node
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.views import ViewOp
 from dpprims.selector import DType
 
 
 def _widened(x: TracedArray) -> TracedArray:
-    return x.astype(x.tensor.dtype.compute_type.value)
+    return x.astype(x.tensor.dtype.compute_type.value, copy=False)
 
 
 def _is_narrow(x: TracedArray) -> bool:
@@ -45,6 +44,6 @@ def store_in_compute_types(tracer: Tracer, first_node: int, outputs: Sequence[Tr
         wide.update((x, _widened(x)) for x in node.inputs if x not in wide)
         results = _recorded_again(node, tuple(wide[x] if isinstance(x, TracedArray) else x for x in node.operands))
         wide.update((old, _widened(new)) for old, new in zip(node.results, results, strict=True) if old is not None)
-    narrowed = [wide.get(y, y).astype(y.dtype) for y in outputs]
+    narrowed = [wide.get(y, y).astype(y.dtype, copy=False) for y in outputs]
     tracer.label = label
     return narrowed

@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.rewrite import Uses, commuted, made_by, rewrite
-from dpprims.graph.traced_array import TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.views import SLICE
 from dpprims.primitives.concatenate import concatenate

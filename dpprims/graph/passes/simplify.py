@@ -6,9 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from dpprims.graph.constants import ConstantPool
-from dpprims.graph.graph import Graph, Node
+from dpprims.graph.graph import Graph, Node, TracedArray
 from dpprims.graph.passes.rewrite import Uses, activation_input, binary, commuted, is_number, made_by
-from dpprims.graph.traced_array import TracedArray
 
 
 def remove_dead_nodes(graph: Graph) -> None:
@@ -33,7 +32,7 @@ def merge_duplicates(graph: Graph) -> None:
 
 
 def fold_constants(graph: Graph, constants: ConstantPool) -> None:
-    """Removes the nodes that depend only on constants. Each is evaluated when a program first needs its contents."""
+    """Removes the nodes that depend only on constants. Each is evaluated when a graph first needs its contents."""
     replacements: dict[TracedArray, TracedArray] = {}
     for node in graph.walk(replacements):
         constant = node.constant

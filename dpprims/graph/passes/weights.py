@@ -10,10 +10,9 @@ from dpprims.core.apply import apply
 from dpprims.core.modes import PLAIN, changed_mode
 from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.evaluate import evaluate
-from dpprims.graph.graph import Node, ancestors
+from dpprims.graph.graph import Node, TracedArray, ancestors
 from dpprims.graph.passes.factors import MAX_FACTOR, is_movable, is_stored_narrower
 from dpprims.graph.passes.rewrite import Operand, Uses, binary, commuted, is_number, made_by
-from dpprims.graph.traced_array import TracedArray
 from dpprims.primitives.batch_norm import batch_norm
 from dpprims.primitives.eltwise import eltwise
 
@@ -44,11 +43,11 @@ def _along_features(operand: Operand, like: TracedArray, axis: int = 1) -> Opera
 
 def _widened(operand: Operand, like: TracedArray) -> Operand:
     """In the type that `like` is computed in, so that folding adds no float16 rounding."""
-    return operand.astype(like.tensor.dtype.compute_type) if isinstance(operand, TracedArray) else operand
+    return operand.astype(like.tensor.dtype.compute_type, copy=False) if isinstance(operand, TracedArray) else operand
 
 
 def _flattened(operand: Operand, like: TracedArray) -> Operand:
-    return _widened(operand, like).flatten() if isinstance(operand, TracedArray) else operand
+    return _widened(operand, like).reshape(-1) if isinstance(operand, TracedArray) else operand
 
 
 def _constant_batch_norm(value: TracedArray) -> Node | None:
@@ -71,7 +70,7 @@ def expand_batch_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
     y: TracedArray = node.arguments.x
     for mode, operand in _batch_norm_updates(node):
         y = eltwise(mode, y, _along_features(operand, y))
-    return y.astype(value.dtype)
+    return y.astype(value.dtype, copy=False)
 
 
 def _foldable_layer(value: Operand, uses: Uses) -> Node | None:

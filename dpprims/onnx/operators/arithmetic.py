@@ -10,7 +10,7 @@ from dpprims.core.activations import ActivationLike
 from dpprims.core.operands import Array
 from dpprims.frontend.arithmetic import cast, combine, compute_on_host, is_float, power, select
 from dpprims.frontend.values import AnyArray, HostArray, fit_on_host, on_device
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
 from dpprims.onnx.operators.registry import Template, operator
 from dpprims.onnx.reading import DTYPES, type_name
@@ -65,7 +65,10 @@ _register_unary("IsNaN", lambda x: x != x)
 _register_unary("Sign", lambda x: where(x > 0, 1, where(x < 0, -1, x)))
 _register_unary("Relu", lambda x: activation(x, "relu") if is_float(x) else eltwise("max", x, 0))
 # Opset 9 also defines Erf for integers.
-_register_unary("Erf", lambda x: activation(x if is_float(x) else x.astype("float32"), "erf").astype(x.dtype))
+_register_unary(
+    "Erf",
+    lambda x: activation(x if is_float(x) else x.astype("float32", copy=False), "erf").astype(x.dtype, copy=False),
+)
 operator("Pow")(power)
 operator("Where")(select)
 

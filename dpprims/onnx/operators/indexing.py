@@ -8,7 +8,7 @@ import numpy as np
 from dpprims.core.operands import Array
 from dpprims.frontend import indexing
 from dpprims.frontend.values import AnyArray, HostArray, on_device
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
 from dpprims.onnx.operators.registry import Template, operator
 from dpprims.onnx.reading import DTYPES, type_name

@@ -7,7 +7,7 @@ from dpprims.core import checks
 from dpprims.core.operands import Array
 from dpprims.frontend.einsum import einsum
 from dpprims.frontend.indexing import take
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
 from dpprims.onnx.operators.registry import operator
 from dpprims.onnx.reading import DTYPES
@@ -83,8 +83,8 @@ def _batch_norm(
     """A 1-D `x` has one feature. The parameters may differ from it in type, but float64 mixes with no other."""
     operands = [x[:, None] if x.ndim == 1 else x, mean, var, gamma, beta]
     if any(each.dtype == "float64" for each in operands):
-        operands = [each.astype("float64") for each in operands]
-    return batch_norm(*operands, eps=epsilon).astype(x.dtype).reshape(x.shape)
+        operands = [each.astype("float64", copy=False) for each in operands]
+    return batch_norm(*operands, eps=epsilon).astype(x.dtype, copy=False).reshape(x.shape)
 
 
 @operator("InstanceNormalization", refuses=_negative_coefficients)
@@ -105,7 +105,9 @@ def _group_norm(
     """Before opset 21 the parameters hold one value for each group, not for each feature."""
     if not x.size:
         return x
-    gamma, beta = (each[:, None].broadcast_to((each.size, x.shape[1] // each.size)).flatten() for each in (gamma, beta))
+    gamma, beta = (
+        each[:, None].broadcast_to((each.size, x.shape[1] // each.size)).reshape(-1) for each in (gamma, beta)
+    )
     return group_norm(x, num_groups, gamma, beta, eps=epsilon)
 
 
@@ -128,7 +130,7 @@ def _layer_norm(
         y = layer_norm(x, axis=axis, eps=epsilon) * gamma + (0 if beta is None else beta)
     if outputs == 1:
         return y
-    stashed = x.astype(DTYPES.get(stash_type, "float32"))
+    stashed = x.astype(DTYPES.get(stash_type, "float32"), copy=False)
     mean = stashed.mean(axes, keepdims=True)
     return y, mean, 1 / activation(((stashed - mean) ** 2).mean(axes, keepdims=True) + epsilon, "sqrt")
 

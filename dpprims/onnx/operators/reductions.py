@@ -8,7 +8,7 @@ from dpprims.frontend.indexing import one_hot
 from dpprims.frontend.reductions import extreme, in_compute_type, log_sum_exp, mean, p_norm
 from dpprims.frontend.shapes import pad
 from dpprims.frontend.values import HostArray
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.operators.registry import Ints, operator
 from dpprims.onnx.operators.shapes import flatten
 from dpprims.primitives.activation import activation
@@ -38,7 +38,7 @@ def _register_reduction(name: str, formula: Callable[[TracedArray, Shape], Array
     def apply(x: TracedArray, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
         listed = axes or (() if noop_with_empty_axes else range(x.ndim))
         reduced = tuple(sorted({checks.axis_of(axis, x.ndim) for axis in listed}))
-        y = formula(x, reduced).astype(x.dtype)
+        y = formula(x, reduced).astype(x.dtype, copy=False)
         return y if keepdims else y.squeeze(reduced)
 
 
@@ -49,7 +49,7 @@ def _register_arg_extreme(name: str, smallest: bool) -> None:
 
 
 def _hardmax(x: TracedArray, axis: int) -> Array:
-    return one_hot(argmax(x, axis), x.shape[axis], axis).astype(x.dtype) if x.size else x
+    return one_hot(argmax(x, axis), x.shape[axis], axis).astype(x.dtype, copy=False) if x.size else x
 
 
 def _register_softmax(name: str, function: Callable[[TracedArray, int], Array]) -> None:
@@ -83,10 +83,10 @@ def _cumsum(x: TracedArray, axis: HostArray, *, exclusive: int = 0, reverse: int
 def _mean_variance_normalization(x: TracedArray, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
     reduced, wide = tuple(axes or range(x.ndim)), in_compute_type(x)
     centred = wide - mean(wide, reduced)
-    return (centred / (activation(mean(centred * centred, reduced), "sqrt") + epsilon)).astype(x.dtype)
+    return (centred / (activation(mean(centred * centred, reduced), "sqrt") + epsilon)).astype(x.dtype, copy=False)
 
 
 @operator("LpNormalization")
 def _lp_normalization(x: TracedArray, *, axis: int = -1, p: int = 2) -> Array:
     length = p_norm(x, (axis,), p)
-    return where(length == 0, 0, x / length).astype(x.dtype)
+    return where(length == 0, 0, x / length).astype(x.dtype, copy=False)

@@ -21,7 +21,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_
 import numpy as np
 
 from dpprims.frontend.values import AnyArray, HostArray, on_device, on_host
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
 
 Ints: TypeAlias = list[int]

@@ -9,7 +9,7 @@ from dpprims.core import checks
 from dpprims.core.operands import Array
 from dpprims.frontend.resize import Filter, Mode, ResizedAxis, Rounding, Transform, resize
 from dpprims.frontend.values import HostArray
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.operators.registry import Ints, operator
 
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]

@@ -12,7 +12,7 @@ from dpprims.core.operands import Array
 from dpprims.frontend import shapes
 from dpprims.frontend.shapes import MAX_RANGE, index_along, iota
 from dpprims.frontend.values import MAX_HOST_ELEMENTS, AnyArray, HostArray, fit_on_host, on_device, on_host
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Body, Operation
 from dpprims.onnx.operators.registry import Ints, Template, operator
 from dpprims.primitives.concatenate import concatenate

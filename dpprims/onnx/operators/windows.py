@@ -7,7 +7,7 @@ from dpprims.core.operands import Array
 from dpprims.core.windows import MAX_STEP
 from dpprims.frontend.reductions import extreme, p_norm
 from dpprims.frontend.shapes import pad
-from dpprims.graph.traced_array import TracedArray
+from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
 from dpprims.onnx.operators.registry import Ints, operator
 from dpprims.primitives.convolution import convolution, deconvolution
@@ -161,4 +161,4 @@ def _global_maximum(x: TracedArray) -> Array:
 
 @operator("GlobalLpPool")
 def _global_norm(x: TracedArray, *, p: int = 2) -> Array:
-    return p_norm(x, tuple(range(2, x.ndim)), p).astype(x.dtype)
+    return p_norm(x, tuple(range(2, x.ndim)), p).astype(x.dtype, copy=False)

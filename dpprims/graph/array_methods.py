@@ -1,10 +1,11 @@
-"""`TracedArray`: an array in a graph, and what a traced function sees in its place."""
+"""The operators and methods of dpnp's arrays that a traced array has. Each records primitives or views."""
 
 from __future__ import annotations
 
 import operator
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -17,13 +18,10 @@ from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.gemm import gemm
 from dpprims.primitives.reduce import reduce
 from dpprims.primitives.reorder import reorder
-from dpprims.selector import DType, Shape, Tensor
-
-if TYPE_CHECKING:
-    from dpprims.graph.graph import Node
+from dpprims.selector import DType, Shape
 
 
-def _binary(mode: str, swapped: bool = False) -> Callable[[TracedArray, Any], Any]:
+def _binary(mode: str, swapped: bool = False) -> Callable[[ArrayMethods, Any], Any]:
     return lambda self, other: eltwise(mode, other, self) if swapped else eltwise(mode, self, other)
 
 
@@ -33,8 +31,8 @@ def _tracer(caller: str) -> Any:
     return tracer
 
 
-def _in_place(operation: Callable[[Any, Any], Any], symbol: str) -> Callable[[TracedArray, Any], TracedArray]:
-    def method(self: TracedArray, other: Any) -> TracedArray:
+def _in_place(operation: Callable[[Any, Any], Any], symbol: str) -> Callable[[ArrayMethods, Any], ArrayMethods]:
+    def method(self: ArrayMethods, other: Any) -> ArrayMethods:
         result = operation(self, other)
         if result.shape != self.shape:
             raise ValueError(f"{symbol}: a result of shape {result.shape} does not fit an array of shape {self.shape}")
@@ -47,9 +45,9 @@ def _in_place(operation: Callable[[Any, Any], Any], symbol: str) -> Callable[[Tr
 
 
 def _reduction(mode: str) -> Callable[..., Any]:
-    def method(self: TracedArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    def method(self: ArrayMethods, axis: Any = None, *, keepdims: bool = False) -> Any:
         widens = mode in ("sum", "prod") and self.tensor.dtype.is_integer  # as in dpnp, so that it does not overflow
-        return reduce(self.astype(DType.INT64) if widens else self, mode, axis, keepdims=keepdims)
+        return reduce(self.astype(DType.INT64, copy=False) if widens else self, mode, axis, keepdims=keepdims)
 
     return method
 
@@ -59,25 +57,13 @@ def _listed(items: tuple[Any, ...]) -> Any:
     return items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
 
 
-class TracedArray(Symbolic):
-    """Its description is the one that a plain call would give. Lowering may choose another layout."""
-
+class ArrayMethods(Symbolic):
     __array_ufunc__ = None
 
-    def __init__(
-        self, tensor: Tensor, node: Node | None = None, base: TracedArray | None = None, name: str = ""
-    ) -> None:
-        self.tensor, self.node, self.name = tensor, node, name
-        self.base = base  # the array that this is a view of
-        self.constant = False  # known before any run
-        self.volatile = False  # its memory is written in place, so it is not one value throughout
-        self.array: Any = None  # of a captured array or a constant that has been worked out
-        self.reordered: dict[object, Any] = {}  # of a constant, the forms that kernels have asked for
-
     @property
-    def root(self) -> TracedArray:
-        """The value whose memory this one is a view of."""
-        return self if self.base is None else self.base.root
+    @abstractmethod
+    def root(self) -> ArrayMethods:
+        """The array whose memory this one is a view of."""
 
     @property
     def shape(self) -> Shape:
@@ -95,42 +81,44 @@ class TracedArray(Symbolic):
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.tensor.dtype)
 
-    def view(self, view: views.ViewOp, option: Any) -> TracedArray:
+    def view(self, view: views.ViewOp, option: Any) -> Self:
         return _tracer(view.name).view(view, self, option)  # type: ignore[no-any-return]
 
-    def reshape(self, *shape: Any) -> TracedArray:
+    def reshape(self, *shape: Any) -> Self:
         shape = views.new_shape(self.shape, _listed(shape))
         return self if shape == self.shape else self.view(views.RESHAPE, shape)
 
-    def transpose(self, *axes: Any) -> TracedArray:
+    def transpose(self, *axes: Any) -> Self:
         order = views.permutation(self.ndim, range(self.ndim)[::-1] if axes in ((), (None,)) else _listed(axes))
         return self if order == tuple(range(self.ndim)) else self.view(views.TRANSPOSE, order)
 
-    def broadcast_to(self, shape: Shape) -> TracedArray:
+    def broadcast_to(self, shape: Shape) -> Self:
         checks.broadcasting("broadcast_to: the array", self.tensor, shape)
         return self if shape == self.shape else self.view(views.BROADCAST, shape)
 
-    def __getitem__(self, key: Any) -> TracedArray:
+    def __getitem__(self, key: Any) -> Self:
         cuts, shape = views.basic_index(self.shape, key)
         return (self if cuts == tuple(map(range, self.shape)) else self.view(views.SLICE, cuts)).reshape(shape)
 
-    def swapaxes(self, first: int, second: int) -> TracedArray:
+    def swapaxes(self, first: int, second: int) -> Self:
         order = list(range(self.ndim))
         order[first], order[second] = (checks.axis_of(axis, self.ndim) for axis in (second, first))
         return self.transpose(order)
 
-    def squeeze(self, axis: Any = None) -> TracedArray:
+    def squeeze(self, axis: Any = None) -> Self:
         listed = [a for a, size in enumerate(self.shape) if size == 1] if axis is None else np.atleast_1d(axis).tolist()
         gone = {checks.axis_of(each, self.ndim) for each in listed}
         return self.reshape([size for each, size in enumerate(self.shape) if each not in gone])
 
-    def flatten(self) -> TracedArray:
-        return self.reshape(self.size)
+    def flatten(self) -> Self:
+        return self.reshape(-1).copy()
 
-    def astype(self, dtype: Any) -> TracedArray:
-        return self if self.dtype == dtype else reorder(self, dtype=dtype)
+    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
+        if self.dtype == dtype:
+            return self.copy() if copy else self
+        return reorder(self, dtype=dtype)  # type: ignore[no-any-return]
 
-    def copy(self) -> TracedArray:
+    def copy(self) -> Self:
         return reorder(self)  # type: ignore[no-any-return]
 
     T = property(lambda self: self.transpose())
@@ -196,13 +184,13 @@ class TracedArray(Symbolic):
     def __setitem__(self, key: Any, value: Any) -> None:
         tracer = _tracer("item assignment")
         key, value = tracer.value_of(key), tracer.value_of(value)
-        if isinstance(key, TracedArray) and key.dtype == bool:
+        if isinstance(key, ArrayMethods) and key.dtype == bool:
             if key.shape != self.shape[: key.ndim] or getattr(value, "size", 1) != 1:
                 raise TypeError("assignment by a mask takes one value, and a mask of the leading axes: use dp.where")
-            value = value.reshape(()) if isinstance(value, TracedArray) else self.dtype.type(value).item()
+            value = value.reshape(()) if isinstance(value, ArrayMethods) else self.dtype.type(value).item()
             key, value = ..., where(key.reshape(*key.shape, *(1,) * (self.ndim - key.ndim)), value, self)
         target = self[key]
-        if not isinstance(value, TracedArray):
+        if not isinstance(value, ArrayMethods):
             tracer.assign(target, value)
         elif value.root is not self.root or value.tensor != target.tensor:  # or else `x[key] += y` has written it
             while value.ndim > target.ndim and len(value) == 1:

@@ -59,7 +59,7 @@ class Tensor:
     offset: bool = False  # whether the array starts inside its allocation; the distance is bound at each run
     start: int = 0  # elements from the array's first to this view's first
     packed: bool = False  # a snapshot that never changes, so its reorders may be kept
-    pinned: int = 0  # the number of trailing strides that a kernel compiles in as constants
+    constant_strides: int = 0  # the number of trailing strides that a kernel compiles in as constants
 
     def __post_init__(self) -> None:
         if type(self.dtype) is not DType:  # a user's variant may give the type's name
@@ -112,11 +112,13 @@ class Tensor:
 
     def view(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> Tensor:
         start = self.start + skip
-        return Tensor(self.slot, tuple(shape), tuple(strides), self.dtype, self.offset, start, self.packed, self.pinned)
+        return Tensor(
+            self.slot, tuple(shape), tuple(strides), self.dtype, self.offset, start, self.packed, self.constant_strides
+        )
 
-    def pin(self, axes: int) -> Tensor:
+    def with_constant_strides(self, axes: int) -> Tensor:
         """Have kernels compile in the last `axes` strides, which makes addresses immediate offsets."""
-        return replace(self, pinned=axes)
+        return replace(self, constant_strides=axes)
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
         """Permute the axes. Those that are left out are fixed at index 0."""

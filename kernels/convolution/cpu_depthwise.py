@@ -97,9 +97,9 @@ def _launch(work: Convolution, planner: Planner) -> None:
         convolve_depthwise,
         core_each(device, rows * feature_blocks, cost),
         _constants(work, device, _pixels_per_step(shape.width, device), epilogue=epilogue, group_size=group_size),
-        x.pin(2),
-        weights.pin(4),
-        tuple(each.pin(2) if isinstance(each, Tensor) else each for each in operands),
+        x.with_constant_strides(2),
+        weights.with_constant_strides(4),
+        tuple(each.with_constant_strides(2) if isinstance(each, Tensor) else each for each in operands),
         shape,
         Padding.of(work.window_axes),
         feature_blocks,
@@ -116,7 +116,13 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     shape, taps = ImageShape(*dy.shape), math.prod(window)
     dispatch = core_each(planner.device, shape.batch * shape.height, x.nbytes + dy.nbytes)
     partial_sums = planner.scratch((dispatch.groups, taps, shape.features))
-    arguments = x.pin(2), dy.pin(2), partial_sums.pin(2), shape, Padding.of(work.window_axes)
+    arguments = (
+        x.with_constant_strides(2),
+        dy.with_constant_strides(2),
+        partial_sums.with_constant_strides(2),
+        shape,
+        Padding.of(work.window_axes),
+    )
     planner.launch(sum_depthwise, dispatch, _constants(work, planner.device, 1, taps=taps), *arguments)
 
     # Add up the cores' sums, over the axes (core, group, output, input, tap y, tap x).

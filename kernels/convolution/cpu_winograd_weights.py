@@ -136,8 +136,8 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
     workers, vectors = min(cores, parts * groups * panels), ceil_div(inputs, tile.lanes)
     # Each point's plane has a spare row, so that the planes fall into different cache sets.
     scratch = (
-        planner.scratch((workers, vectors, POINTS, BLOCK_TILES + 1, tile.lanes), types.a_type).pin(3),
-        planner.scratch((workers, POINTS, BLOCK_TILES + 1, tile.columns), types.b_type).pin(3),
+        planner.scratch((workers, vectors, POINTS, BLOCK_TILES + 1, tile.lanes), types.a_type).with_constant_strides(3),
+        planner.scratch((workers, POINTS, BLOCK_TILES + 1, tile.columns), types.b_type).with_constant_strides(3),
     )
     constants = Constants(
         register_tile=tile,
@@ -145,7 +145,16 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
         dy_transform=Transform(transpose_matrix(F4.outputs), tile.lanes),
     )
     dispatch, padding = Dispatch(workers, on_cores=True), Padding.of(work.window_axes)
-    planner.launch(sum_tiles, dispatch, constants, x.pin(2), dy.pin(2), sums.pin(4), padding, scratch)
+    planner.launch(
+        sum_tiles,
+        dispatch,
+        constants,
+        x.with_constant_strides(2),
+        dy.with_constant_strides(2),
+        sums.with_constant_strides(4),
+        padding,
+        scratch,
+    )
     repair(x, dy, padding, sums, tile, planner)
 
     def finish(first: int, count: int, width: int) -> None:

@@ -27,7 +27,7 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, Sums
 from dpprims.kernels.language.tile import LINE
-from dpprims.kernels.language.vectors import within_groups
+from dpprims.kernels.language.vectors import broadcast_within_blocks
 from dpprims.selector import Constants
 from dpprims.selector.expression import fma, maximum, minimum, where
 
@@ -91,7 +91,9 @@ def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: int, feat
             if count is not None:
                 lanes = where((column >= 0) & (column < row.shape[0]), count, 0)
                 column = minimum(maximum(column, 0), row.shape[0] - 1)
-            value = within_groups(load(row, (column, feature), c.lanes, lanes, ordered=True), c.group_size, member)
+            value = broadcast_within_blocks(
+                load(row, (column, feature), c.lanes, lanes, ordered=True), c.group_size, member
+            )
             for pixel, tap in pairs:
                 results[pixel] = fma(value, taps[tap], results[pixel])
     return tuple(results)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dpprims.kernels.convolution.magnitudes import least_accurate_window, with_features, zero_magnitudes
 from dpprims.kernels.language import Value, View, as_dense, at, device_function, inline, load, store
 from dpprims.kernels.language.tile import multiply, store_sums, zero_sums
-from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.kernels.language.views import private_of
 from dpprims.selector import Constants, DType
 from dpprims.selector.expression import maximum, minimum, where
@@ -73,11 +73,11 @@ def _store_record(c: Constants, rows: View, largest: Value, record: View) -> Non
     ]
     together, smallest = min(lanes, 1 << (len(windows) - 1).bit_length()), []
     for first in range(0, len(windows), together):
-        folded = fold_lanes("max", [windows[min(first + n, len(windows) - 1)] for n in range(together)])
+        folded = reduce_lanes("max", [windows[min(first + n, len(windows) - 1)] for n in range(together)])
         store(record, (first,), folded, together)
         smallest.append(folded)
-    store(record, (SMALLEST,), fold_lanes("min", [functools.reduce(minimum, smallest)]))
-    store(record, (THRESHOLD,), least_accurate_window(fold_lanes("max", [largest])))
+    store(record, (SMALLEST,), reduce_lanes("min", [functools.reduce(minimum, smallest)]))
+    store(record, (THRESHOLD,), least_accurate_window(reduce_lanes("max", [largest])))
 
 
 @device_function

@@ -25,7 +25,7 @@ from dpprims.kernels.language import (
     unravel,
 )
 from dpprims.kernels.language.tile import Tile, multiply, store_sums, with_stored, zero_sums
-from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.selector import Constants, DType, Planner, Tensor, core_each
 
 TAPS = 3
@@ -43,7 +43,7 @@ class Interior(NamedTuple):
 
 @inline
 def _folded(largest: Value) -> Value:
-    return fold_lanes("max", [largest])
+    return reduce_lanes("max", [largest])
 
 
 @device_function

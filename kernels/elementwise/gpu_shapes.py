@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from dpprims.kernels.language.narrow import LIMIT
+from dpprims.kernels.language.int32 import LIMIT
 from dpprims.selector import FOR_GPU, Capability, DType, Tensor
 from dpprims.selector.expression import Expr, steps_of_take, tensors_in, walk
 

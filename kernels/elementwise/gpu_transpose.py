@@ -20,7 +20,7 @@ from dpprims.kernels.language import (
     store,
     transposed,
 )
-from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed, split_index
+from dpprims.kernels.language.int32 import Divisors, divisors, split_index, to_int32, with_int32_indexing
 from dpprims.selector import (
     BEST,
     FAIR,
@@ -45,7 +45,7 @@ MIN_SIDE = 8  # of a plane that is worth transposing
 @inline
 def _vector_index(c: Constants, number: int, lanes: int) -> tuple[int, int]:
     """Return the row and column of the `number`th vector of a square."""
-    element = narrow(number) * lanes
+    element = to_int32(number) * lanes
     return element >> c.side.bit_length() - 1, element & c.side - 1
 
 
@@ -61,7 +61,7 @@ def _with_transposed_inputs(
     for number, slot in enumerate(n for n, each in enumerate(operands) if crossing.is_column_major(each)):
         copy = results[slot] = transposed(as_dense(local, (number * c.side * (c.side + 1),), c.side, c.side + 1))
         places = [_vector_index(c, local_id() + first, lanes) for first in range(0, c.side**2 // lanes, ITEMS)]
-        inside = [(minimum(x, narrow(columns) - 1), minimum(y, narrow(rows) - lanes)) for x, y in places]
+        inside = [(minimum(x, to_int32(columns) - 1), minimum(y, to_int32(rows) - lanes)) for x, y in places]
         vectors = [load(transposed(operands[slot]), index, lanes) for index in inside]
         for (x, y), vector in zip(places, vectors, strict=True):
             for lane in range(lanes):
@@ -75,7 +75,7 @@ def transpose_squares(
 ) -> None:
     index = split_index(group_id(), squares)
     top, left = index[-2] * c.side, index[-1] * c.side
-    corner = shifted(at(narrowed(operands), index[:-2]), (narrow(top), narrow(left)))
+    corner = shifted(at(with_int32_indexing(operands), index[:-2]), (to_int32(top), to_int32(left)))
     square = _with_transposed_inputs(c, corner, local, height - top, width - left)
     barrier()
     for number in range(c.passes):

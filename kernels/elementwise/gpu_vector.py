@@ -2,7 +2,7 @@
 
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, too_large, vector_lanes
 from dpprims.kernels.language import KernelOperands, item_id, kernel, run
-from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
+from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.selector import FOR_GPU, Constants, Device, Loop, Params, Planner, Variant, item_each
 
 WORTH_A_TAIL = 1 << 12  # elements; from here on, vectors pay for a second launch that does the remainder
@@ -11,7 +11,7 @@ WORTH_A_TAIL = 1 << 12  # elements; from here on, vectors pay for a second launc
 @kernel
 def map_vectors(c: Constants, operands: KernelOperands, shape: Divisors, count: int) -> None:
     if item_id() < count:
-        run(c.program, narrowed(operands), split_index(item_id() * c.lanes, shape), (), c.lanes)
+        run(c.program, with_int32_indexing(operands), split_index(item_id() * c.lanes, shape), (), c.lanes)
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:

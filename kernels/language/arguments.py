@@ -76,7 +76,7 @@ class Arguments:
             case Number(slot, dtype):
                 return "number", self._source("number", slot, DType.INT32 if dtype == DType.BOOL else dtype), dtype
             case Tensor(slot, shape, strides, dtype, offset, start):
-                free = len(strides) - argument.pinned
+                free = len(strides) - argument.constant_strides
                 known = tuple(s if s in (0, 1) or axis >= free else None for axis, s in enumerate(strides))
                 self.table.append(start)
                 # Views that differ only in their start share their strides, and so their index arithmetic.

@@ -6,7 +6,17 @@ from typing import Any
 from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
-from dpprims.kernels.language.values import I32, TYPES, Value, as_value, call, from_half, lane_numbers, to_half, widened
+from dpprims.kernels.language.values import (
+    I32,
+    TYPES,
+    Value,
+    as_value,
+    call,
+    from_half,
+    lane_numbers,
+    to_half,
+    vector_type,
+)
 from dpprims.selector.dtype import ARRAY_TYPES, DType
 from dpprims.selector.expression import minimum
 
@@ -25,7 +35,7 @@ class Pointer:
         return Pointer(builder().gep(self.ir, [as_value(elements).ir]))
 
     def to_vector(self, lanes: int) -> Any:
-        return builder().bitcast(self.ir, widened(self.ir.type.pointee, lanes).as_pointer(self.ir.type.addrspace))
+        return builder().bitcast(self.ir, vector_type(self.ir.type.pointee, lanes).as_pointer(self.ir.type.addrspace))
 
 
 class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
@@ -60,7 +70,7 @@ def read(
         name = _masked("load", address)
         stored = call(name, vector, address, I32(dtype.nbytes()), first_lanes(count, lanes).ir, vector(None))
     if dtype == DType.FLOAT16:
-        return from_half(builder().bitcast(stored, widened(ir.HalfType(), lanes)))
+        return from_half(builder().bitcast(stored, vector_type(ir.HalfType(), lanes)))
     if dtype == DType.BOOL:
         stored = builder().icmp_unsigned("!=", stored, vector(None))
     return Value(stored)

@@ -41,7 +41,7 @@ def implements(*ops: str) -> Callable[[Callable[..., Value]], Callable[..., Valu
     return register
 
 
-def widened(element: ir.Type, lanes: int) -> ir.Type:
+def vector_type(element: ir.Type, lanes: int) -> ir.Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -62,18 +62,18 @@ class Value(Symbol):
     def is_float(self) -> bool:
         return self.dtype.is_float
 
-    def spread(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Value:
         """Broadcast a scalar to a vector of `lanes`."""
         if self.lanes == lanes:
             return self
-        empty = widened(self.ir.type, lanes)(ir.Undefined)
+        empty = vector_type(self.ir.type, lanes)(ir.Undefined)
         return shuffle(Value(builder().insert_element(empty, self.ir, I32(0))), Value(empty), [0] * lanes)
 
     def lane(self, number: int) -> Value:
         return Value(builder().extract_element(self.ir, I32(number))) if self.lanes > 1 else self
 
     def bits_as(self, dtype: DType) -> Value:
-        return Value(builder().bitcast(self.ir, widened(TYPES[dtype], self.lanes)))
+        return Value(builder().bitcast(self.ir, vector_type(TYPES[dtype], self.lanes)))
 
     def __lshift__(self, bits: int) -> Value:
         return Value.apply("shl", self, bits)
@@ -87,7 +87,7 @@ class Value(Symbol):
 
 def constant(value: float, dtype: DType, lanes: int = 1) -> Value:
     number = float(value) if DType(dtype).is_float else int(value)
-    return Value(widened(TYPES[dtype], lanes)(number if lanes == 1 else [number] * lanes))
+    return Value(vector_type(TYPES[dtype], lanes)(number if lanes == 1 else [number] * lanes))
 
 
 def as_value(value: Value | float) -> Value:
@@ -99,7 +99,7 @@ def lane_numbers(lanes: int, dtype: DType) -> Value:
 
 
 def vector_of(scalars: Sequence[Value]) -> Value:
-    vector = widened(scalars[0].ir.type, len(scalars))(ir.Undefined)
+    vector = vector_type(scalars[0].ir.type, len(scalars))(ir.Undefined)
     for lane, scalar in enumerate(scalars):
         vector = builder().insert_element(vector, scalar.ir, I32(lane))
     return Value(vector)
@@ -141,13 +141,13 @@ def unify(*args: Value | float, at_least: DType = DType.BOOL, lanes: int = 1) ->
     dtypes = [arg.dtype if isinstance(arg, Value) else _literal_type(arg, DType.INT32) for arg in args]
     dtype = promote([at_least, *dtypes])
     lanes = max(lanes, *(getattr(arg, "lanes", 1) for arg in args))
-    return [arg.to(dtype).spread(lanes) if isinstance(arg, Value) else constant(arg, dtype, lanes) for arg in args]
+    return [arg.to(dtype).splat(lanes) if isinstance(arg, Value) else constant(arg, dtype, lanes) for arg in args]
 
 
 @implements(*(f"to_{dtype}" for dtype in TYPES))
 def _convert(op: str, source: Value | float) -> Value:
     dtype, x = DType(op.removeprefix("to_")), as_value(source)
-    target, emit = widened(TYPES[dtype], x.lanes), builder()
+    target, emit = vector_type(TYPES[dtype], x.lanes), builder()
     if dtype == x.dtype:
         return x
     if dtype == DType.BOOL:
@@ -169,11 +169,11 @@ def _round_to_half(op: str, source: Value | float) -> Value:
 
 
 def to_half(value: Value) -> ir.Value:
-    return builder().fptrunc(_rounded_to_odd(value).ir, widened(ir.HalfType(), value.lanes))
+    return builder().fptrunc(_rounded_to_odd(value).ir, vector_type(ir.HalfType(), value.lanes))
 
 
 def from_half(half: ir.Value) -> Value:
-    return Value(builder().fpext(half, widened(TYPES[DType.FLOAT32], getattr(half.type, "count", 1))))
+    return Value(builder().fpext(half, vector_type(TYPES[DType.FLOAT32], getattr(half.type, "count", 1))))
 
 
 def _rounded_to_odd(value: Value) -> Value:
@@ -246,7 +246,7 @@ def _compare(op: str, *args: Value | float) -> Value:
 def _where(op: str, condition: Value | bool, *args: Value | float) -> Value:
     mask = as_value(condition).to(DType.BOOL)
     x, y = unify(*args, lanes=mask.lanes)
-    return Value(builder().select(mask.spread(x.lanes).ir, x.ir, y.ir))
+    return Value(builder().select(mask.splat(x.lanes).ir, x.ir, y.ir))
 
 
 @implements("max", "min", "fmax")

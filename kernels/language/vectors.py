@@ -12,7 +12,7 @@ from dpprims.selector import DType
 from dpprims.selector.expression import minimum, where
 
 
-def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
+def reduce_lanes(op: str, vectors: Sequence[Value]) -> Value:
     """Reduce each of 2**n vectors to one lane of the result, by a shared tree. n is at most log2 of their lanes."""
     lanes = vectors[0].lanes
 
@@ -26,17 +26,17 @@ def fold_lanes(op: str, vectors: Sequence[Value]) -> Value:
     return functools.reduce(lambda v, _: halve(v, v, v.lanes // 2), range(lanes.bit_length() - 1), vectors[0])
 
 
-def fold_sub_group(op: str, value: Value) -> Any:
+def reduce_sub_group(op: str, value: Value) -> Any:
     """Reduce a float32 across the sub-group, and give every item the result."""
     name = f"sub_group_reduce_{op.removeprefix('f')}"
     folded = Value(call(f"_Z{len(name)}{name}f", value.ir.type, value.ir))
     if op in ("add", "fmax"):
         return folded
-    nans = fold_sub_group("add", (value != value).to(DType.FLOAT32))  # the built-in maximum and minimum drop NaN
+    nans = reduce_sub_group("add", (value != value).to(DType.FLOAT32))  # the built-in maximum and minimum drop NaN
     return where(nans > 0, math.nan, folded)
 
 
-def within_groups(vector: Value, size: int, member: int) -> Value:
+def broadcast_within_blocks(vector: Value, size: int, member: int) -> Value:
     """Fill each run of `size` lanes with that run's lane number `member`."""
     if size == 1:
         return vector
@@ -61,6 +61,6 @@ def transpose_vectors(vectors: Sequence[Value]) -> list[Value]:
 @inline
 def transpose_square(source: View, target: View, lanes: int, rows: Any, columns: Any) -> None:
     """Transpose the first `rows` by `columns` of `source` into the square `target`, whose rest is unspecified."""
-    vectors = [load(source, (minimum(as_value(rows) - 1, row),), lanes, columns).spread(lanes) for row in range(lanes)]
+    vectors = [load(source, (minimum(as_value(rows) - 1, row),), lanes, columns).splat(lanes) for row in range(lanes)]
     for row, vector in enumerate(transpose_vectors(vectors)):
         store(target, (row,), vector, lanes)

@@ -128,7 +128,7 @@ def gather(view: View, index: Index, offset: Value, lanes: int, count: Any, dist
 
 @inline
 def store(view: View, index: Index, value: Any, lanes: int = 1, count: Any = None, streaming: bool = False) -> None:
-    first, dtype, vector = view.address(index), view.kind.dtype, as_value(value).spread(lanes)
+    first, dtype, vector = view.address(index), view.kind.dtype, as_value(value).splat(lanes)
     if lanes == 1 or view.kind.strides[-1] == 1:
         memory.write(first, dtype, vector, count if lanes > 1 else None, streaming, view.kind.aligned)
         return

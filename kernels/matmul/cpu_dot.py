@@ -17,7 +17,7 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, Sums
 from dpprims.kernels.language.tile import Tile, rows_of, zero_sums
-from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.kernels.matmul.balance import is_unbalanced
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, Sizes, as_matrix, cost_in_bytes, is_constant
 from dpprims.kernels.matmul.prologue import FactorOperands, Matrix, prefetch_factor, read_factor, transposed_factor
@@ -59,7 +59,7 @@ def _prefetch_columns(columns: tuple[FactorOperands, ...], k: int) -> None:
 @inline
 def _finish(c: Constants, sums: Sums, operands: KernelOperands, row: int, column: int, sizes: Sizes) -> None:
     for number in range(c.tile.rows):
-        results = fold_lanes("add", sums[number * COLUMNS : (number + 1) * COLUMNS])
+        results = reduce_lanes("add", sums[number * COLUMNS : (number + 1) * COLUMNS])
         _finish_row(c, results, operands, row + number, column, sizes)
 
 

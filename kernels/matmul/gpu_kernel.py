@@ -25,8 +25,8 @@ from dpprims.kernels.language import (
     run,
     store,
 )
+from dpprims.kernels.language.int32 import Divisors, split_index, to_int32, with_int32_indexing
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MicroKernel, Sums
-from dpprims.kernels.language.narrow import Divisors, narrow, narrowed, split_index
 from dpprims.kernels.matmul.matrices import Sizes
 from dpprims.selector import Constants, Program
 from dpprims.selector.expression import minimum, where
@@ -112,7 +112,7 @@ def _log2(power_of_two: int) -> int:
 def _staged_positions(tile: GroupTile, factor: FactorProgram, extent: int) -> list[tuple[Value, Value]]:
     """Where each vector that this work-item stages lies in a slice, along the extent and along the depth."""
     line = tile.depth if factor.along_depth else extent
-    first, step = narrow(local_id()) * factor.lanes, tile.items * factor.lanes
+    first, step = to_int32(local_id()) * factor.lanes, tile.items * factor.lanes
     outer, inner = first >> _log2(line), first & (line - 1)
     pairs = [(outer + offset // line, inner + offset % line) for offset in range(0, extent * tile.depth, step)]
     return pairs if factor.along_depth else [pair[::-1] for pair in pairs]
@@ -125,17 +125,17 @@ def _fetch(
     (operands, extent_axes, depth_axes), fetched = source.arguments, []
     extent_lanes, depth_lanes = (1, factor.lanes) if factor.along_depth else (factor.lanes, 1)
     for along, deep in _staged_positions(tile, factor, extent):
-        outer = split_index(minimum(narrow(source.first) + along, narrow(source.size) - extent_lanes), extent_axes)
-        inner = split_index(minimum(narrow(k) + deep, narrow(end) - depth_lanes), depth_axes)
+        outer = split_index(minimum(to_int32(source.first) + along, to_int32(source.size) - extent_lanes), extent_axes)
+        inner = split_index(minimum(to_int32(k) + deep, to_int32(end) - depth_lanes), depth_axes)
         index = outer + inner if factor.along_depth else inner + outer
         value, is_data = run(factor.program, operands, index, (), factor.lanes)
-        fetched.append(_Fetched(value.spread(factor.lanes), is_data & (narrow(k) + deep < narrow(end))))
+        fetched.append(_Fetched(value.splat(factor.lanes), is_data & (to_int32(k) + deep < to_int32(end))))
     return tuple(fetched)
 
 
 @inline
 def _factor_tile(factor: FactorProgram, arguments: FactorArguments, batch: Index, first: int, size: int) -> _FactorTile:
-    operands = at(narrowed(arguments.operands, factor.narrow_integers), batch)
+    operands = at(with_int32_indexing(arguments.operands, factor.narrow_integers), batch)
     return _FactorTile(arguments._replace(operands=operands), first, size)
 
 
@@ -146,7 +146,7 @@ def _fetch_slices(c: Constants, a: _FactorTile, b: _FactorTile, k: int, end: int
 
 def _staged_slices(tile: GroupTile, local_memory: View, buffer: int) -> tuple[View, View]:
     """The slices of A and B in one of the two buffers, each as (depth, extent)."""
-    start, a_pitch, b_pitch = narrow(buffer) * tile.buffer_words, tile.rows + VECTOR, tile.columns + VECTOR
+    start, a_pitch, b_pitch = to_int32(buffer) * tile.buffer_words, tile.rows + VECTOR, tile.columns + VECTOR
     a = as_dense(local_memory, (start,), tile.depth, a_pitch)
     return a, as_dense(local_memory, (start + tile.depth * a_pitch,), tile.depth, b_pitch)
 
@@ -166,7 +166,7 @@ def _stage_slices(c: Constants, slices: _Slices, local_memory: View, buffer: int
 
 def _block_origins(tile: GroupTile) -> tuple[list[Value], list[Value]]:
     """The first rows and the first columns of this work-item's blocks."""
-    item, patches_across = narrow(local_id()), tile.items_across // PATCH_COLUMNS
+    item, patches_across = to_int32(local_id()), tile.items_across // PATCH_COLUMNS
     patch = item >> _log2(PATCH_ROWS * PATCH_COLUMNS)
     y = (patch >> _log2(patches_across)) * PATCH_ROWS + ((item >> _log2(PATCH_COLUMNS)) & (PATCH_ROWS - 1))
     x = (patch & (patches_across - 1)) * PATCH_COLUMNS + (item & (PATCH_COLUMNS - 1))
@@ -182,7 +182,7 @@ def _zero_sums(tile: GroupTile) -> Sums:
 @inline
 def _add_outer_product(tile: GroupTile, sums: Sums, local_memory: View, buffer: int, k: int) -> Sums:
     pairs = zip(_staged_slices(tile, local_memory, buffer), _block_origins(tile), strict=True)
-    of_a, of_b = ([load(staged, (narrow(k), first), VECTOR) for first in origins] for staged, origins in pairs)
+    of_a, of_b = ([load(staged, (to_int32(k), first), VECTOR) for first in origins] for staged, origins in pairs)
     multiply_add, previous = tile.micro_kernel.multiply_add, iter(sums)
     return tuple(multiply_add(a.lane(lane), b, next(previous)) for a in of_a for lane in range(VECTOR) for b in of_b)
 
@@ -208,11 +208,11 @@ def _finish_vector(c: Constants, result: ResultArguments, sizes: Sizes, row: int
 def _finish(
     c: Constants, result: ResultArguments, sizes: Sizes, matrix: Index, top: int, left: int, sums: Sums
 ) -> None:
-    result = result._replace(operands=at(narrowed(result.operands), matrix))
+    result = result._replace(operands=at(with_int32_indexing(result.operands), matrix))
     (rows, columns), vectors = _block_origins(c.tile), iter(sums)
-    for row in (narrow(top) + first + lane for first in rows for lane in range(VECTOR)):
+    for row in (to_int32(top) + first + lane for first in rows for lane in range(VECTOR)):
         for column in columns:
-            _finish_vector(c, result, sizes, row, narrow(left) + column, next(vectors))
+            _finish_vector(c, result, sizes, row, to_int32(left) + column, next(vectors))
 
 
 @kernel

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dpprims.kernels import reduction
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, WITH_LOCAL_MEMORY, too_large, vector_lanes
-from dpprims.kernels.language.narrow import divisors
+from dpprims.kernels.language.int32 import divisors
 from dpprims.kernels.matmul.gpu_kernel import FactorArguments, FactorProgram, GroupTile, ResultArguments, multiply_tiles
 from dpprims.kernels.matmul.matrices import Axes, Sizes, epilogue_of
 from dpprims.selector import (

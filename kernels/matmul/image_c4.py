@@ -15,7 +15,7 @@ from dpprims.kernels.language import (
     load,
     run,
 )
-from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, Sizes, as_matrix, has_unit_stride, in_memory
 from dpprims.kernels.matmul.packing import packed_as
 from dpprims.selector import (
@@ -48,7 +48,7 @@ def _zeros() -> Value:
 
 @inline
 def _sum_channels(sums: Value) -> Value:
-    return fold_lanes("add", [sums])
+    return reduce_lanes("add", [sums])
 
 
 @kernel

@@ -57,7 +57,7 @@ def read_factor(
     if isinstance(factor, View):
         return load(factor, index, lanes, count)  # type: ignore[no-any-return]
     assert prologue is not None
-    vector = run(prologue.program, factor, index, (), lanes, count)[0].spread(lanes)
+    vector = run(prologue.program, factor, index, (), lanes, count)[0].splat(lanes)
     return vector if count is None else where(first_lanes(as_value(count), lanes), vector, 0.0)  # type: ignore[no-any-return]
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from dpprims.kernels.language import Index, Value, constant, inline, size_of
 from dpprims.kernels.language.memory import first_lanes
 from dpprims.kernels.language.values import as_value
-from dpprims.kernels.language.vectors import fold_lanes
+from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.kernels.reduction.stages import Schedule, Stage
 from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
@@ -59,7 +59,7 @@ def compensated_add(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
 
 @inline
 def reduced_across_lanes(stage: Stage, sums: Sums) -> Sums:
-    return tuple(fold_lanes(op, [vector]) for op, vector in zip(stage.ops, sums, strict=True))
+    return tuple(reduce_lanes(op, [vector]) for op, vector in zip(stage.ops, sums, strict=True))
 
 
 @inline

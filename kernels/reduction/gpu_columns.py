@@ -24,7 +24,7 @@ from dpprims.kernels.language import (
     size_of,
     store,
 )
-from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
+from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.kernels.reduction import gpu_group, gpu_sweep
 from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, run_stages
 from dpprims.kernels.reduction.gpu_sweep import Counts, Traversal, accumulate, count_for, element_counts, in_parts
@@ -113,7 +113,7 @@ def _origin(g: Geometry) -> Index:
 @inline
 def _segments_at(operands: KernelOperands, g: Geometry, index: Index) -> KernelOperands:
     """Return the operands of one vector of segments, with the axes (*reduced, lane)."""
-    return shifted(at(narrowed(operands), index[:-1]), (*_origin(g)[:-1], index[-1]))
+    return shifted(at(with_int32_indexing(operands), index[:-1]), (*_origin(g)[:-1], index[-1]))
 
 
 @kernel

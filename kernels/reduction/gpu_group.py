@@ -14,7 +14,7 @@ from dpprims.kernels.language import (
     run,
     size_of,
 )
-from dpprims.kernels.language.narrow import Divisors, divisors, narrowed, split_index
+from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.kernels.reduction import gpu_rows, gpu_sweep
 from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, run_stages
 from dpprims.kernels.reduction.gpu_sweep import Counts, Traversal, accumulate, count_for, element_counts, in_parts
@@ -50,7 +50,7 @@ def reduce_in_work_groups(
     c: Constants, operands: KernelOperands, kept: Divisors, reduced: Divisors, parts: int, counts: Counts, local: View
 ) -> None:
     index = split_index(group_id(), kept)
-    segment, first = at(narrowed(operands), index), (index[0] * local_count() + local_id()) * c.lanes
+    segment, first = at(with_int32_indexing(operands), index), (index[0] * local_count() + local_id()) * c.lanes
     traversal = Traversal(reduced, parts * local_count() * c.lanes, ())
     totals = run_stages(c.schedule, c.sweep, segment, traversal, first, counts, local)
     if local_id() == 0:

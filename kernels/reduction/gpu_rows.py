@@ -16,7 +16,7 @@ from dpprims.kernels.language import (
     shifted,
     store,
 )
-from dpprims.kernels.language.narrow import Divisors, divisors, narrow, narrowed, split_index
+from dpprims.kernels.language.int32 import Divisors, divisors, split_index, to_int32, with_int32_indexing
 from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, run_stages
 from dpprims.kernels.reduction.gpu_work_group import launch_shape, local_memory_for, work_group_reduce
 from dpprims.kernels.reduction.stages import Stage, levels, schedule
@@ -28,7 +28,7 @@ MAX_CACHED = 32  # floats for each work-item, which leaves most of its registers
 
 def _columns(c: Constants) -> list[int]:
     """Return the first column of each of this work-item's vectors."""
-    return [narrow(local_id() + number * local_count()) * c.lanes for number in range(c.vectors)]
+    return [to_int32(local_id() + number * local_count()) * c.lanes for number in range(c.vectors)]
 
 
 @inline
@@ -36,7 +36,7 @@ def _cached_in_registers(c: Constants, row: KernelOperands, width: int) -> tuple
     """For each of this item's vectors, return the operands at its column, with `c.cached` in registers."""
     vectors = []
     for column in _columns(c):
-        operands = list(shifted(row, (minimum(column, narrow(width) - c.lanes),)))
+        operands = list(shifted(row, (minimum(column, to_int32(width) - c.lanes),)))
         for number in c.cached:
             vector, operands[number] = load(operands[number], (0,), c.lanes), private(c.lanes)
             store(operands[number], (0,), vector, c.lanes)
@@ -65,15 +65,15 @@ def _sweep(
     for column, operands in zip(_columns(c), vectors, strict=True):
         if stage.ops:
             added = combined(stage, sums, run(stage.program, operands, (0,), given, c.lanes))
-            sums = tuple(where(column < narrow(width), new, old) for new, old in zip(added, sums, strict=True))
+            sums = tuple(where(column < to_int32(width), new, old) for new, old in zip(added, sums, strict=True))
         else:
-            _store_if(stage, operands, given, column < narrow(width))
+            _store_if(stage, operands, given, column < to_int32(width))
     return as_means_if_sampled(stage, work_group_reduce(stage, sums, local), (width,)) if stage.ops else ()
 
 
 @kernel
 def reduce_rows(c: Constants, operands: KernelOperands, kept: Divisors, width: int, local: View) -> None:
-    row = at(narrowed(operands), split_index(group_id(), kept))
+    row = at(with_int32_indexing(operands), split_index(group_id(), kept))
     totals = run_stages(c.schedule, c.sweep, c, row, _cached_in_registers(c, row, width), width, local)
     if local_id() == 0:
         run(c.schedule.finish, row, (), totals)

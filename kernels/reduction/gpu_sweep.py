@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dpprims.kernels.elementwise.gpu_shapes import MAX_INDEX, too_large
 from dpprims.kernels.language import Index, KernelOperands, device_function, inline, run
-from dpprims.kernels.language.narrow import Divisors, split_index
+from dpprims.kernels.language.int32 import Divisors, split_index
 from dpprims.kernels.language.programs import interleaved
 from dpprims.kernels.reduction.accumulators import BLOCK, Sums, combined, combined_pairwise, compensated_add, identities
 from dpprims.kernels.reduction.stages import Stage

@@ -15,7 +15,7 @@ from dpprims.kernels.language import (
     sub_group_id,
     sub_group_lane,
 )
-from dpprims.kernels.language.vectors import fold_sub_group
+from dpprims.kernels.language.vectors import reduce_sub_group
 from dpprims.kernels.reduction.accumulators import Sums, combined, identities, reduced_across_lanes
 from dpprims.kernels.reduction.stages import Schedule, Stage, split_stores
 from dpprims.selector import (
@@ -36,7 +36,7 @@ class LaunchShape(NamedTuple):
 
 @inline
 def _across_sub_group(stage: Stage, sums: Sums) -> Sums:
-    return tuple(map(fold_sub_group, stage.ops, reduced_across_lanes(stage, sums)))
+    return tuple(map(reduce_sub_group, stage.ops, reduced_across_lanes(stage, sums)))
 
 
 @inline

@@ -44,7 +44,7 @@ def _add(c: Constants, x: View, y: View, index: Index, count: int, carry: Carry)
     direction = -1 if c.reverse else 1
     for view in (x, y):  # the processor does not fetch ahead of masked loads
         prefetch(shifted(view, index), (0, direction * PREFETCH_DISTANCE) if c.along else (direction * ROWS_AHEAD, 0))
-    terms = load(x, index, c.lanes, count).to(c.dtype).spread(c.lanes)
+    terms = load(x, index, c.lanes, count).to(c.dtype).splat(c.lanes)
     for step in (1 << n for n in range(c.lanes.bit_length() - 1)) if c.along else ():
         sources = (lane + step if c.reverse else lane - step for lane in range(c.lanes))
         terms += shuffle(terms, zero, [lane if 0 <= lane < c.lanes else c.lanes for lane in sources])

@@ -28,7 +28,7 @@ def divisors(shape: Shape) -> Divisors:
 
 
 @inline
-def narrow(number: Any) -> Any:
+def to_int32(number: Any) -> Any:
     """Convert an index to int32."""
     return number if isinstance(number, int) else number.to(DType.INT32)
 
@@ -39,14 +39,14 @@ def split_index(number: Any, by: Divisors) -> Index:
     index, rest = [], as_value(number).to(DType.INT32)
     for size, multiplier, shift in by[::-1]:
         product = ((rest << 1).to(DType.INT64) & 0xFFFFFFFF) * (multiplier & 0xFFFFFFFF)
-        above = Value.apply("lshr", Value.apply("lshr", product, 32).to(DType.INT32), narrow(shift))
-        index.append(rest - above * narrow(size))
+        above = Value.apply("lshr", Value.apply("lshr", product, 32).to(DType.INT32), to_int32(shift))
+        index.append(rest - above * to_int32(size))
         rest = above
     return rest, *index[::-1]
 
 
 @inline
-def narrowed(operands: KernelOperands, positions: bool = False) -> KernelOperands:
+def with_int32_indexing(operands: KernelOperands, positions: bool = False) -> KernelOperands:
     """Give the operands 32-bit strides, and mark their vectors as aligned, which `vector_lanes` has made sure of.
 
     With `positions`, position tensors and integers become 32-bit too. The program must be known not to overflow.
@@ -54,10 +54,10 @@ def narrowed(operands: KernelOperands, positions: bool = False) -> KernelOperand
 
     def of(each: Any) -> Any:
         if not isinstance(each, View):
-            return narrow(each) if positions and each.dtype == DType.INT64 else each
+            return to_int32(each) if positions and each.dtype == DType.INT64 else each
         if each.kind.dtype == DType.POSITION and not positions:
             return each
-        origin = narrow(each.origin) if each.kind.dtype == DType.POSITION else each.origin
-        return View.of(origin, each.shape, tuple(map(narrow, each.steps)), each.kind.dtype, aligned=True)
+        origin = to_int32(each.origin) if each.kind.dtype == DType.POSITION else each.origin
+        return View.of(origin, each.shape, tuple(map(to_int32, each.steps)), each.kind.dtype, aligned=True)
 
     return tuple(map(of, operands))

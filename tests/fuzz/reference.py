@@ -51,6 +51,15 @@ class Tensor(torch.Tensor):
     def transpose(self, axes, *other):
         return super().transpose(axes, *other) if other else self.permute(axes)
 
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        """Sets the class of a result in place, since autograd refuses some writes to the default's views."""
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor:
+            result.__class__ = cls
+        return result
+
     def __setitem__(self, key, value):
         # `x[key] += y` ends by assigning a view to itself, which autograd can refuse.
         if not (isinstance(value, torch.Tensor) and self[key].is_set_to(value)):
@@ -59,9 +68,8 @@ class Tensor(torch.Tensor):
 
 def tensor(host):
     host = np.array(host)
-    return torch.from_numpy(host.astype({"f": "float64", "i": "int64", "b": "bool"}[host.dtype.kind])).as_subclass(
-        Tensor
-    )
+    widest = {"f": "float64", "i": "int64", "b": "bool"}[host.dtype.kind]
+    return torch.from_numpy(host.astype(widest)).as_subclass(Tensor).clone()  # autograd refuses some writes to a view
 
 
 def along(parameter, x, axis=1):

@@ -72,7 +72,7 @@ def _gelu() -> tuple[Expr, Expr]:
 
 
 def _gelu_tanh() -> tuple[Expr, Expr]:
-    # (1 + tanh(u)) / 2 is sigmoid(2u). Beyond 100 the gate is flat, and x**2 would overflow further out.
+    # (1 + tanh(u)) / 2 is sigmoid(2u). The gate is flat beyond |x| = 100, so x**2 is clamped there to avoid overflow.
     linear, square = math.sqrt(8 / math.pi), minimum(X * X, 1e4)
     gate = sigmoid(X * fma(square, linear * 0.044715, linear))
     return _gated(lambda _: gate, gate * (1.0 - gate) * fma(square, 3 * linear * 0.044715, linear))
@@ -80,10 +80,10 @@ def _gelu_tanh() -> tuple[Expr, Expr]:
 
 def _mish() -> tuple[Expr, Expr]:
     # tanh(softplus(x)) is n / (n + 2) with n = e**x * (e**x + 2), and is 1 to the last bit beyond 20.
-    grown = exp(minimum(X, 20.0))
-    n = grown * (grown + 2.0)
+    exp_x = exp(minimum(X, 20.0))
+    n = exp_x * (exp_x + 2.0)
     inverse = 1.0 / (n + 2.0)
-    slope = where(X > 20.0, 0.0, 4.0 * (grown * inverse) * ((grown + 1.0) * inverse))
+    slope = where(X > 20.0, 0.0, 4.0 * (exp_x * inverse) * ((exp_x + 1.0) * inverse))
     return _gated(lambda _: where(X > 20.0, 1.0, n * inverse), slope)
 
 

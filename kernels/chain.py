@@ -10,13 +10,16 @@ from typing import NamedTuple
 from dpprims.kernels.language import View, device_function, kernel, load
 from dpprims.kernels.language.calls import address_at, atomic_add, atomic_load, atomic_max, call_at, pause, store_fence
 
-FUNCTION, TABLE, ITEMS, ROW_LENGTH = range(4)  # the words of each launch: two addresses and a count
-FINISHED, SLEEPERS, FIRST_CLAIM = range(3)  # the counters; each work-item's claim counts the launches that it has begun
+# Each launch is a row of words: the address of its function, that of its argument table, and its work-item count.
+FUNCTION, TABLE, ITEMS, ROW_LENGTH = range(4)
+# The counters are the work-items finished in all launches so far, the sleeping threads, and then one claim for each
+# work-item. A thread claims a work-item of launch n by raising that counter to n + 1.
+FINISHED, SLEEPERS, FIRST_CLAIM = range(3)
 COUNTER_STRIDE = 8  # words, so that each counter has its own cache line
 
 # A waiting thread counts `pause` instructions, each of which takes 20 to 40 nanoseconds.
 STEAL_AFTER = 1 << 8
-YIELD_EVERY = 1 << 12  # the thread that is waited for may need this core
+YIELD_EVERY = 1 << 12  # The thread that is being waited for may need this core.
 SLEEP_AFTER = 1 << 16
 SYS_FUTEX, FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE, ALL_WAITERS = 202, 128, 129, (1 << 31) - 1
 
@@ -31,6 +34,7 @@ class Runtime(NamedTuple):
 
 @device_function
 def _run_if_unclaimed(launches: View, counters: View, runtime: Runtime, launch: int, item: int, goal: int) -> None:
+    """Run a work-item unless another thread has claimed it. Wake the sleepers once `goal` work-items have finished."""
     claim, row = (FIRST_CLAIM + item,), launch * ROW_LENGTH
     if atomic_load(counters, claim) <= launch and atomic_max(counters, claim, launch + 1) <= launch:
         call_at(load(launches, (row + FUNCTION,)), load(launches, (row + TABLE,)), item, load(launches, (row + ITEMS,)))
@@ -41,6 +45,7 @@ def _run_if_unclaimed(launches: View, counters: View, runtime: Runtime, launch: 
 
 @device_function
 def _sleep(counters: View, runtime: Runtime, goal: int) -> None:
+    """Sleep on a futex, unless `goal` work-items have already finished."""
     atomic_add(counters, (SLEEPERS,), 1)
     finished = atomic_load(counters, (FINISHED,))
     if finished < goal:
@@ -50,7 +55,7 @@ def _sleep(counters: View, runtime: Runtime, goal: int) -> None:
 
 @kernel
 def run_chain(launches: View, counters: View, tickets: View, runtime: Runtime) -> None:
-    """`counters` and `tickets` start as zeros.
+    """Run all the launches. Every thread calls this, and `counters` and `tickets` must start as zeros.
 
     A launch's ticket is the next work-item to try to steal, so all the threads together try each only once.
     """

@@ -1,6 +1,6 @@
 """Turns a user's scalar Python function into an expression, by running it on symbols.
 
-Each way through its `if`s is run once and the results are joined with `where`, so the function vectorises. The
+Each path through its `if`s is run once and the results are joined with `where`, so the function vectorises. The
 expression is all that is compiled, and so covers whatever the function read: closure values, globals and callees.
 """
 
@@ -139,6 +139,7 @@ def trace(function: Callable[..., Any], *args: Expr) -> Expr:
         if not isinstance(result, Expr | numbers.Real):
             raise TypeError(f"it must return a number, got {type(result).__name__}")
         value, conditions = lift(result).to(DType.WEAK_FLOAT), list(taken)  # type: ignore[arg-type]
+        # Each new condition was taken as true. Trace its false side too, from the last condition to the first.
         for number in reversed(range(len(decided), len(conditions))):
             otherwise = {each: taken[each] for each in conditions[:number]} | {conditions[number]: False}
             value = where(conditions[number], value, explore(otherwise))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from enum import Flag, auto
 
-ITEM_REGISTERS = 128  # Intel's GPUs have 128 registers, each one float a work-item at the narrowest sub-group size
-SUB_GROUPS_PER_UNIT = 16  # that must be in flight on each compute unit to hide the latency of memory
+# Intel's GPUs have 128 registers. At the narrowest sub-group size, each holds one float for every work-item.
+ITEM_REGISTERS = 128
+SUB_GROUPS_PER_UNIT = 16  # A compute unit needs this many sub-groups in flight to hide memory latency.
 
 
 class Capability(Flag):

@@ -3,9 +3,9 @@
 from dpprims.selector.device import Device
 from dpprims.selector.plan import Dispatch
 
-MAX_ITEMS = (1 << 31) - (1 << 16)  # a launch holds fewer than 2**31 items, so kernels loop over what is left
+MAX_ITEMS = (1 << 31) - (1 << 16)  # A launch must have under 2**31 work-items; kernels loop over the rest.
 GROUP_SIZE = 256  # work-items; every GPU allows this many, and larger work-groups only lower the occupancy
-BYTES_A_CORE = 48 << 10  # below this, waking another core costs more than it saves
+BYTES_A_CORE = 48 << 10  # With less work than this for each core, waking another costs more than it saves.
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,4 +1,4 @@
-"""The element types. Each is one record, from whose kind and width the rest follows, and compares equal to its name."""
+"""The element types. Each is described by its kind and width, and compares equal to its name."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class DType(StrEnum):
     kind: Kind
     bits: int  # in memory; 0 for a type that is never stored
 
-    # name, kind, bits, and the type that kernels compute in if that is another
+    # Each member gives its name, kind and bits, and then the type that kernels compute in, if that differs.
     BOOL = "bool", Kind.BOOL, 8
     INT32 = "int32", Kind.SIGNED, 32
     INT64 = "int64", Kind.SIGNED, 64
@@ -61,6 +61,7 @@ class DType(StrEnum):
     def struct_format(self) -> str:
         """The `struct` module's code for one element."""
         codes = {Kind.BOOL: "?", Kind.UNSIGNED: "BHIQ", Kind.SIGNED: "bhiq", Kind.FLOAT: " efd"}[self.kind]
+        # The codes are listed for 1, 2, 4 and 8 bytes.
         return codes[self.nbytes().bit_length() - 1]
 
     def nbytes(self, count: int = 1) -> int:

@@ -82,8 +82,9 @@ fma = operation("fma")  # compilers never fuse a * b + c on their own
 maximum, minimum = operation("max"), operation("min")  # both propagate NaN
 sqrt, exp, expm1, log, log1p = map(operation, ("sqrt", "exp", "expm1", "log", "log1p"))
 
-exp_of_negative = operation("exp_of_negative")  # a third cheaper than exp: for x <= 0, and 0 where that is denormal
-quotient = operation("quotient")  # the division of integers that are not negative
+# This is exp(x) for x <= 0 only. It is a third cheaper than `exp`, and flushes denormal results to 0.
+exp_of_negative = operation("exp_of_negative")
+quotient = operation("quotient")  # integer division of non-negative operands
 
 # These reduce over the reduced axes of the loop that holds the expression.
 reduce_sum, reduce_prod, reduce_max, reduce_min = map(
@@ -201,9 +202,8 @@ def take(tensor: Tensor, indices: Mapping[int, Expr]) -> Expr:
         return lift(0.0)
     offset, origin = lift(0), tensor
     for axis, index in indices.items():
-        offset += minimum(maximum(index, 0), runtime_scalar(tensor.shape[axis] - 1)) * runtime_scalar(
-            tensor.strides[axis]
-        )
+        clamped = minimum(maximum(index, 0), runtime_scalar(tensor.shape[axis] - 1))
+        offset += clamped * runtime_scalar(tensor.strides[axis])
         origin = origin.narrow(axis, 0, 1)
     return Expr("take", (offset,), origin)
 
@@ -213,6 +213,7 @@ def steps_of_take(node: Expr) -> list[tuple[int, int]]:
     steps, offset = [], node.args[0] if node.op == "take" else node
     while node.op == "take" and offset.op == "add":
         offset, term = offset.args
+        # `take` builds each term as min(max(index, 0), size - 1) * stride.
         steps.append((term.args[1].leaf.value, term.args[0].args[1].leaf.value + 1))
     return steps
 

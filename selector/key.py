@@ -29,7 +29,8 @@ class ParamsKey:
     requires: Capability = Capability.NONE  # instruction sets included
     accumulator_types: frozenset[str] = ALL_TYPES
     windowed: bool | None = None  # True takes only windowed problems (see `Params`), and False only the others
-    on_request_with: Capability = Capability.NONE  # on a device with any of these, it runs only if forced or tuned
+    # On a device with any of these capabilities, the variant ranks last: it is meant to be forced or picked by tuning.
+    on_request_with: Capability = Capability.NONE
 
     def takes_kind(self, windowed: bool) -> bool:
         return self.windowed in (None, windowed)

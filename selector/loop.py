@@ -21,11 +21,11 @@ Factor = Tensor | Expr  # of a matrix product
 class Loop(Work):
     """For each index of `shape`, write the stores. Reductions in them run over the `reduced` axes.
 
-    Every tensor is broadcast to `shape`. The elements that one reduction result covers are a *segment*, and a target
-    that does not vary along the reduced axes is written once a segment.
+    Every tensor is broadcast to `shape`. The elements that reduce to one output are a *segment*. A target
+    that does not vary along the reduced axes is written once per segment.
 
-    `compute_type` is the type of the floating arithmetic. If it is not given, the operands decide it, once: loops that
-    are derived from this one keep it, whichever tensors they are left with.
+    `compute_type` is the type of the floating arithmetic. By default it is inferred from the operands. Loops that are
+    derived from this one inherit it, even if they no longer read those operands.
     """
 
     shape: Shape
@@ -39,12 +39,13 @@ class Loop(Work):
         if any(tensor.shape != self.shape for tensor in self.tensors):
             stores = restride(self.stores, lambda tensor: tensor.broadcast_to(self.shape))
             object.__setattr__(self, "stores", stores)
+            # These cached properties describe the stores as they were before broadcasting.
             del vars(self)["nodes"], vars(self)["sources"]
         if self.compute_type == DType.WEAK_FLOAT:
             object.__setattr__(self, "compute_type", self._default_compute_type())
 
     def _default_compute_type(self) -> DType:
-        """Reductions of nothing but integers are exact. All else is float32, unless an operand is wider."""
+        """Return int64 for a reduction of integers, to keep it exact. Otherwise return float32, or a wider float."""
         widest = promote(tensor.dtype for tensor in self.tensors)
         if not widest.is_float and self.reductions:
             return DType.INT64
@@ -122,14 +123,14 @@ class Loop(Work):
         return replace(self, stores=tuple(stores))
 
     def preferred_order(self, result: Tensor, operands: Sequence[Tensor]) -> Shape:
-        """Arithmetic on a convolution's result keeps its features last."""
+        """Keep an elementwise result channels-last (byxf) if an operand of its shape is, as after a convolution."""
         if self.is_elementwise and any(each.shape == result.shape and each.layouts == ("byxf",) for each in operands):
             return LAYOUTS["byxf"]
         return result.order
 
     @property
     def lead(self) -> Tensor:
-        """The tensor whose memory order the loop should follow: the largest, or the first of equals."""
+        """The tensor whose memory order the loop should follow: the largest in memory, or the first on a tie."""
         return max(self.tensors, key=lambda tensor: tensor.distinct * (tensor.slot != NO_SLOT))
 
     def sizes(self, axes: Iterable[int]) -> Shape:
@@ -151,15 +152,16 @@ class Loop(Work):
 
     @cached_property
     def collapsed(self) -> Loop:
-        """The same work on the fewest axes: the kept ones, then the reduced, each in the lead's memory order."""
+        """The same work on the fewest axes: the kept ones and then the reduced ones, in the memory order of `lead`."""
         kept, reduced = self._runs(self.kept), self._runs(self.reduced) if self.reduces else []
         loop = self.merged(kept + reduced, range(len(kept), len(kept) + len(reduced)))
         assert loop is not None
         return loop
 
     def _runs(self, axes: Shape) -> list[list[int]]:
-        """Sort `axes` into the lead's memory order, and cut them into runs that every tensor can merge."""
+        """Sort `axes` into the memory order of `lead`, and cut them into runs that every tensor can merge."""
         runs: list[list[int]] = [[]]
+        # The largest stride comes first, but broadcast axes (stride 0) come before all others.
         for axis in sorted(axes, key=lambda axis: -abs(self.lead.strides[axis]) or -math.inf):
             if all(tensor.merged([[*runs[-1], axis]]) for tensor in self.tensors):
                 runs[-1].append(axis)
@@ -203,7 +205,7 @@ class Product(Loop):
         object.__setattr__(self, "b", self._broadcast(self.b))
 
     def _broadcast(self, factor: Factor) -> Factor:
-        """An expression that only loads a tensor becomes that tensor."""
+        """Broadcast a factor to the loop's shape. An expression that only loads a float tensor becomes that tensor."""
         if isinstance(factor, Tensor):
             return factor.broadcast_to(self.shape)
         if not tensors_in([factor]) or any(node.op in REDUCTIONS for node in walk([factor])):

@@ -17,7 +17,7 @@ from dpprims.selector.work import Work
 class Feature(Flag):
     NONE = 0
     OFFSET = auto()  # a view that starts inside its allocation
-    PITCHES = auto()  # a view with gaps, repeats or a reversed axis
+    PITCHES = auto()  # a strided view: one with gaps, broadcasting or a reversed axis
     BATCHING = auto()
     NO_BIAS = auto()
     BIAS_PER_FEATURE = auto()

@@ -44,7 +44,10 @@ class LocalMemory:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """The size of a launch: `groups` work-groups of `group_size` items, so that no driver rounds the range up."""
+    """The size of a launch: `groups` work-groups of `group_size` work-items.
+
+    Both are explicit, so that no driver rounds the range up.
+    """
 
     groups: int
     group_size: int = 1

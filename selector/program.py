@@ -10,7 +10,7 @@ from dpprims.selector.tensor import Number, Tensor
 
 Store = tuple[Tensor, Expr]  # a target, and the value that is written to it
 MAX_INTERLEAVED = 48  # instructions; a longer program has too many live values for several vectors to fit in registers
-INTERLEAVING = 4  # independent vectors that hide the latency of a CPU's arithmetic
+INTERLEAVING = 4  # A CPU needs this many independent vectors in flight to hide arithmetic latency.
 
 
 class Instruction(NamedTuple):
@@ -47,7 +47,7 @@ class Program:
 
     @property
     def interleaving(self) -> int:
-        """The number of vectors that a CPU should work on at once."""
+        """The unroll factor: the number of vectors that a CPU should work on at once."""
         return 1 if len(self.instructions) > MAX_INTERLEAVED or self.gathers else INTERLEAVING
 
 

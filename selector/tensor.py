@@ -10,9 +10,11 @@ from dpprims.selector.dtype import DType
 
 Shape = tuple[int, ...]
 
-NO_SLOT = -1  # of an operand that is bound to nothing: a tensor of positions, or a number that the plan fixes
+# The slot of an operand with no memory: an index tensor (`DType.POSITION`), or a number that the plan fixes.
+NO_SLOT = -1
 
-# Logical axes, from the slowest in memory to the fastest.
+# Each layout lists the logical axes from the slowest in memory to the fastest. The letters are batch, feature
+# (channel), y and x, so bfyx is NCHW and byxf is NHWC.
 LAYOUTS: dict[str, Shape] = {
     "bf": (0, 1),
     "fb": (1, 0),
@@ -57,7 +59,7 @@ class Tensor:
     strides: Shape
     dtype: DType
     offset: bool = False  # whether the array starts inside its allocation; the distance is bound at each run
-    start: int = 0  # elements from the array's first to this view's first
+    start: int = 0  # the offset of this view within the array, in elements
     packed: bool = False  # a snapshot that never changes, so its reorders may be kept
     constant_strides: int = 0  # the number of trailing strides that a kernel compiles in as constants
 
@@ -87,7 +89,7 @@ class Tensor:
 
     @property
     def order(self) -> Shape:
-        """The axes from slowest to fastest. Axes without a stride go where a named layout has them."""
+        """The axes from slowest to fastest. Axes of stride 0 go where a named layout has them, if one fits."""
         for name in self.layouts:
             return LAYOUTS[name]
         strided = iter(self._strided_order)
@@ -111,6 +113,7 @@ class Tensor:
         return sorted((axis for axis in range(self.rank) if self.strides[axis]), key=lambda a: -abs(self.strides[a]))
 
     def view(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> Tensor:
+        """Return a view of the same memory that starts `skip` elements after this one."""
         start = self.start + skip
         return Tensor(
             self.slot, tuple(shape), tuple(strides), self.dtype, self.offset, start, self.packed, self.constant_strides

@@ -77,6 +77,7 @@ def select_variant(variants: Sequence[Variant], params: Params[Work], device: De
 
 
 def best_of(verdicts: Sequence[Verdict], params: Params[Work], device: Device) -> Variant:
+    """Return the first variant of the ranked `verdicts`, or raise `NoKernelError` if all were rejected."""
     if verdicts[0].rejection is not None:
         reasons = "; ".join(f"{verdict.variant.name} {verdict.rejection}" for verdict in verdicts)
         raise NoKernelError(f"{params} cannot run on {device.name}: {reasons}")
@@ -143,10 +144,10 @@ class Planner:
         if not weights.packed:
             fill(self, target)
             return target
-        once = Planner(self.device, self._slots.count)
-        once._variant = self._variant
-        fill(once, target)
-        self._reorders.append(Reorder(weights, layout, self._slots.tensors.pop(), once.finish()))
+        reorder_planner = Planner(self.device, self._slots.count)
+        reorder_planner._variant = self._variant
+        fill(reorder_planner, target)
+        self._reorders.append(Reorder(weights, layout, self._slots.tensors.pop(), reorder_planner.finish()))
         return target
 
     def finish(self) -> Plan:

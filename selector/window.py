@@ -12,6 +12,8 @@ from dpprims.selector.loop import Loop
 from dpprims.selector.tensor import Shape, Tensor
 from dpprims.selector.work import Work
 
+FIRST_SPATIAL_AXIS = 3  # the height axis of a convolution's input, weights and result
+
 
 @dataclass(frozen=True)
 class WindowAxis:
@@ -20,7 +22,7 @@ class WindowAxis:
     size: int
     stride: int = 1
     dilation: int = 1
-    before: int = 0
+    before: int = 0  # the padding before the first input
 
     @property
     def span(self) -> int:
@@ -42,7 +44,7 @@ class WindowAxis:
 
 
 def sliding(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape) -> Tensor:
-    """View an image (..., y, x) that needs no padding as its windows (..., y, x, tap y, tap x)."""
+    """View an image (..., height, width) that needs no padding as its windows (..., out y, out x, tap y, tap x)."""
     pairs = list(zip(window_axes, x.strides[-2:], strict=True))
     steps = (
         *(window_axis.stride * step for window_axis, step in pairs),
@@ -59,10 +61,11 @@ def _strided_slice(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Work):
-    """A convolution of `x` (batch, group, input, y, x) with `weights` (group, output, input, y, x).
+    """A convolution of `x` with `weights`.
 
-    `result` is the epilogue, over (batch, group, output, y, x). If `transposed`, the windows slide over the result
-    instead of over `x`.
+    `x` has the axes (batch, group, input channel, height, width), and `weights` has (group, output channel, input
+    channel, height, width). `result` is the epilogue, over (batch, group, output channel, height, width). If
+    `transposed`, the windows slide over the result instead of over `x`.
     """
 
     x: Tensor
@@ -82,36 +85,37 @@ class Convolution(Work):
         return self.result
 
     def preferred_order(self, result: Tensor, operands: Sequence[Tensor]) -> Shape:
-        """The fast kernels run along features, so those come last."""
+        """Put channels last, as the fast kernels vectorise along them."""
         return 0, *range(2, result.rank), 1
 
     def phases(self) -> list[Convolution]:
         """Split into forward convolutions: for a transposed one, one for each output position modulo the stride."""
         parts = [replace(self, transposed=False)]
-        for number in range(2) if self.transposed else ():
-            parts = [phase for part in parts for phase in part._phases_along(number)]
+        for spatial in range(2) if self.transposed else ():
+            parts = [phase for part in parts for phase in part._phases_along(spatial)]
         return parts
 
     def undilated(self) -> list[Convolution]:
         """Split a forward convolution of stride 1 into undilated ones, one for each position modulo the dilation."""
         return [part for rows in self._undilated_along(0) for part in rows._undilated_along(1)]
 
-    def _undilated_along(self, number: int) -> Iterator[Convolution]:
-        window_axis, axis = self.window_axes[number], 3 + number
+    def _undilated_along(self, spatial: int) -> Iterator[Convolution]:
+        window_axis, axis = self.window_axes[spatial], FIRST_SPATIAL_AXIS + spatial
         step = window_axis.dilation if window_axis.size > 1 else 1
         for first in range(min(step, self.result.shape[axis])):
             start, remainder = divmod(first - window_axis.before, step)
             window_axes = (
-                *self.window_axes[:number],
+                *self.window_axes[:spatial],
                 WindowAxis(window_axis.size, before=-start),
-                *self.window_axes[number + 1 :],
+                *self.window_axes[spatial + 1 :],
             )
             result = self.result.viewed(functools.partial(_strided_slice, axis, first, step))
             yield Convolution(_strided_slice(axis, remainder, step, self.x), self.weights, window_axes, result)
 
-    def _phases_along(self, number: int) -> list[Convolution]:
-        window_axis, axis, phases = self.window_axes[number], 3 + number, []
+    def _phases_along(self, spatial: int) -> list[Convolution]:
+        window_axis, axis, phases = self.window_axes[spatial], FIRST_SPATIAL_AXIS + spatial, []
         for first in range(min(window_axis.stride, self.result.shape[axis])):
+            # Only these taps reach the outputs of this phase. They are evenly spaced, and are applied in reverse.
             taps = [
                 k
                 for k in range(window_axis.size)
@@ -120,7 +124,7 @@ class Convolution(Work):
             last, gap = taps[-1] if taps else 0, taps[1] - taps[0] if len(taps) > 1 else window_axis.stride
             before = (last * window_axis.dilation - first - window_axis.before) // window_axis.stride
             window_axes = list(self.window_axes)
-            window_axes[number] = WindowAxis(len(taps), 1, gap * window_axis.dilation // window_axis.stride, before)
+            window_axes[spatial] = WindowAxis(len(taps), 1, gap * window_axis.dilation // window_axis.stride, before)
             result = self.result.viewed(functools.partial(_strided_slice, axis, first, window_axis.stride))
             phases.append(
                 Convolution(self.x, self.weights.narrow(axis, last, len(taps), -gap), tuple(window_axes), result)
@@ -130,9 +134,10 @@ class Convolution(Work):
 
 @dataclass(frozen=True, eq=False)
 class WeightsGradient(Work):
-    """The gradient of a convolution's weights, from `x` and `dy`, which are (batch, group, feature, y, x).
+    """The gradient of a convolution's weights, from `x` and `dy`.
 
-    `result` is the epilogue, over (group, output, input, y, x).
+    Both have the axes (batch, group, channel, height, width). `result` is the epilogue, over (group, output channel,
+    input channel, height, width).
     """
 
     x: Tensor

@@ -22,8 +22,8 @@ class Work(Protocol):
     result. A subclass defines `main_sources`, and either `epilogue` or else `targets`.
     """
 
-    accepts_prologue: ClassVar[bool] = False  # whether any load may be replaced by an expression
-    is_worth_tuning: ClassVar[bool] = False  # whether a graph is tuned by timing this work as a plain call
+    accepts_prologue: ClassVar[bool] = False  # whether fusion may replace any of its loads with an expression
+    is_worth_tuning: ClassVar[bool] = False  # whether autotuning a graph times the variants of this work, in isolation
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""For windows and resampling in bfyx, where each vector lane would gather from an index of its own.
+"""The variant for windows and resampling in bfyx (NCHW), where each vector lane would gather from an index of its own.
 
 Planes are interleaved into a blocked layout on the way in, and separated on the way out. In between, the lanes of a
 vector lie across planes, so they share one index and a gather is a plain load.
@@ -13,8 +13,8 @@ from dpprims.selector import BEST, ON_CPU, Device, DType, Loop, Params, Planner,
 from dpprims.selector.expression import Expr, lift, runtime_scalar, steps_of_take, tensors_in
 
 COPIES = (cpu_transpose.VARIANT, cpu_vector.VARIANT)
-# from the best count to the worst; the first that divides the planes is used
-PLANES_A_BLOCK = (64, 32, 48, *range(128, 5, -1))
+# The block sizes, best first. The first that divides the number of planes is used.
+PLANES_PER_BLOCK = (64, 32, 48, *range(128, 5, -1))
 MIN_ELEMENTS = 1 << 12  # below this, the copies cost more than they save
 
 
@@ -28,8 +28,9 @@ def _span(take: Expr) -> int:
 
 
 def _lies_in_planes(take: Expr) -> bool:
-    first, *others = take.leaf.strides
-    return not any(others) and all(stride >= 0 for stride, _ in steps_of_take(take)) and _span(take) <= first
+    """Whether a gather's source is a stack of planes along the first axis, and each read stays in its own plane."""
+    plane_stride, *others = take.leaf.strides
+    return not any(others) and all(stride >= 0 for stride, _ in steps_of_take(take)) and _span(take) <= plane_stride
 
 
 def _per_plane(loop: Loop) -> list[Tensor]:
@@ -39,14 +40,14 @@ def _per_plane(loop: Loop) -> list[Tensor]:
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
-    """The first axis of the collapsed loop counts the planes."""
+    """Return the reason to refuse, if any. The first axis of the collapsed loop counts the planes."""
     loop = params.work.collapsed
     takes = _takes(loop)
     indices = tensors_in([take.args[0] for take in takes])
     if not any(each.strides[loop.kept[-1]] for each in indices) or any(each.strides[0] for each in indices):
         return "needs computed indices that vary along the fastest axis, and not along the slowest"
-    if loop.shape[0] < PLANES_A_BLOCK[-1] or loop.size < MIN_ELEMENTS:
-        return f"needs {PLANES_A_BLOCK[-1]} planes and {MIN_ELEMENTS} elements"
+    if loop.shape[0] < PLANES_PER_BLOCK[-1] or loop.size < MIN_ELEMENTS:
+        return f"needs {PLANES_PER_BLOCK[-1]} planes and {MIN_ELEMENTS} elements"
     per_plane = _per_plane(loop)
     if any(each.dtype.compute_type != DType.FLOAT32 for each in (*per_plane, *(take.leaf for take in takes))):
         return "takes planes of float16 and float32"
@@ -58,12 +59,13 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> None:
     loop = params.work.collapsed
-    block = next((count for count in PLANES_A_BLOCK if loop.shape[0] % count == 0), loop.shape[0])
+    block = next((count for count in PLANES_PER_BLOCK if loop.shape[0] % count == 0), loop.shape[0])
     reduced = [axis + 1 for axis in loop.reduced]
     loop = loop.viewed(lambda tensor: tensor.split(0, (loop.shape[0] // block, block)), reduced)
 
     @functools.cache
     def interleaved(tensor: Tensor, is_read: bool) -> Tensor:
+        """Return scratch for `tensor` with a block's planes as the fastest axis. If `is_read`, copy it there."""
         shape = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
         blocked = planner.scratch(shape, order=(0, *range(2, tensor.rank), 1))
         if is_read:

@@ -1,4 +1,4 @@
-"""For inputs whose fastest axis is not the output's. Squares of them are transposed in registers as they are loaded."""
+"""The variant for inputs whose fastest axis is not the output's. It transposes square tiles of them in registers."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _with_transposed_inputs(operands: KernelOperands, lanes: int, rows: int, col
 
 @device_function
 def _map_square(c: Constants, operands: KernelOperands, rows: int, columns: int | None) -> None:
-    """Run the program on one square. A whole one has `columns` None, as masked loads defeat the prefetcher."""
+    """Run the program on one square. `columns` is None for a whole one, as masked loads defeat the prefetcher."""
     square = _with_transposed_inputs(operands, c.lanes, rows, columns)
     for row in range(rows):
         run(c.program, square, (row,), (), c.lanes, columns)

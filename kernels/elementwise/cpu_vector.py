@@ -10,29 +10,33 @@ from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, tensor
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
 SHORT_ROW = 48  # elements; shorter rows spend more time on their ends than on their whole vectors
 NARROW = 4  # the lanes for rows that are at most this long, since a strided operand costs a load for each lane
-WORTH_A_LAUNCH = 1 << 16  # elements; from here on, a launch that precomputes broadcast operands pays for itself
+MIN_SIZE_TO_PRECOMPUTE = 1 << 16  # elements; from here on, precomputing broadcast operands pays for its launch
 LONG_ROW = 2048  # elements; broadcast operands that are expanded to this length stay in the first-level cache
 SHORT_RAGGED_ROW = LONG_ROW // 8  # the same limit as SHORT_ROW, for rows that end in a partial vector
 MIN_REPEATS = 4  # how often a value must be used for precomputing it to pay
-MIN_MERGED_ROWS = 8  # that must be left after merging, so that the expanded operands are small beside the data
+MIN_MERGED_ROWS = 8  # This many rows must remain after merging, so that the expanded operands stay relatively small.
 
 
 @kernel
 def map_rows(c: Constants, operands: KernelOperands, rows: Index, width: int, distance: int) -> None:
     size = size_of(rows) * width
     first, last = share((size + GRAIN - 1) // GRAIN)
-    left = min(last * GRAIN, size) - first * GRAIN
+    remaining = min(last * GRAIN, size) - first * GRAIN
     row, begin = unravel(first * GRAIN // width, rows), first * GRAIN % width
-    while left > 0:
-        end = min(width, begin + left)
+    while remaining > 0:
+        end = min(width, begin + remaining)
         map_row(c, at(operands, row), (), begin, end, distance)
-        left -= end - begin
+        remaining -= end - begin
         row, begin = next_index(row, rows), 0
 
 
 def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     loop = params.work.collapsed
-    if loop.size >= WORTH_A_LAUNCH and len(loop.shape) > 1 and all(each.dtype.is_float for each in loop.tensors):
+    if (
+        loop.size >= MIN_SIZE_TO_PRECOMPUTE
+        and len(loop.shape) > 1
+        and all(each.dtype.is_float for each in loop.tensors)
+    ):
         loop = _with_long_rows(loop, planner) or _with_divisions_hoisted(loop, planner)
     _launch(loop, planner, stream)
 
@@ -42,7 +46,7 @@ def _launch(loop: Loop, planner: Planner, stream: int = 0) -> None:
     program, operands = loop.as_program()
     streamed = 0 if stream and worth_streaming(loop) else None  # the first target is operand 0
     lanes = planner.device.lanes if loop.shape[-1] > NARROW or len(loop.shape) == 1 else NARROW
-    constants = Constants(program=program, lanes=lanes, times=program.interleaving, streamed=streamed)
+    constants = Constants(program=program, lanes=lanes, unroll=program.interleaving, streamed=streamed)
     dispatch = core_each(planner.device, ceil_div(loop.size, GRAIN), loop.nbytes)
     planner.launch(map_rows, dispatch, constants, operands, loop.shape[:-1], loop.shape[-1], PREFETCH_DISTANCE)
 
@@ -68,7 +72,10 @@ def repeated_along(loop: Loop, axes: Sequence[int]) -> list[Expr]:
 
 
 def _with_long_rows(loop: Loop, planner: Planner) -> Loop | None:
-    """Merge short or ragged rows into long ones, by expanding the operands that are broadcast across them."""
+    """Merge short or ragged rows into long ones, by expanding the operands that are broadcast across them.
+
+    Return the new loop, or None if merging is impossible or would not pay. Leftover rows are launched here.
+    """
     rank, is_whole = len(loop.shape), loop.shape[-1] % planner.device.lanes == 0
     axis = next((axis for axis in reversed(range(rank - 1)) if repeated_along(loop, [axis])), None)
     if (
@@ -84,12 +91,12 @@ def _with_long_rows(loop: Loop, planner: Planner) -> Loop | None:
     is_worth_it = width <= LONG_ROW or (not is_whole and loop.shape[-1] < SHORT_ROW)
     if not is_worth_it or not all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[axis]):
         return None
-    count, left = divmod(rows, merged)
-    if left == 1:  # a single leftover row would need one more kernel
-        count, left = count - 1, left + merged
-    if left:
-        _launch(loop.viewed(lambda tensor: tensor.narrow(axis, rows - left, left)), planner)
-    loop = loop.viewed(lambda tensor: tensor.narrow(axis, 0, rows - left).split(axis, (count, merged)))
+    count, leftover = divmod(rows, merged)
+    if leftover == 1:  # a single leftover row would need one more kernel
+        count, leftover = count - 1, leftover + merged
+    if leftover:
+        _launch(loop.viewed(lambda tensor: tensor.narrow(axis, rows - leftover, leftover)), planner)
+    loop = loop.viewed(lambda tensor: tensor.narrow(axis, 0, rows - leftover).split(axis, (count, merged)))
     full = loop.shape[axis + 1 :]
     shapes = {node: (*_extent(node, loop)[: axis + 1], *full) for node in repeated_along(loop, [axis])}
     return precomputed(loop, shapes, planner)

@@ -5,7 +5,7 @@ from dpprims.selector import Device, DType, Loop, Params, Tensor
 
 
 def _fits_float32(dtype: DType) -> bool:
-    """Squares are transposed as float32."""
+    """Whether `dtype` can be transposed, which the kernels do in float32."""
     return dtype.compute_type == DType.FLOAT32
 
 

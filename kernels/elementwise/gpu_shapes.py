@@ -23,12 +23,16 @@ def too_large(tensors: Iterable[Tensor], values: Iterable[Expr] = ()) -> str | N
 
 
 def vector_lanes(width: int, values: Sequence[Expr], targets: Sequence[Tensor] = (), most: int = VECTOR) -> int:
-    """Return the widest vector along the last axis that is always aligned, and so never straddles a cache line."""
+    """Return the most lanes, up to `most`, for which every vector along the last axis is aligned.
+
+    An aligned vector never straddles a cache line.
+    """
     tensors = [each for each in (*targets, *tensors_in(values)) if each.dtype != DType.POSITION]
     largest = max((each.distinct for each in tensors), default=0)
     if any(each.strides[-1] not in (0, 1) and each.distinct == largest for each in tensors):
         return 1
     vectors = [each for each in tensors if each.strides[-1] == 1]
+    # A run-time offset may have any alignment, so it counts as a step of 1.
     steps = [width, *(step for each in vectors for step in (each.start, int(each.offset), *each.strides[:-1]))]
     steps += [
         step for node in walk(values) if node.op == "take" and node.leaf in vectors for step, _ in steps_of_take(node)

@@ -1,4 +1,7 @@
-"""A work-group transposes a square of each crossing input in local memory, so that reads and writes both coalesce."""
+"""The variant for inputs whose fastest axis is not the output's.
+
+A work-group transposes a square tile of each in local memory, so that reads and writes both coalesce.
+"""
 
 import math
 
@@ -36,10 +39,10 @@ from dpprims.selector import (
 )
 from dpprims.selector.expression import lift, minimum
 
-ITEMS = 256  # in a work-group
+ITEMS = 256  # the work-group size
 MAX_TRANSPOSED = 3  # inputs; the squares of more would take so much local memory that fewer work-groups run at once
-SIDE = 32  # of a square, or twice this for a single large input
-MIN_SIDE = 8  # of a plane that is worth transposing
+SIDE = 32  # A square has this side, or twice this for a single large input.
+MIN_SIDE = 8  # A plane with a shorter side is not worth transposing.
 
 
 @inline
@@ -101,10 +104,14 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     (*planes, height, width), (program, operands) = loop.shape, loop.as_program()
     crossed, rank = list(filter(crossing.is_column_major, loop.sources)), len(loop.shape)
     side = 2 * SIDE if len(crossed) == 1 and min(height, width) > SIDE else SIDE
-    down = [lift(each.transpose([*range(rank - 2), rank - 1, rank - 2])) for each in crossed]
+    transposed_inputs = [lift(each.transpose([*range(rank - 2), rank - 1, rank - 2])) for each in crossed]
     lanes = vector_lanes(width, [lift(each) for each in loop.sources if each not in crossed], loop.targets)
     constants = Constants(
-        program=program, side=side, lanes=lanes, read_lanes=vector_lanes(height, down), passes=side**2 // lanes // ITEMS
+        program=program,
+        side=side,
+        lanes=lanes,
+        read_lanes=vector_lanes(height, transposed_inputs),
+        passes=side**2 // lanes // ITEMS,
     )
     squares = (*planes, ceil_div(height, side), ceil_div(width, side))
     dispatch, local = Dispatch(math.prod(squares), ITEMS), LocalMemory(len(crossed) * side * (side + 1))

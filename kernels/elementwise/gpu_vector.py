@@ -5,7 +5,7 @@ from dpprims.kernels.language import KernelOperands, item_id, kernel, run
 from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.selector import FOR_GPU, Constants, Device, Loop, Params, Planner, Variant, item_each
 
-WORTH_A_TAIL = 1 << 12  # elements; from here on, vectors pay for a second launch that does the remainder
+MIN_SIZE_FOR_TAIL = 1 << 12  # elements; from here on, vectors pay for a second launch that does the remainder
 
 
 @kernel
@@ -27,9 +27,9 @@ def _launch(loop: Loop, planner: Planner, most: int) -> None:
 def plan(params: Params[Loop], planner: Planner, lanes: int = 0) -> None:
     loop = params.work.collapsed
     lanes = lanes or (2 * VECTOR if loop.lead.dtype.bits == 16 and not loop.gathers else VECTOR)
-    if len(loop.shape) == 1 and loop.size >= WORTH_A_TAIL and (tail := loop.size % lanes):
+    if len(loop.shape) == 1 and loop.size >= MIN_SIZE_FOR_TAIL and (tail := loop.size % lanes):
         whole = loop.size - tail
-        _launch(loop.viewed(lambda tensor: tensor.narrow(0, whole, tail)), planner, 1)
+        _launch(loop.viewed(lambda tensor: tensor.narrow(0, whole, tail)), planner, most=1)
         loop = loop.viewed(lambda tensor: tensor.narrow(0, 0, whole))
     _launch(loop, planner, lanes)
 

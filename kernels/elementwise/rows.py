@@ -28,16 +28,20 @@ def _unaligned_head(c: Constants, row: KernelOperands, begin: int) -> Any:
 
 @device_function
 def map_row(c: Any, row: KernelOperands, given: tuple[Any, ...], begin: int, end: int, distance: int | None) -> None:
-    """Run `c.program` from `begin` to `end`, with the `c.lanes`, `c.times` and `c.streamed` of `run_several`."""
+    """Run `c.program` on the elements of a row from `begin` to `end`.
+
+    `c` is a `Constants` or a reduction's `Stage`. Its `lanes`, `unroll` and `streamed` are passed to `run_several`.
+    """
     count = min(_unaligned_head(c, row, begin), end - begin)
+    # The masked call serves the unaligned head and then the tail, so that its code is emitted only once.
     while True:
         if count > 0:
             run(c.program, row, (begin,), given, c.lanes, count, distance)
             begin += count
-        while begin + c.times * c.lanes <= end:
-            run_several(c.program, row, begin, given, c.lanes, c.times, distance, c.streamed)
-            begin += c.times * c.lanes
-        while c.times > 1 and begin + c.lanes <= end:
+        while begin + c.unroll * c.lanes <= end:
+            run_several(c.program, row, begin, given, c.lanes, c.unroll, distance, c.streamed)
+            begin += c.unroll * c.lanes
+        while c.unroll > 1 and begin + c.lanes <= end:
             run_several(c.program, row, begin, given, c.lanes, 1, distance, c.streamed)
             begin += c.lanes
         count = end - begin

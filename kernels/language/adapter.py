@@ -85,9 +85,10 @@ def _collector_paused() -> Iterator[None]:
 
 
 def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> str:
-    """Return the LLVM IR of a kernel that takes one tuple. If `alone`, each of its work-groups has one item."""
+    """Return the LLVM IR of a kernel that takes one tuple. If `alone`, each work-group has a single work-item."""
     _attributes.set(_SINGLE_ITEM_ATTRIBUTES if alone else "")
-    # numba describes its flags to listeners before every pass, and counts references to tuples that hold none.
+    # The patches skip needless work: numba pretty-prints its flags before every pass, and emits reference counting
+    # for tuples that hold no references.
     with (
         global_compiler_lock,
         _collector_paused(),
@@ -113,7 +114,7 @@ def _simplify(library: Any) -> None:
     passes.run(library.final_module)
 
 
-# Before version 1.4, SPIR-V chooses between vectors only by a vector of conditions.
+# Before version 1.4, a SPIR-V select between vectors needs a vector condition, so scalar conditions are splatted.
 _SCALAR_SELECT = re.compile(r'^  %("?)(\S+?)"? = select i1 (\S+), (<(\d+) x .*)$', re.M)
 _VECTOR_SELECT = r"""  %"\2.one" = insertelement <\5 x i1> undef, i1 \3, i32 0
   %"\2.all" = shufflevector <\5 x i1> %"\2.one", <\5 x i1> undef, <\5 x i32> zeroinitializer
@@ -124,7 +125,7 @@ def _finish(context: Any, module: Any, bitcode: bytes) -> bytes:
     """Stand in for numba-dpex's translation to SPIR-V: repair the module, and return it as LLVM text."""
     text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
     text = re.sub(r"(spir_kernel void @)\S+?(\(.*) {$", rf"\1{KERNEL_NAME}\2 {_attributes.get()} {{", text, flags=re.M)
-    # Inlining names blocks after mangled functions, and LLVM's parser cuts names short, which makes two of them one.
+    # Inlining names blocks after mangled functions. LLVM's parser truncates long names, which would then collide.
     labels: dict[str, str] = {}
     text = re.sub(r"_ZN[\w.$]{200,}", lambda name: labels.setdefault(name[0], f"inlined.{len(labels)}"), text)
     return text.encode()

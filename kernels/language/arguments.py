@@ -1,8 +1,8 @@
 """How a launch's arguments reach its kernel.
 
 dpctl spends half a microsecond on each argument, so all the integers of a plan (sizes, strides, run-time scalars)
-travel in one table in device memory. The real arguments are that table, one pointer for each slot, and the offsets and
-numbers that change at each run.
+travel in one table in device memory. The *real* arguments, which the driver sees, are that table, one pointer for each
+slot, and the offsets and numbers that change at each run.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ class KernelKey:
     kernel: Any
     structure: tuple[Any, ...]
     parameters: tuple[tuple[str, DType], ...]  # the kind and type of each real argument after the table
-    alone: bool  # whether each work-group is one item
-    is_function: bool = False  # for another kernel to call
+    alone: bool  # whether each work-group has a single work-item
+    is_function: bool = False  # whether it is compiled as a function that another kernel calls by address
 
     @property
     def is_built_in(self) -> bool:
@@ -59,6 +59,7 @@ class Arguments:
         self.key = KernelKey(launch.kernel, structure, parameters, launch.dispatch.group_size == 1)
 
     def _describe(self, argument: Any) -> tuple[Any, ...]:
+        """Add an argument to the table and the sources, and return the description from which `enter` rebuilds it."""
         match argument:
             case Constants():
                 return "constants", argument
@@ -76,8 +77,9 @@ class Arguments:
             case Number(slot, dtype):
                 return "number", self._source("number", slot, DType.INT32 if dtype == DType.BOOL else dtype), dtype
             case Tensor(slot, shape, strides, dtype, offset, start):
-                free = len(strides) - argument.constant_strides
-                known = tuple(s if s in (0, 1) or axis >= free else None for axis, s in enumerate(strides))
+                first_constant = len(strides) - argument.constant_strides
+                # Strides of 0 and 1 are always compiled in. None marks a stride that is read from the table.
+                known = tuple(s if s in (0, 1) or axis >= first_constant else None for axis, s in enumerate(strides))
                 self.table.append(start)
                 # Views that differ only in their start share their strides, and so their index arithmetic.
                 if (geometry := (slot, shape, strides, known)) not in self._geometries:
@@ -89,6 +91,7 @@ class Arguments:
         raise TypeError(f"a kernel cannot take {argument!r}: pass a Number for a float, Constants for the rest")
 
     def _source(self, kind: str, slot: int, dtype: DType) -> int:
+        """Return the position of a real argument, adding it if it is new. Position 0 is the table."""
         source = Source(kind, slot, dtype)
         if source not in self.sources:
             self.sources.append(source)

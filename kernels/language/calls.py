@@ -12,6 +12,7 @@ from dpprims.kernels.language.values import I32, I64, Value, as_value, call
 from dpprims.kernels.language.views import Index, View, load
 from dpprims.selector import DType
 
+# The groups are a kernel's parameters, its metadata, and its entry label with the allocas that follow.
 _HEAD = re.compile(
     rf"^define spir_kernel void @{KERNEL_NAME}\((.*?)\) (?:#\d+ )?(!.*) {{\n(\w+:\n(?:.* = alloca .*\n)*)", re.M
 )
@@ -19,9 +20,10 @@ _WORDS = "i64 addrspace(1)*"
 
 
 def as_function(text: str) -> str:
-    """The LLVM IR of a kernel whose work-groups have one item, as a function of its table, its item and their count.
+    """Rewrite the LLVM IR of a kernel with single-item work-groups as a function of (table, item, item count).
 
-    Its other arguments lie in the words before the table, going backwards. The kernel that remains stores its address.
+    The function loads its other arguments from the words before the table, going backwards. The module's kernel is
+    replaced by one that only stores the function's address.
     """
     head = _HEAD.search(text)
     assert head
@@ -68,7 +70,7 @@ atomic_add, atomic_max = _atomic("add"), _atomic("max")
 
 @inline
 def atomic_load(view: View, index: Index) -> Any:
-    """On x86, a volatile load of an aligned word is atomic."""
+    """Load a word atomically. On x86, a volatile load of an aligned word is enough."""
     return load(view, index, ordered=True)
 
 
@@ -80,5 +82,5 @@ def store_fence() -> None:
 
 @inline
 def pause() -> None:
-    """The hint for a spin loop."""
+    """Tell the CPU that this is a spin loop."""
     call("llvm.x86.sse2.pause", ir.VoidType())

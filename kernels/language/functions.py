@@ -2,7 +2,7 @@
 
 `@kernel` and `@device_function` mark numba-dpex code: loops, branches and index arithmetic. `@inline` marks ordinary
 Python that runs while its caller compiles, on `Value`s, and leaves straight-line code behind. It sees JIT constants as
-the objects they are, so it can unroll a tile or follow a program.
+the objects they are, so it can unroll a tile or emit a `Program`.
 """
 
 from __future__ import annotations

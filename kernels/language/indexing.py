@@ -23,9 +23,9 @@ def unravel(number: Any, shape: Index) -> Index:
     """Return the index of the `number`th element in row-major order."""
     index = []
     for size in shape[:0:-1]:
-        above = Value.apply("quotient", as_value(number), size)
-        index.append(number - above * size)
-        number = above
+        quotient = Value.apply("quotient", as_value(number), size)
+        index.append(number - quotient * size)
+        number = quotient
     return (number, *index[::-1])[: len(shape)]
 
 
@@ -49,6 +49,7 @@ def _query(name: str) -> Callable[[], int]:
     """Return an inline function that calls one of OpenCL's work-item functions."""
 
     def ask() -> Any:
+        # The names are Itanium-mangled: "v" means no parameters, and "j" one unsigned int, here dimension 0.
         if "sub_group" in name:
             return Value(call(f"_Z{len(name)}{name}v", I32)).to(DType.INT64)
         return Value(call(f"_Z{len(name)}{name}j", I64, I32(0)))
@@ -66,6 +67,7 @@ sub_group_lane = _query("get_sub_group_local_id")
 @inline
 def barrier() -> None:
     """Wait for the whole work-group, and make its writes to local memory visible."""
+    # The argument is CLK_LOCAL_MEM_FENCE.
     call("_Z7barrierj", ir.VoidType(), I32(1))
 
 

@@ -26,7 +26,8 @@ _ERFC = (
     1.12837936, 0.636606396, 0.102916755, -0.0196865405, 0.00078972918, 0.000797641717, -0.000215047632, 1.81257109e-05
 )  # fmt: skip
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, biased as an exponent is
+# Adding this to a float32 rounds it to an integer, and leaves that plus the exponent bias of 127 in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
@@ -51,7 +52,7 @@ def _for_float32(
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """Return n and p such that e**x = 2**n * (1 + p). The first result holds n + 127 in its low bits."""
+    """Split e**x into 2**n * (1 + p). Return an int32 whose low bits hold n + 127, and p."""
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
@@ -59,14 +60,16 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 
 def _power_of_two(biased: Value) -> Value:
+    """Return 2**n, given n + 127, by shifting that into the exponent field of a float32."""
     return (biased << 23).bits_as(DType.FLOAT32)
 
 
 @_for_float32("exp")
 def _exp(x: Value) -> Any:
+    # In float32, e**x is 0 below -104 and infinite above 89.
     n, p = _split_exp(minimum(maximum(x, -104.0), 89.0))
     doubly_biased = n + 127
-    half = _power_of_two(doubly_biased >> 1)  # in two factors, to reach the denormals and infinity
+    half = _power_of_two(doubly_biased >> 1)  # 2**n is applied in two factors, to reach denormals and infinity.
     return fma(p, half, half) * _power_of_two(doubly_biased - (doubly_biased >> 1))
 
 
@@ -79,6 +82,7 @@ def _exp_of_negative(x: Value) -> Any:
 
 @_for_float32("expm1")
 def _expm1(x: Value) -> Any:
+    # In float32, e**x - 1 rounds to -1 below -20.
     n, p = _split_exp(minimum(maximum(x, -20.0), 89.0))
     half = _power_of_two(n - 1)
     return where(half == 0.5, p, fma(p, half, half - 0.5) * 2.0)
@@ -96,8 +100,8 @@ def _tanh(x: Value) -> Any:
     return builtin("copysign", t / (t + 2.0), x)
 
 
-def _log_erfc(size: Value) -> Any:
-    return -size * _polynomial(size, _ERFC)
+def _log_erfc(magnitude: Value) -> Any:
+    return -magnitude * _polynomial(magnitude, _ERFC)
 
 
 @_for_float32("erf")
@@ -115,7 +119,7 @@ def _normal_cdf(x: Value) -> Any:
 def _log_of_normal(x: Value, correction: Value | None = None, bias: Value | float = 0.0) -> Any:
     """Return ln(x) + correction + bias * ln(2) for an x that is not denormal, with the special cases of ln(x)."""
     bits = x.bits_as(DType.INT32)
-    exponent = (bits - 0x3F2AAAAB) >> 23  # leaves a mantissa between 2/3 and 4/3
+    exponent = (bits - 0x3F2AAAAB) >> 23  # The constant is 2/3, so the mantissa lies between 2/3 and 4/3.
     m = (bits - (exponent << 23)).bits_as(DType.FLOAT32) - 1.0
     rest = (
         fma(m * m, _polynomial(m, _LOG), m) if correction is None else fma(m * m, _polynomial(m, _LOG), correction) + m
@@ -145,6 +149,7 @@ def _power(op: str, *args: Value | float) -> Any:
     if base.is_float:
         return builtin("pow", base, power)
     result, square = where((power < 0) & (abs(base) != 1), 0, 1), base  # a negative power truncates, as in PyTorch
+    # Exponentiate by squaring, unrolled over the bits of the power.
     for bit in range(31 if base.dtype == DType.INT32 else 63):
         result, square = where((power >> bit) & 1, result * square, result), square * square
     return result

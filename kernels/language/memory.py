@@ -20,9 +20,9 @@ from dpprims.kernels.language.values import (
 from dpprims.selector.dtype import ARRAY_TYPES, DType
 from dpprims.selector.expression import minimum
 
-PRIVATE, GLOBAL, LOCAL = 0, 1, 3
-# The LLVM type of each type in memory. numba has no pointer to float16, and SPIR-V none to bool, so only the floats
-# that kernels compute in are not stored as integers.
+PRIVATE, GLOBAL, LOCAL = 0, 1, 3  # SPIR's address spaces
+# The LLVM type of each type in memory. numba has no pointer to float16, and SPIR-V has none to bool, so those are
+# stored as integers of the same width.
 STORED = {dtype: TYPES[dtype] if dtype.is_float and dtype in TYPES else ir.IntType(dtype.bits) for dtype in ARRAY_TYPES}
 CACHE_LINE = 64
 
@@ -107,6 +107,7 @@ def fetch(pointer: Pointer, level: int) -> None:
     """Prefetch one line into a CPU's cache of `level`. An invalid address is harmless."""
     space = pointer.ir.type.addrspace
     address = builder().bitcast(pointer.ir, ir.IntType(8).as_pointer(space))
+    # The arguments ask for a read (0) of data (1). LLVM's locality runs from 3 for L1 down to 1 for L3.
     call(f"llvm.prefetch.p{space}i8", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
 

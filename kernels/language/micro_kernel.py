@@ -15,7 +15,7 @@ class MicroKernel:
     a_type: DType
     b_type: DType
     accumulator: DType
-    depth_per_word: int  # how many neighbours along the depth a word holds, and so one instruction sums
+    depth_per_word: int  # the consecutive elements along K that one word packs, and one instruction sums
     instruction: str  # the operation of `Value` that takes (a, b, accumulator)
 
     def zeros(self, lanes: int, count: int) -> Sums:

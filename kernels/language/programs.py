@@ -27,7 +27,8 @@ def run(
 ) -> tuple[Any, ...]:
     """Do the program's stores and return its results. All loads come first, so a target may also be a source.
 
-    `lanes` and `count` are those of `load`. On a CPU, `distance` is the prefetch distance of `fetch_operands`, and the
+    `given` holds the values that the kernel supplies, such as its accumulators. Vectors have `lanes` elements, of
+    which only the first `count` are used. On a CPU, `distance` is the prefetch distance in elements, and the
     operand numbered `streamed` is written with non-temporal stores.
     """
     fetch_operands(program, operands, index, distance, streamed)
@@ -63,22 +64,26 @@ def run_several(
     begin: int,
     given: tuple[Any, ...],
     lanes: int,
-    times: int,
+    unroll: int,
     distance: int | None,
     streamed: int | None = None,
 ) -> tuple[tuple[Any, ...], ...]:
-    """Do `run` on `times` adjacent vectors, with their instructions interleaved."""
-    return interleaved(lambda n: run(program, row, (begin + n * lanes,), given, lanes, None, distance, streamed), times)
+    """Call `run` on `unroll` adjacent vectors, with their instructions interleaved. Return each call's results."""
+
+    def run_vector(number: int) -> tuple[Any, ...]:
+        return run(program, row, (begin + number * lanes,), given, lanes, distance=distance, streamed=streamed)
+
+    return interleaved(run_vector, unroll)
 
 
-def interleaved(emit: Callable[[int], T], times: int) -> tuple[T, ...]:
-    """Call `emit` for each of `range(times)`, and interleave the instructions that the calls emit.
+def interleaved(emit: Callable[[int], T], unroll: int) -> tuple[T, ...]:
+    """Call `emit` for each of `range(unroll)`, and interleave the instructions that the calls emit.
 
     A long formula is one chain of dependent instructions, and a core cannot look far enough ahead to overlap several.
     """
     instructions, results, chains = builder().block.instructions, [], []
     start = len(instructions)
-    for number in range(times):
+    for number in range(unroll):
         before = len(instructions)
         results.append(emit(number))
         chains.append(instructions[before:])

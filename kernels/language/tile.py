@@ -1,4 +1,7 @@
-"""The register tile: a block of a matrix product A @ B that accumulates in a CPU's vector registers."""
+"""The register tile: a block of a matrix product A @ B that accumulates in a CPU's vector registers.
+
+The *depth* is the K dimension, which the product sums over.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,9 @@ REGISTERS_PER_VECTOR = 8  # a tile with fewer registers than this for each vecto
 # A model of a core, for comparing tiles.
 PORTS, FMA_LATENCY = 2, 4  # it issues two FMAs and two loads a cycle, and an FMA takes four cycles
 LOAD_CYCLES = 1 / 16  # a small charge for each load, which favours the tile that reuses its loads most
-WIDTH_DISCOUNT = 0.02  # for each vector of a row, because a wider tile passes over A fewer times
-# Each height is a separate kernel. A lower one is offered only where padding the last tile wastes a large share.
+WIDTH_DISCOUNT = 0.02  # Each vector of width lowers the cost by this share, as A is then read fewer times.
+# Each tile height compiles to a separate kernel, so shorter tiles are tried only for matrices of up to these numbers
+# of rows, where padding the last tile wastes a large share of the work.
 FEW_ROWS, SOME_ROWS = 32, 64
 
 
@@ -40,7 +44,7 @@ class Tile:
 
     @property
     def cycles(self) -> float:
-        """An estimate for one step along the depth."""
+        """The estimated cycles for one step along the depth, bound by FMA issue, load issue or FMA latency."""
         loads = self.rows + self.vectors
         return max(self.rows * self.vectors, loads, PORTS * FMA_LATENCY) / PORTS + loads * LOAD_CYCLES
 
@@ -50,12 +54,12 @@ class Tile:
         return [(row, column) for row in range(self.rows) for column in range(0, self.columns, self.lanes)]
 
     def padded_depth(self, depth: int) -> int:
-        """`depth` rounded up to whole vectors of words, which is the unit in which panels are packed."""
+        """Round `depth` up to whole vectors of words, which is the unit in which panels are packed."""
         return round_up(depth, self.lanes * self.micro_kernel.depth_per_word)
 
     @classmethod
     def fitting(cls, device: Device, rows: int, columns: int, micro_kernel: MicroKernel = FLOAT32_FMA) -> Tile:
-        """The tile that covers `rows` by `columns` in the fewest cycles.
+        """Return the tile that covers `rows` by `columns` in the fewest cycles.
 
         Its width depends on `columns` alone, so that weights are packed once for all batch sizes.
         """
@@ -82,7 +86,7 @@ class Prefetch(NamedTuple):
 
 @inline
 def prefetch_two_lines(view: View, start: int, stride: int) -> tuple[Prefetch, ...]:
-    """The prefetches that cover the memory from `start` on, for a stride of up to two cache lines."""
+    """Return prefetches that cover the memory from `start` on, for a stride of up to two cache lines."""
     return tuple(Prefetch(as_dense(view, (first,), 1), stride) for first in (start, start + LINE))
 
 
@@ -93,7 +97,10 @@ def zero_sums(tile: Tile) -> Sums:
 
 @inline
 def with_stored(tile: Tile, source: View, sums: Sums) -> Sums:
-    """`sums` plus those stored in `source`. Summing each block of a long depth from zero keeps the rounding small."""
+    """Return `sums` plus the partial sums in `source`.
+
+    Summing each block of a long depth from zero, and adding the earlier blocks afterwards, limits the rounding error.
+    """
     return tuple(each + load(source, index, tile.lanes) for each, index in zip(sums, tile.indices, strict=True))
 
 
@@ -105,7 +112,7 @@ def store_sums(tile: Tile, target: View, sums: Sums) -> None:
 
 @inline
 def rows_of(matrix: Matrix, shape: Index, first: int, end: int, count: int) -> tuple[Matrix, ...]:
-    """`count` rows from row `first` on, where the rows run over the leading axes of sizes `shape`.
+    """Return `count` rows from row `first` on, where the rows run over the leading axes of sizes `shape`.
 
     Rows from `end` on repeat the last one, so a ragged edge needs no code of its own.
     """
@@ -145,7 +152,7 @@ def multiply(
     width: int | None,
     prefetches: tuple[Prefetch, ...],
 ) -> Sums:
-    """`sums` plus `rows` times `b[:depth]`. `b` has whole vectors if `width` is None, and else `width` columns."""
+    """Return `sums + rows @ b[:depth]`. Loads of `b` are masked to `width` columns, unless that is None."""
     for k in range(0, depth, tile.micro_kernel.depth_per_word):
         _prefetch_step(prefetches, k)
         sums = _add_outer_product(tile, sums, rows, b, k, width)
@@ -159,7 +166,7 @@ def offset_table(size: int) -> View:
 
 @inline
 def store_offset(offsets: View, k: int, a: View, index: Index) -> None:
-    """Set `offsets[k]` to the offset within a row of `a` of `index`, which runs over its last axes."""
+    """Set `offsets[k]` to the element offset of `index`, which is an index into the last axes of `a`."""
     offset = sum(at * step for at, step in zip(index, a.steps[-len(index) :], strict=True))
     store(offsets, (k,), offset)
 
@@ -172,9 +179,9 @@ def _at_offset(rows: tuple[View, ...], offsets: View, k: int) -> tuple[View, ...
 
 @device_function
 def multiply_indirect(tile: Tile, rows: tuple[View, ...], b: View, depth: int, offsets: View) -> Sums:
-    """`rows` times `b[:depth]`, where element `k` of each row lies at the int32 offset `offsets[k]`.
+    """Return `rows @ b[:depth]`, where element `k` of each row lies at the int32 offset `offsets[k]`.
 
-    This serves a depth whose contiguous runs are too short to pay for a loop each, as on an image of three features.
+    Use this when the contiguous runs along the depth are too short for a loop each, as in a three-channel image.
     """
     sums = zero_sums(tile)
     for k in range(0, depth, tile.micro_kernel.depth_per_word):

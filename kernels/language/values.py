@@ -1,6 +1,6 @@
 """`Value`: a scalar or a vector inside a kernel. Arithmetic on it emits code, so one formula serves both.
 
-Operands are promoted to the wider type, and scalars spread over the lanes of a vector. A Python literal takes the type
+Operands are promoted to the wider type, and scalars are splatted to match vectors. A Python literal takes the type
 of the value it meets, so `x * 0.5` never brings in a float64.
 """
 
@@ -126,6 +126,7 @@ def builtin(name: str, *args: Value | float) -> Value:
     values = unify(*args, at_least=DType.FLOAT32)
     first = values[0]
     letter = "f" if first.dtype == DType.FLOAT32 else "d"
+    # In Itanium mangling, "f" is float, "d" is double, "Dv8_f" is a vector of 8 floats, and "S_" repeats that type.
     signature = letter * len(values) if first.lanes == 1 else f"Dv{first.lanes}_{letter}" + "S_" * (len(values) - 1)
     return Value(call(f"_Z{len(name)}{name}{signature}", first.ir.type, *(value.ir for value in values)))
 
@@ -181,6 +182,7 @@ def _rounded_to_odd(value: Value) -> Value:
     narrow = value.to(DType.FLOAT32)
     if value.dtype != DType.FLOAT64:
         return narrow
+    # If the conversion was inexact, undo any rounding away from zero, and set the lowest bit.
     odd = (narrow.bits_as(DType.INT32) - (abs(narrow) > abs(value))) | 1
     return where(abs(narrow - value) > 0, odd.bits_as(DType.FLOAT32), narrow)  # type: ignore[no-any-return]
 
@@ -209,13 +211,13 @@ def _fmod(op: str, *args: Value | float) -> Value:
     x, y = unify(*args, at_least=DType.INT32)
     if x.is_float:
         return builtin("fmod", x, y)
-    # x86 traps on a divisor of 0, and of -1 under the lowest integer. Both give 0, as a divisor of 1 does.
+    # x86 traps on x % 0 and INT_MIN % -1. Replace those divisors with 1, so the result is 0.
     return Value(builder().srem(x.ir, where((y == 0) | (y == -1), 1, y).ir))
 
 
 @implements("trunc_div")
 def _truncating_divide(op: str, *args: Value | float) -> Any:
-    """As in `fmod`, integers never trap: a divisor of 0 gives 0."""
+    """Divide, rounding towards zero. Integer divisors of 0 and -1 can trap on x86, so they give x * y: 0 and -x."""
     x, y = unify(*args, at_least=DType.INT32)
     if x.is_float:
         return builtin("trunc", x / y)

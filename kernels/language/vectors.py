@@ -13,7 +13,11 @@ from dpprims.selector.expression import minimum, where
 
 
 def reduce_lanes(op: str, vectors: Sequence[Value]) -> Value:
-    """Reduce each of 2**n vectors to one lane of the result, by a shared tree. n is at most log2 of their lanes."""
+    """Reduce each vector across its lanes, and return a value whose lane i is the result for `vectors[i]`.
+
+    One vector gives a scalar. The vectors share one tree of shuffles, so their number must be a power of two, and no
+    more than their number of lanes.
+    """
     lanes = vectors[0].lanes
 
     def halve(first: Value, second: Value, count: int) -> Value:
@@ -37,7 +41,7 @@ def reduce_sub_group(op: str, value: Value) -> Any:
 
 
 def broadcast_within_blocks(vector: Value, size: int, member: int) -> Value:
-    """Fill each run of `size` lanes with that run's lane number `member`."""
+    """Split the vector into blocks of `size` lanes, and fill each block with its own lane number `member`."""
     if size == 1:
         return vector
     return shuffle(vector, vector, [lane // size * size + member for lane in range(vector.lanes)])
@@ -60,7 +64,7 @@ def transpose_vectors(vectors: Sequence[Value]) -> list[Value]:
 
 @inline
 def transpose_square(source: View, target: View, lanes: int, rows: Any, columns: Any) -> None:
-    """Transpose the first `rows` by `columns` of `source` into the square `target`, whose rest is unspecified."""
+    """Transpose the first `rows` by `columns` of `source` into the square `target`. The rest of that is undefined."""
     vectors = [load(source, (minimum(as_value(rows) - 1, row),), lanes, columns).splat(lanes) for row in range(lanes)]
     for row, vector in enumerate(transpose_vectors(vectors)):
         store(target, (row,), vector, lanes)

@@ -1,6 +1,6 @@
 """Tensors inside a kernel, and the one place where an index becomes an address.
 
-A vector runs along the last axis. Whether a stride is 0, 1 or something else is compiled in; any other value is not.
+A vector runs along the last axis. Strides of 0 and 1 are compiled in, and by default the others are run-time values.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class ViewType:
 class View(NamedTuple):
     """A tensor inside a kernel."""
 
-    origin: Any  # the Pointer to its first element; in a tensor of positions, the first position
+    origin: Any  # the Pointer to its first element, or the first value of an index tensor (`DType.POSITION`)
     shape: Index
     strides: Index
     kind: ViewType
@@ -103,7 +103,10 @@ def transposed(view: View) -> View:
 
 @inline
 def load(view: View, index: Index = (), lanes: int = 1, count: Any = None, ordered: bool = False) -> Any:
-    """Load one element, or a vector. Given `count` (1 or more), only that many lanes are read and meaningful."""
+    """Load one element, or a vector of `lanes`. A last axis of stride 0 gives a scalar.
+
+    Given `count` (1 or more), only that many lanes are read and meaningful. An `ordered` load is volatile.
+    """
     first, dtype = view.address(index), view.kind.dtype
     step = view.kind.strides[-1] if lanes > 1 else 0
     if dtype == DType.POSITION:

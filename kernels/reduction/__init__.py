@@ -1,6 +1,6 @@
 """Variants that run any `Loop` with reductions: statistics, norms, softmax, losses and weight gradients.
 
-A *segment* is the elements that one reduction result covers, such as one row of a softmax.
+A *segment* is the elements that reduce to one output, such as one row of a softmax.
 """
 
 from dpprims.kernels.elementwise import cpu_interleaved
@@ -27,5 +27,5 @@ _DIRECT = [
     ref.VARIANT,
 ]
 VARIANTS = [cpu_interleaved.around(_DIRECT), *_DIRECT]
-# For the steps of another GPU variant, which must stay the same when that is forced on a CPU.
+# Other GPU variants plan their reductions with these, so that they run GPU kernels even when forced on a CPU.
 GPU_VARIANTS = [variant for variant in VARIANTS if variant.key.on_request_with]

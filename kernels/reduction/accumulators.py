@@ -1,4 +1,7 @@
-"""The running results of one stage inside a kernel: a tuple with one scalar or vector for each reduction."""
+"""The accumulators of one stage inside a kernel: a tuple with one scalar or vector for each reduction.
+
+A stage is one pass over a segment, which is the elements that reduce to one output.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,13 +15,16 @@ from dpprims.kernels.reduction.stages import Schedule, Stage
 from dpprims.selector.expression import SAMPLE_FRACTION, maximum, where
 
 T = TypeVar("T")
-Sums = tuple[Value, ...]
-BLOCK = 128  # terms that are added plainly, before their sum is added with Kahan's compensation
+Sums = tuple[Value, ...]  # the accumulators of a stage, or terms to combine with them, whatever the operation
+Totals = tuple[Value, ...]  # the finished results of the stages so far
+Invariants = tuple[Value, ...]  # the values that are the same for a whole segment, such as a mean
+BLOCK = 128  # This many terms are summed directly, and the blocks are then added by Kahan summation.
 IDENTITY = {"add": 0.0, "mul": 1.0, "max": -math.inf, "fmax": -math.inf, "min": math.inf}
 
 
 @inline
 def identities(stage: Stage) -> Sums:
+    """Return the initial accumulators. For integers, the type's limits stand in for the infinities."""
     dtype = stage.accumulator_type
     highest = math.inf if dtype.is_float else (1 << dtype.bits - 1) - 1
     return tuple(constant(max(min(IDENTITY[op], highest), -highest - 1), dtype, stage.lanes) for op in stage.ops)
@@ -48,7 +54,7 @@ def combined_pairwise(stage: Stage, terms: tuple[Sums, ...]) -> Sums:
 
 @inline
 def compensated_add(stage: Stage, sums: Sums, block: Sums) -> tuple[Sums, Sums]:
-    """Add a block to the sums. Return them, and the rounding errors with which to start the next block."""
+    """Do one step of Kahan summation. Return the new sums, and their rounding errors, which start the next block."""
     results = combined(stage, sums, block)
     lost = (
         where(abs(new) < math.inf, term - (new - old), 0) if op == "add" else identity
@@ -77,9 +83,9 @@ def as_means_if_sampled(stage: Stage, sums: Sums, shape: Index) -> Sums:
 
 
 @inline
-def run_stages(schedule: Schedule, sweep: Callable[..., Sums], *args: object) -> Sums:
+def run_stages(schedule: Schedule, sweep: Callable[..., Sums], *args: object) -> Totals:
     """Call `sweep(stage, earlier totals, *args)` for each stage in turn, and return all the totals."""
-    totals: Sums = ()
+    totals: Totals = ()
     for stage in schedule.stages:
         totals += sweep(stage, totals, *args)
     return totals

@@ -1,6 +1,7 @@
 """One segment for each vector lane, for data whose fastest axis is not reduced.
 
-The data is seen as a matrix whose columns are the segments, and each core takes blocks of adjacent columns.
+A segment is the elements that reduce to one output. The data is seen as a matrix whose columns are the segments, and
+each core takes blocks of adjacent columns.
 """
 
 from dataclasses import replace
@@ -68,6 +69,7 @@ def _add_to_totals(stage: Stage, totals: View, column: int, sums: Sums) -> None:
 
 @device_function
 def _sweep(stage: Stage, totals: View, block: KernelOperands, reduced: Index, columns: int, distance: int) -> None:
+    """Run one stage on a block of `columns` segments. `totals` has a row for each reduction, and is updated."""
     for column in range(0, columns, stage.lanes):
         _store_totals(stage, totals, column, identities(stage))
     shape = swept_shape(stage, reduced)
@@ -79,14 +81,16 @@ def _sweep(stage: Stage, totals: View, block: KernelOperands, reduced: Index, co
             prefetch_row, prefetch_column = top + distance, 0
             for column in range(0, columns, stage.lanes):
                 earlier, count = _load_totals(totals, 0, stage.earlier, column, stage.lanes), columns - column
-                given = run(stage.invariants, plane, (0, column), earlier, stage.lanes, count)
+                invariants = run(stage.invariants, plane, (0, column), earlier, stage.lanes, count)
                 sums = identities(stage)
                 for row in range(top, min(top + BLOCK_ROWS, shape[-1])):
                     fetch_operands(stage.program, plane, (prefetch_row, prefetch_column), 0)
                     prefetch_column += stage.lanes
                     if prefetch_column >= columns:
                         prefetch_row, prefetch_column = prefetch_row + 1, 0
-                    sums = combined(stage, sums, run(stage.program, plane, (row, column), given, stage.lanes, count))
+                    sums = combined(
+                        stage, sums, run(stage.program, plane, (row, column), invariants, stage.lanes, count)
+                    )
                 _add_to_totals(stage, totals, column, as_means_if_sampled(stage, sums, shape))
         index = next_index(index, shape[:-1])
 
@@ -112,8 +116,8 @@ def reduce_columns(
         _sweep_all(c.schedule, totals, block, reduced, columns, distance)
         row = at(block, first_index(reduced))
         for column in range(0, columns, c.lanes):
-            given = _load_totals(totals, 0, c.schedule.totals, column, c.lanes)
-            run(c.schedule.finish, row, (column,), given, c.lanes, columns - column)
+            results = _load_totals(totals, 0, c.schedule.totals, column, c.lanes)
+            run(c.schedule.finish, row, (column,), results, c.lanes, columns - column)
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
@@ -133,8 +137,9 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     loop = loop.viewed(lambda tensor: tensor.transpose(order), range(len(outer), len(order) - 1))
     stages, operands = schedule(loop, device.lanes)
     cores = core_each(device, device.compute_units, loop.nbytes).groups
-    across = round_up(ceil_div(max(width, 1), BLOCK_COLUMNS), 1 if size_of(tuple(outer)) % cores == 0 else cores)
-    block_width = round_up(ceil_div(max(width, 1), across), device.lanes)
+    # If the outer axes do not divide evenly among the cores, make the blocks of columns do so.
+    column_blocks = round_up(ceil_div(max(width, 1), BLOCK_COLUMNS), 1 if size_of(tuple(outer)) % cores == 0 else cores)
+    block_width = round_up(ceil_div(max(width, 1), column_blocks), device.lanes)
     blocks = (*outer, ceil_div(width, block_width))
     constants = Constants(
         schedule=stages, lanes=device.lanes, rows_of_totals=max(stages.totals, 1), block_columns=BLOCK_COLUMNS

@@ -1,4 +1,7 @@
-"""Each core takes whole segments, and runs all stages on one while it is in cache. It suits bfyx, and rows."""
+"""Each core takes whole segments, and runs all the stages on one while it is in cache.
+
+A segment is the elements that reduce to one output. This suits contiguous ones, such as rows and bfyx (NCHW) planes.
+"""
 
 from dpprims.kernels.elementwise.rows import PREFETCH_DISTANCE, worth_streaming
 from dpprims.kernels.language import Index, KernelOperands, at, kernel, run, share, size_of, unravel
@@ -24,24 +27,24 @@ def priority(params: Params[Loop], device: Device) -> int:
 
 
 def _prefetch(loop: Loop, device: Device) -> Prefetch:
+    """Choose the prefetch distances: to the next segment, to the next row, or a fixed number of elements ahead."""
     kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
     # While a segment is stored from cache, memory would lie idle, so fetch the next one then if both fit in cache.
     if loop.nbytes < size_of(kept) * device.cache_bytes // 2 and size_of(reduced) >= PREFETCH_DISTANCE:
         next_segment = loop.lead.strides[loop.kept[-1]]
         if split_stores(loop).per_element:
-            return Prefetch(PREFETCH_DISTANCE, next_segment)
+            return Prefetch(reducing=PREFETCH_DISTANCE, storing=next_segment)
         if reduced[-1] < PREFETCH_DISTANCE:
-            return Prefetch(next_segment, PREFETCH_DISTANCE)
+            return Prefetch(reducing=next_segment, storing=PREFETCH_DISTANCE)
     by_row = len(reduced) > 1 and reduced[-1] <= MAX_PREFETCHED_ROW
-    return Prefetch(loop.lead.strides[-2] if by_row else PREFETCH_DISTANCE, PREFETCH_DISTANCE)
+    return Prefetch(reducing=loop.lead.strides[-2] if by_row else PREFETCH_DISTANCE, storing=PREFETCH_DISTANCE)
 
 
 def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     loop, device = params.work.collapsed, planner.device
     stores = split_stores(loop).per_element
-    stages, operands = schedule(
-        loop, device.lanes, bool(stream and stores) and worth_streaming(loop.with_stores(stores))
-    )
+    streamed = bool(stream and stores) and worth_streaming(loop.with_stores(stores))
+    stages, operands = schedule(loop, device.lanes, streamed)
     kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
     dispatch, constants = core_each(device, size_of(kept), loop.nbytes), Constants(schedule=stages, sweep=sweep)
     planner.launch(reduce_planes, dispatch, constants, operands, kept, reduced, _prefetch(loop, device))

@@ -1,7 +1,7 @@
 """A split reduction, for segments that interleave in memory or are too few for the cores, as in byxf or a full sum.
 
-Each stage streams through the data in memory order and leaves partial results, which a second, small launch combines.
-The kernels are those of the other CPU variants.
+A segment is the elements that reduce to one output. Each stage streams through the data in memory order and leaves
+partial results, which a second, small launch combines. The kernels are those of the other CPU variants.
 """
 
 import math
@@ -34,10 +34,11 @@ ONE_LAUNCH = (cpu_planes.VARIANT, cpu_columns.VARIANT)
 SAMPLING = (cpu_planes.VARIANT, replace(cpu_columns.VARIANT, validate=None))
 MIN_ELEMENTS = 1 << 16  # below this, one launch beats several
 WIDE_ROW = 256  # elements; a row this long keeps the vectors full and the prefetcher busy
-CHUNK_ROWS = 2048  # the most that one partial result covers
+CHUNK_ROWS = 2048  # the most rows that one partial result covers
 MIN_ROWS = 16  # with fewer, the partial results are nearly as large as the data
 MIN_UNMERGED_WIDTH = 64  # elements; shorter rows are merged with their neighbours to fill the vectors
 MIN_LOAD_BALANCE = 0.8  # the share of the cores' time that whole segments must fill, or else they are split
+BELOW_UNSPLIT = FAIR + 1  # This ranks below cpu_planes and cpu_columns, which are FAIR at worst, but above ref.
 MANY_SEGMENTS = 16 * WIDE_ROW  # enough for cpu_columns to keep any number of cores busy
 
 
@@ -57,14 +58,17 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 
 def _has_broadcast_integers(loop: Loop) -> bool:
-    """Integers and positions are not expanded as floats are, so they would keep short rows from merging."""
+    """Whether a non-float tensor is written, is broadcast or is an index tensor.
+
+    Only broadcast floats are expanded in memory, so such a tensor would keep short rows from merging.
+    """
     others = (tensor for tensor in loop.tensors if not tensor.dtype.is_float)
     return any(tensor in loop.targets or tensor.distinct < loop.size or tensor.slot == NO_SLOT for tensor in others)
 
 
 def priority(params: Params[Loop], device: Device) -> int:
     if _has_broadcast_integers(params.work):
-        return FAIR + 1
+        return BELOW_UNSPLIT
     loop = _in_memory_order(params.work)
     segments, last = math.prod(loop.sizes(loop.kept)), len(loop.shape) - 1
     rows = loop.shape[_row_axis(loop)]
@@ -74,7 +78,7 @@ def priority(params: Params[Loop], device: Device) -> int:
     else:
         wanted = (loop.shape[last] < WIDE_ROW * device.compute_units and segments < MANY_SEGMENTS) or rows > CHUNK_ROWS
     too_long = last not in loop.reduced and loop.size > segments * CHUNK_ROWS
-    return BEST if too_long or (wanted and loop.size >= MIN_ELEMENTS and rows >= MIN_ROWS) else FAIR + 1
+    return BEST if too_long or (wanted and loop.size >= MIN_ELEMENTS and rows >= MIN_ROWS) else BELOW_UNSPLIT
 
 
 def plan(params: Params[Loop], planner: Planner) -> None:
@@ -106,6 +110,7 @@ def _reduce_in_chunks(stage: Loop, final_stores: list[Store], planner: Planner) 
     """
     axis, cores = _row_axis(stage), planner.device.compute_units
     rows, width = stage.shape[axis], math.prod(stage.shape[axis + 1 :])
+    # Merge a power of two of short rows, so that together they have up to WIDE_ROW elements.
     merged_rows = 1 if width >= MIN_UNMERGED_WIDTH or rows < WIDE_ROW else 1 << (WIDE_ROW // width).bit_length() - 1
     chunks = ceil_div(rows // merged_rows, CHUNK_ROWS)
     if width < cpu_columns.BLOCK_COLUMNS * cores:
@@ -135,6 +140,7 @@ def _reduce_in_chunks(stage: Loop, final_stores: list[Store], planner: Planner) 
     finish = Loop(partial_shape, restride(finish.stores, beside_partials), over_partials)
     combined = {}
     for (target, node), partial in zip(stage.stores, partials, strict=True):
+        # The launch over the leftover rows has put their result in `target`.
         of_chunks = Expr.apply(node.op, partial)
         with_leftovers = Expr.apply(REDUCTIONS[node.op], of_chunks, beside_partials(target))
         # Deciding at run time lets one kernel serve shapes with and without leftover rows.

@@ -1,6 +1,7 @@
 """One segment for each vector lane of neighbouring work-items, for short segments or a fastest axis that is kept.
 
-A work-group is a rectangle of items. Those across it take different segments, and those down it share the same ones.
+A segment is the elements that reduce to one output. A work-group is a rectangle of `down` by `across` work-items.
+Those in one row take different segments, and those in one column share the same ones.
 """
 
 from dataclasses import replace
@@ -26,7 +27,7 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.kernels.reduction import gpu_group, gpu_sweep
-from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, run_stages
+from dpprims.kernels.reduction.accumulators import Sums, Totals, as_means_if_sampled, combined, identities, run_stages
 from dpprims.kernels.reduction.gpu_sweep import Counts, Traversal, accumulate, count_for, element_counts, in_parts
 from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Stage, schedule
 from dpprims.selector import (
@@ -45,7 +46,7 @@ from dpprims.selector import (
 from dpprims.selector.dispatch import GROUP_SIZE, group_size
 
 MIN_ACROSS = 32  # work-items, if there are enough segments; their vectors then span several cache lines
-ROWS_AN_ITEM = 8  # that each work-item should have, to outweigh its part in the work-group reduction
+ROWS_PER_ITEM = 8  # A work-item needs this many rows to outweigh its part in the work-group reduction.
 
 
 class Geometry(NamedTuple):
@@ -55,7 +56,7 @@ class Geometry(NamedTuple):
     rectangle: Divisors  # the items of a work-group, as (down, across)
     kept: Divisors
     reduced: Divisors
-    parts: int
+    parts: int  # the number of work-groups that share each segment
     down: int
     across: int
     segments: int
@@ -82,7 +83,7 @@ def _add_partial(stage: Stage, sums: Sums, local: View, item: int) -> Sums:
 
 @device_function
 def _work_group_reduce(stage: Stage, own: Sums, local: View, g: Geometry, column: int) -> Sums:
-    """Combine the sums of the work-items down one column of the rectangle."""
+    """Return the combined sums of the work-items in one column of the rectangle."""
     _store_partial(stage, local, local_id(), own)
     barrier()
     sums = identities(stage)
@@ -94,12 +95,19 @@ def _work_group_reduce(stage: Stage, own: Sums, local: View, g: Geometry, column
 
 @inline
 def _sweep(
-    stage: Stage, totals: Sums, c: Constants, segment: KernelOperands, g: Geometry, first: int, column: int, local: View
+    stage: Stage,
+    totals: Totals,
+    c: Constants,
+    segment: KernelOperands,
+    g: Geometry,
+    first: int,
+    column: int,
+    local: View,
 ) -> Sums:
     count, traversal = count_for(stage, g.counts), Traversal(g.reduced, g.parts * g.down, (0,))
-    given = run(stage.invariants, segment, _origin(g), totals, stage.lanes)
-    sums = accumulate(stage, given, segment, traversal, first, count)
-    if c.shares and stage.ops:
+    invariants = run(stage.invariants, segment, _origin(g), totals, stage.lanes)
+    sums = accumulate(stage, invariants, segment, traversal, first, count)
+    if c.shares_segments and stage.ops:
         sums = _work_group_reduce(stage, sums, local, g, column)
     return as_means_if_sampled(stage, sums, (count,))
 
@@ -143,8 +151,9 @@ def launch_shape(loop: Loop, device: Device) -> LaunchShape:
     loop, parts = _by_lane(loop), loop.shape[0]
     lanes = vector_lanes(loop.shape[-1], loop.values, loop.targets)
     vectors, rows = size_of(loop.sizes(loop.kept[1:])) // lanes, size_of(loop.sizes(loop.reduced)) // parts
+    # Both sides of the rectangle are sized in powers of two. Segments are shared only if they cannot fill the GPU.
     items, widest = group_size(device, GROUP_SIZE), 1 << max(vectors - 1, 0).bit_length()
-    tallest = 1 if vectors >= device.busy_items else 1 << max(rows // ROWS_AN_ITEM, 1).bit_length() - 1
+    tallest = 1 if vectors >= device.busy_items else 1 << max(rows // ROWS_PER_ITEM, 1).bit_length() - 1
     down = min(tallest, items // min(widest, MIN_ACROSS))
     across = min(items // down, widest)
     return LaunchShape(Dispatch(parts * ceil_div(vectors, across), across * down), lanes, down)
@@ -154,8 +163,8 @@ def launch(loop: Loop, planner: Planner) -> None:
     dispatch, lanes, down = launch_shape(loop, planner.device)
     (parts, *kept), reduced, across = loop.sizes(loop.kept), loop.sizes(loop.reduced), dispatch.group_size // down
     stages, operands = schedule(_by_lane(loop), lanes, caches_exponentials=False)
-    widest = max((len(stage.ops) for stage in stages.stages), default=0)
-    constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, shares=down > 1)
+    most_reductions = max((len(stage.ops) for stage in stages.stages), default=0)
+    constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, shares_segments=down > 1)
     geometry = Geometry(
         grid=divisors((parts, dispatch.groups // parts)),
         rectangle=divisors((down, across)),
@@ -167,7 +176,7 @@ def launch(loop: Loop, planner: Planner) -> None:
         segments=size_of(tuple(kept)),
         counts=element_counts(size_of(reduced), 1),
     )
-    local = LocalMemory(max((down > 1) * widest * lanes * dispatch.group_size, 1))
+    local = LocalMemory(max((down > 1) * most_reductions * lanes * dispatch.group_size, 1))
     planner.launch(reduce_side_by_side, dispatch, constants, operands, geometry, local)
 
 

@@ -1,4 +1,7 @@
-"""One work-group for each segment. Its items pass over the segment together, once for each stage."""
+"""One work-group for each segment, which is the elements that reduce to one output.
+
+Its work-items pass over the segment together, once for each stage.
+"""
 
 from dataclasses import replace
 
@@ -16,7 +19,7 @@ from dpprims.kernels.language import (
 )
 from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.kernels.reduction import gpu_rows, gpu_sweep
-from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, run_stages
+from dpprims.kernels.reduction.accumulators import Sums, Totals, as_means_if_sampled, run_stages
 from dpprims.kernels.reduction.gpu_sweep import Counts, Traversal, accumulate, count_for, element_counts, in_parts
 from dpprims.kernels.reduction.gpu_work_group import launch_shape, local_memory_for, work_group_reduce
 from dpprims.kernels.reduction.stages import FLOAT32_SUMS, Stage, schedule
@@ -38,7 +41,7 @@ SHORT_SEGMENT = 32  # elements; up to here a segment is better left to one work-
 
 @inline
 def _sweep(
-    stage: Stage, totals: Sums, segment: KernelOperands, traversal: Traversal, first: int, counts: Counts, local: View
+    stage: Stage, totals: Totals, segment: KernelOperands, traversal: Traversal, first: int, counts: Counts, local: View
 ) -> Sums:
     count = count_for(stage, counts)
     own = accumulate(stage, run(stage.invariants, segment, (), totals), segment, traversal, first, count)
@@ -49,6 +52,7 @@ def _sweep(
 def reduce_in_work_groups(
     c: Constants, operands: KernelOperands, kept: Divisors, reduced: Divisors, parts: int, counts: Counts, local: View
 ) -> None:
+    """The first kept axis counts the `parts`: the work-groups that share each segment (see `in_parts`)."""
     index = split_index(group_id(), kept)
     segment, first = at(with_int32_indexing(operands), index), (index[0] * local_count() + local_id()) * c.lanes
     traversal = Traversal(reduced, parts * local_count() * c.lanes, ())
@@ -72,19 +76,14 @@ def priority(params: Params[Loop], device: Device) -> int:
 
 
 def launch(loop: Loop, planner: Planner) -> None:
-    (dispatch, lanes), kept, reduced = (
-        launch_shape(loop, planner.device),
-        loop.sizes(loop.kept),
-        loop.sizes(loop.reduced),
-    )
+    dispatch, lanes = launch_shape(loop, planner.device)
+    kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
     stages, operands = schedule(loop, lanes, caches_exponentials=False)
     local = local_memory_for(stages, dispatch, planner.device)
-    constants, sizes = (
-        Constants(schedule=stages, sweep=_sweep, lanes=lanes),
-        (kept[0], element_counts(size_of(reduced), lanes)),
-    )
+    constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes)
+    parts, counts = kept[0], element_counts(size_of(reduced), lanes)
     planner.launch(
-        reduce_in_work_groups, dispatch, constants, operands, divisors(kept), divisors(reduced), *sizes, local
+        reduce_in_work_groups, dispatch, constants, operands, divisors(kept), divisors(reduced), parts, counts, local
     )
 
 

@@ -1,4 +1,7 @@
-"""`gpu_group` for rows that fit in a work-group's registers, as in softmax and layer norm, so memory is read once."""
+"""The kernel that `gpu_group` uses for rows that fit in a work-group's registers, as in softmax and layer norm.
+
+It reads memory once, however many passes the reduction takes.
+"""
 
 from dpprims.kernels.language import (
     KernelOperands,
@@ -17,7 +20,15 @@ from dpprims.kernels.language import (
     store,
 )
 from dpprims.kernels.language.int32 import Divisors, divisors, split_index, to_int32, with_int32_indexing
-from dpprims.kernels.reduction.accumulators import Sums, as_means_if_sampled, combined, identities, run_stages
+from dpprims.kernels.reduction.accumulators import (
+    Invariants,
+    Sums,
+    Totals,
+    as_means_if_sampled,
+    combined,
+    identities,
+    run_stages,
+)
 from dpprims.kernels.reduction.gpu_work_group import launch_shape, local_memory_for, work_group_reduce
 from dpprims.kernels.reduction.stages import Stage, levels, schedule
 from dpprims.selector import Constants, Device, DType, Loop, Planner, Tensor, ceil_div
@@ -45,29 +56,29 @@ def _cached_in_registers(c: Constants, row: KernelOperands, width: int) -> tuple
 
 
 @device_function
-def _store_if(stage: Stage, operands: KernelOperands, given: Sums, is_inside: bool) -> None:
+def _store_if(stage: Stage, operands: KernelOperands, invariants: Invariants, is_inside: bool) -> None:
     if is_inside:
-        run(stage.program, operands, (0,), given, stage.lanes)
+        run(stage.program, operands, (0,), invariants, stage.lanes)
 
 
 @inline
 def _sweep(
     stage: Stage,
-    totals: Sums,
+    totals: Totals,
     c: Constants,
     row: KernelOperands,
     vectors: tuple[KernelOperands, ...],
     width: int,
     local: View,
 ) -> Sums:
-    """Run one stage. The row is already in registers, so a sample is the whole of it."""
-    given, sums = run(stage.invariants, row, (), totals), identities(stage)
+    """Run one stage and return its totals. The row is already in registers, so a sampling stage reads all of it."""
+    invariants, sums = run(stage.invariants, row, (), totals), identities(stage)
     for column, operands in zip(_columns(c), vectors, strict=True):
         if stage.ops:
-            added = combined(stage, sums, run(stage.program, operands, (0,), given, c.lanes))
+            added = combined(stage, sums, run(stage.program, operands, (0,), invariants, c.lanes))
             sums = tuple(where(column < to_int32(width), new, old) for new, old in zip(added, sums, strict=True))
         else:
-            _store_if(stage, operands, given, column < to_int32(width))
+            _store_if(stage, operands, invariants, column < to_int32(width))
     return as_means_if_sampled(stage, work_group_reduce(stage, sums, local), (width,)) if stage.ops else ()
 
 

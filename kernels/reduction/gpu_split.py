@@ -1,6 +1,7 @@
 """A split reduction, for segments that are too few to fill a GPU, as in batch norm. Many work-groups share each.
 
-Each stage leaves partial results, which a small launch combines. The per-element stores are one elementwise launch.
+A segment is the elements that reduce to one output. Each stage leaves partial results, which a small launch
+combines. The per-element stores are one elementwise launch.
 """
 
 from types import ModuleType
@@ -15,10 +16,10 @@ from dpprims.selector.expression import REDUCTIONS, SAMPLE_FRACTION, Expr, front
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
 
-ELEMENTS_AN_ITEM = 16  # the minimum, below which the partial results would cost more than the data
+ELEMENTS_PER_ITEM = 16  # the minimum, below which the partial results would cost more than the data
 MIN_PARTS = 4  # with fewer, the extra launches cost more than the idle units
-SAMPLE_COST = SAMPLE_FRACTION // 4  # a sampling pass is divided as if it read one in so many elements
-# The operations on totals that are worth doing once a segment, rather than once an element.
+SAMPLE_COST = SAMPLE_FRACTION // 4  # A sampling pass is split as if it read 1 / SAMPLE_COST of the elements.
+# The operations on totals that are worth doing once per segment, rather than once per element.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg", "log", "log1p"})
 
 
@@ -31,10 +32,11 @@ def _parts(loop: Loop, device: Device, fraction: int = 1) -> int:
     """Return the number of work-groups that should share each segment, when one in `fraction` elements is read."""
     dispatch = _kernel_for(loop, device).launch_shape(in_parts(loop), device).dispatch
     items = max(dispatch.groups * dispatch.group_size, 1)
-    return int(max(min(device.busy_items, loop.size // (ELEMENTS_AN_ITEM * fraction)) // items, 1))
+    return int(max(min(device.busy_items, loop.size // (ELEMENTS_PER_ITEM * fraction)) // items, 1))
 
 
 def priority(params: Params[Loop], device: Device) -> int:
+    # FAIR + 1 ranks below gpu_group and gpu_columns, which are FAIR at worst, but above ref.
     return BEST if _parts(params.work.collapsed, device) >= MIN_PARTS else FAIR + 1
 
 
@@ -49,7 +51,7 @@ def _invariants_of_totals(loop: Loop, per_element: list[Store]) -> list[Expr]:
 
 
 def _reduce(loop: Loop, reductions: list[Expr], stores: list[Store], parts: int, planner: Planner) -> None:
-    """Compute `reductions` in `parts`, and then combine the parts and do `stores`, which are made once a segment."""
+    """Compute `reductions` in `parts`, and then combine the parts and do `stores`, which are made once per segment."""
     parts, rank = round_up(parts, VECTOR) if parts > VECTOR else max(parts, 2), len(loop.shape)
     partials = [planner.scratch((*loop.segment_shape, parts)) for _ in reductions]
     first_parts = [each.transpose(range(rank)) for each in partials]

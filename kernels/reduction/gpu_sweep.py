@@ -1,4 +1,7 @@
-"""One work-item's share of a pass over a segment on a GPU. Items take every nth element, so their loads coalesce."""
+"""One work-item's share of a pass over a segment, which is the elements that reduce to one output.
+
+Work-items take every nth element, so that their loads coalesce on a GPU.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +10,15 @@ from dpprims.kernels.elementwise.gpu_shapes import MAX_INDEX, too_large
 from dpprims.kernels.language import Index, KernelOperands, device_function, inline, run
 from dpprims.kernels.language.int32 import Divisors, split_index
 from dpprims.kernels.language.programs import interleaved
-from dpprims.kernels.reduction.accumulators import BLOCK, Sums, combined, combined_pairwise, compensated_add, identities
+from dpprims.kernels.reduction.accumulators import (
+    BLOCK,
+    Invariants,
+    Sums,
+    combined,
+    combined_pairwise,
+    compensated_add,
+    identities,
+)
 from dpprims.kernels.reduction.stages import Stage
 from dpprims.selector import Device, Loop, Params, ceil_div, round_up
 from dpprims.selector.expression import SAMPLE_FRACTION
@@ -18,7 +29,7 @@ class Traversal(NamedTuple):
     """How one work-item steps through a segment."""
 
     reduced: Divisors  # the segment's shape
-    step: int  # from one of the item's elements to its next
+    step: int  # the distance between consecutive elements of this work-item
     trailing: Index  # the index along the operands' axes after the reduced ones
 
 
@@ -30,29 +41,31 @@ class Counts(NamedTuple):
 
 
 @inline
-def _terms(stage: Stage, given: Sums, segment: KernelOperands, traversal: Traversal, element: int, times: int) -> Sums:
-    """Combine the terms of `times` elements, whose loads are all in flight together."""
+def _terms(
+    stage: Stage, invariants: Invariants, segment: KernelOperands, traversal: Traversal, element: int, unroll: int
+) -> Sums:
+    """Combine the terms of `unroll` elements, whose loads are all in flight together."""
 
     def terms(number: int) -> Sums:
         index = split_index(element + number * traversal.step, traversal.reduced) + traversal.trailing
-        return run(stage.program, segment, index, given, stage.lanes)
+        return run(stage.program, segment, index, invariants, stage.lanes)
 
-    return combined_pairwise(stage, interleaved(terms, times))
+    return combined_pairwise(stage, interleaved(terms, unroll))
 
 
 @device_function
 def accumulate(
-    stage: Stage, given: Sums, segment: KernelOperands, traversal: Traversal, element: int, count: int
+    stage: Stage, invariants: Invariants, segment: KernelOperands, traversal: Traversal, element: int, count: int
 ) -> Sums:
-    """Reduce this work-item's elements of a segment, from the one numbered `element` up to `count`."""
+    """Return the sums of this work-item's elements of a segment, from the one numbered `element` up to `count`."""
     sums, block, step = identities(stage), identities(stage), traversal.step
     while element < count:
         end = min(element + BLOCK * step, count)
-        while stage.times > 1 and element + (stage.times - 1) * step < end:
-            block = combined(stage, block, _terms(stage, given, segment, traversal, element, stage.times))
-            element += stage.times * step
+        while stage.unroll > 1 and element + (stage.unroll - 1) * step < end:
+            block = combined(stage, block, _terms(stage, invariants, segment, traversal, element, stage.unroll))
+            element += stage.unroll * step
         while element < end:
-            block = combined(stage, block, _terms(stage, given, segment, traversal, element, 1))
+            block = combined(stage, block, _terms(stage, invariants, segment, traversal, element, 1))
             element += step
         sums, block = compensated_add(stage, sums, block)
     return sums

@@ -1,4 +1,4 @@
-"""The work-group reduction: the items that share a segment combine their sums by sub-group, then in local memory."""
+"""The work-group reduction: work-items combine their sums within each sub-group, and then through local memory."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from dpprims.selector import (
 )
 from dpprims.selector.dispatch import ceil_div, group_each
 
-ELEMENTS_AN_ITEM = 16  # that each work-item should have, to outweigh its part in the work-group reduction
+ELEMENTS_PER_ITEM = 16  # A work-item needs this many to outweigh its part in the work-group reduction.
 
 
 class LaunchShape(NamedTuple):
@@ -58,7 +58,7 @@ def _scalar_identities(stage: Stage) -> Sums:
 
 @device_function
 def work_group_reduce(stage: Stage, own: Sums, local: View) -> Sums:
-    """Give every item the work-group's totals. Each total has its own local memory, so one barrier is enough."""
+    """Return the work-group's totals to every work-item. No two totals share local memory, so one barrier is enough."""
     sums = _across_sub_group(stage, own)
     if sub_group_lane() == 0:
         _store_partial(stage, local, sub_group_id(), sums)
@@ -72,7 +72,7 @@ def work_group_reduce(stage: Stage, own: Sums, local: View) -> Sums:
 def launch_shape(loop: Loop, device: Device) -> LaunchShape:
     """Choose the dispatch and the vector width for a collapsed loop that has been through `in_parts`."""
     lanes = vector_lanes(loop.shape[-1], loop.values, [target for target, _ in split_stores(loop).per_element])
-    items = ceil_div(size_of(loop.sizes(loop.reduced)), ELEMENTS_AN_ITEM * loop.shape[0])
+    items = ceil_div(size_of(loop.sizes(loop.reduced)), ELEMENTS_PER_ITEM * loop.shape[0])
     return LaunchShape(group_each(device, size_of(loop.sizes(loop.kept)), items), lanes)
 
 

@@ -1,4 +1,7 @@
-"""The reference variant, which takes every problem: one work-item for each segment."""
+"""The reference variant, which takes every problem.
+
+Each work-item takes one segment, which is the elements that reduce to one output.
+"""
 
 from dpprims.kernels.language import Index, KernelOperands, at, item_count, item_id, kernel, run, size_of, unravel
 from dpprims.kernels.reduction.accumulators import run_stages

@@ -1,4 +1,8 @@
-"""Cuts a loop into stages: one pass over a segment for each level of reductions, and then one for the stores."""
+"""Cuts a loop into stages: one pass over a segment for each level of reductions, and then one for the stores.
+
+A segment is the elements that reduce to one output. Softmax, for example, takes the maximum of a row, then sums the
+exponentials, and then stores the quotients.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +29,7 @@ class Stage:
     streamed: int | None = None  # the operand that is written with non-temporal stores
 
     @property
-    def times(self) -> int:
+    def unroll(self) -> int:
         """The number of vectors to work on at once."""
         return self.program.interleaving if self.lanes > 1 else 1
 
@@ -33,15 +37,16 @@ class Stage:
 @dataclass(frozen=True)
 class Schedule:
     stages: tuple[Stage, ...]
-    finish: Program  # does the stores that are made once a segment, from all the totals
-    totals: int
+    finish: Program  # does the stores that are made once per segment, from all the totals
+    totals: int  # the number of totals in all the stages
 
 
 def levels(loop: Loop) -> list[list[Expr]]:
     """Sort the reductions into levels, each of which takes one pass and needs only the results of earlier levels.
 
-    Each reduction comes as late as it can, so that one that needs no other does not get a pass to itself.
+    Each reduction is scheduled as late as possible, so that independent ones share a pass.
     """
+    # For each node, count the reductions on the longest path from it to a store.
     nodes, followers = loop.nodes, dict[Expr, int]()
     for node in reversed(nodes):
         for arg in node.args:
@@ -59,7 +64,7 @@ class SplitStores(NamedTuple):
 
 
 def split_stores(loop: Loop) -> SplitStores:
-    """Separate the stores that are made for each element from those that are made once a segment."""
+    """Separate the stores that are made for each element from those that are made once per segment."""
     return SplitStores(
         [(target, value) for target, value in loop.stores if _varies(target, loop)],
         [(target, value) for target, value in loop.stores if not _varies(target, loop)],
@@ -73,7 +78,7 @@ def _varies(tensor: Tensor, loop: Loop) -> bool:
 def _with_cached_exponentials(
     passes: list[list[Expr]], stores: list[Store], invariant: set[Expr]
 ) -> tuple[list[Store], list[Store]]:
-    """Return a store for the last reduction to make on its way, and the per-element stores that then remain.
+    """Return the stores to make during the last reducing pass, and the per-element stores that then remain.
 
     Softmax sums exponentials and then scales them. They are cached in the result rather than computed twice, unless
     their input, which may be that same memory, is read again.
@@ -119,25 +124,25 @@ def schedule(
         program = operands.program(stores, terms, invariants)
         stages.append(
             Stage(
-                operands.program(results=invariants, given=totals),
-                program,
-                tuple(REDUCTIONS[node.op] for node in reductions),
-                len(totals),
-                any(node.op == "sample_mean" for node in reductions),
-                lanes,
-                loop.accumulator_type,
-                program.stores[0].operand if stores and streamed else None,
+                invariants=operands.program(results=invariants, given=totals),
+                program=program,
+                ops=tuple(REDUCTIONS[node.op] for node in reductions),
+                earlier=len(totals),
+                sampled=any(node.op == "sample_mean" for node in reductions),
+                lanes=lanes,
+                accumulator_type=loop.accumulator_type,
+                streamed=program.stores[0].operand if stores and streamed else None,
             )
         )
         totals.extend(reductions)
 
     passes, (per_element, per_segment) = levels(loop), split_stores(loop)
-    early, per_element = (
+    cache_stores, per_element = (
         _with_cached_exponentials(passes, per_element, invariant) if caches_exponentials else ([], per_element)
     )
-    streamed = streamed and not early
+    streamed = streamed and not cache_stores
     for level in passes:
-        add_stage(level, early if level is passes[-1] else [])
+        add_stage(level, cache_stores if level is passes[-1] else [])
     if per_element:
         add_stage([], per_element)
     return Schedule(tuple(stages), operands.program(per_segment, given=totals), len(totals)), operands.arguments

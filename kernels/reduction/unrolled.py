@@ -14,11 +14,11 @@ from dpprims.selector.expression import REDUCTIONS, operation, substitute
 MAX_TERMS_ON_CPU, MAX_TERMS_ON_GPU = 25, 16  # a 5x5 and a 4x4 window; larger ones spill registers
 
 
-def validate(most: int, params: Params[Loop], device: Device) -> str | None:
+def validate(max_terms: int, params: Params[Loop], device: Device) -> str | None:
     loop = params.work
     terms = math.prod(loop.sizes(loop.reduced))
-    if not 1 <= terms <= most:
-        return f"takes windows of 1 to {most} elements, got {terms}"
+    if not 1 <= terms <= max_terms:
+        return f"takes windows of 1 to {max_terms} elements, got {terms}"
     return "stores only once a window" if split_stores(loop).per_element else None
 
 

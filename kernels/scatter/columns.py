@@ -47,15 +47,15 @@ from dpprims.selector import (
 from dpprims.selector.dispatch import MAX_ITEMS
 from dpprims.selector.expression import SUM, Expr, lift, substitute, tensors_in
 
-# Elements. Up to here a launch costs more than the epilogue, so the scatter's own work-items run that. Beyond, an
-# elementwise launch is faster, as it uses the whole device and streams through memory in order.
+# An epilogue of up to this many elements costs less than a launch, so the scatter's own work-items run it. A larger
+# one is faster as an elementwise launch, as that uses the whole device and streams through memory in order.
 MAX_INLINE_EPILOGUE = 1 << 14
-GPU_FILL = 4  # every work-item reads all the indices, so a GPU is given only one in so many of the items that fill it
+GPU_UNDERFILL = 4  # Every work-item reads all the indices, so a launch aims to fill only 1 / GPU_UNDERFILL of a GPU.
 
 
 @dataclass(frozen=True, eq=False)
 class Scatter(Work):
-    """table = start, or 0; then table[index[i]] = table[index[i]] <op> rows[i] for each i in turn.
+    """Fill `table` from `start`, or with zeros. Then do table[index[i]] <op>= rows[i] for each i in turn.
 
     `by_element` treats the table as one row-major column. If `apart`, rows whose first indices differ never update the
     same element. The epilogue runs over the finished table. It is `result`, or by default a store to `table`.
@@ -84,7 +84,7 @@ class Scatter(Work):
 
     @property
     def overwritable(self) -> list[Tensor]:
-        """None, since a target may hold the sums before the epilogue has read anything."""
+        """No source may be overwritten, since a target may hold the sums before the epilogue has read anything."""
         return []
 
 
@@ -124,6 +124,7 @@ def _own_rows(shape: Index, part: int, parts: int) -> tuple[int, int]:
 
 @device_function
 def _own_vectors(width: int, lanes: int, across: int, owners: int) -> tuple[int, int]:
+    """Return the start and stop of the vectors of a row that owner number `across`, out of `owners`, takes."""
     vectors = (width + lanes - 1) // lanes
     return vectors * across // owners, vectors * (across + 1) // owners
 
@@ -132,7 +133,10 @@ def _own_vectors(width: int, lanes: int, across: int, owners: int) -> tuple[int,
 def add_rows(
     c: Constants, rows: View, indices: KernelOperands, table: View, owners: Owners, result: KernelOperands, shape: Index
 ) -> None:
-    """`result` are the operands of the epilogue, which runs over `shape` and reads the table as one of them."""
+    """Apply the updates that fall in this work-item's part of the table, and then run the epilogue on that part.
+
+    `result` holds the operands of the epilogue, which runs over `shape` and reads the table as one of them.
+    """
     width, (part, down, across) = table.shape[1], unravel(item_id(), owners)
     first, last = _own_vectors(width, c.lanes, across, owners.across)
     begin, end = _own_rows(rows.shape[:-1], part, owners.parts)
@@ -152,27 +156,28 @@ def add_rows(
             _run_epilogue(c, operands, vector * c.epilogue_lanes, shape[-1] - vector * c.epilogue_lanes)
 
 
-class _Division(NamedTuple):
+class _Partition(NamedTuple):
     dispatch: Dispatch
     owners: Owners
     lanes: int = 1
 
 
-def _among_cores(work: Scatter, table: Tensor, device: Device) -> _Division:
+def _among_cores(work: Scatter, table: Tensor, device: Device) -> _Partition:
     tasks = work.rows.shape[0] if work.apart else ceil_div(table.shape[1], device.lanes)
     dispatch = core_each(device, tasks, work.rows.nbytes)
-    owners = Owners(dispatch.groups, 1, 1) if work.apart else Owners(1, 1, dispatch.groups)
-    return _Division(dispatch, owners, device.lanes)
+    cores = dispatch.groups
+    owners = Owners(parts=cores, down=1, across=1) if work.apart else Owners(parts=1, down=1, across=cores)
+    return _Partition(dispatch, owners, device.lanes)
 
 
-def _by_column(work: Scatter, table: Tensor, device: Device, down: int = 1) -> _Division:
-    owners = Owners(1, down, min(table.shape[1], MAX_ITEMS))
-    return _Division(item_each(device, size_of(owners)), owners)
+def _by_column(work: Scatter, table: Tensor, device: Device, down: int = 1) -> _Partition:
+    owners = Owners(parts=1, down=down, across=min(table.shape[1], MAX_ITEMS))
+    return _Partition(item_each(device, size_of(owners)), owners)
 
 
-def _by_row_and_column(work: Scatter, table: Tensor, device: Device) -> _Division:
+def _by_row_and_column(work: Scatter, table: Tensor, device: Device) -> _Partition:
     height, width = table.shape
-    down = min(device.busy_items // GPU_FILL // max(width, 1), height)
+    down = min(device.busy_items // GPU_UNDERFILL // max(width, 1), height)
     return _by_column(work, table, device, 1 << max(down, 1).bit_length() - 1)
 
 
@@ -186,7 +191,7 @@ def _accumulator(work: Scatter, planner: Planner) -> Tensor:
     return planner.scratch(work.table.shape, work.accumulator_type)
 
 
-def plan(divide: Callable[[Scatter, Tensor, Device], _Division], params: Params[Scatter], planner: Planner) -> None:
+def plan(partition: Callable[[Scatter, Tensor, Device], _Partition], params: Params[Scatter], planner: Planner) -> None:
     work = params.work
     sums = _accumulator(work, planner)
     if work.start:
@@ -195,7 +200,7 @@ def plan(divide: Callable[[Scatter, Tensor, Device], _Division], params: Params[
         elementwise.clear(sums, planner)
     table = sums.reshaped((sums.size, 1)) if work.by_element else sums
     assert table is not None
-    dispatch, owners, lanes = divide(work, table, planner.device)
+    dispatch, owners, lanes = partition(work, table, planner.device)
 
     epilogue = work.epilogue.replaced({SUM: lift(sums)})
     epilogue = epilogue.with_stores((target, value) for target, value in epilogue.stores if value is not lift(target))

@@ -52,15 +52,17 @@ from dpprims.selector.expression import SUM
 
 DEPTH_STEP = 128  # rows of a panel that stay in the first-level cache
 QUERY_STEP = 24  # blocks of queries are multiples of this, which every tile's height divides
-MIN_STEPS, MAX_STEPS = 2, 4  # in a block: enough to reuse the keys' panels, and few enough to share among the cores
-SCORES_IN_CACHE = 4  # a block's scores may take one part in so many of a core's cache, beside the keys and values
+# A block has this many `QUERY_STEP`s: enough to reuse the packed keys, and few enough to share among the cores.
+MIN_STEPS, MAX_STEPS = 2, 4
+# A block's scores may take a quarter of a core's cache, which also holds the keys and values.
+SCORES_IN_CACHE = 4
 LARGE = 1 << 10  # a matrix size that does not limit the choice of a tile
 
 T = TypeVar("T")  # a Tensor while planning, and a View in the kernel
 
 
 class Heads(NamedTuple, Generic[T]):
-    """The queries, keys and values, or their gradients, as (batch, head, length, width)."""
+    """The queries, keys and values, or their gradients, as (batch, head, seq_len, head_dim)."""
 
     q: T
     k: T
@@ -70,10 +72,10 @@ class Heads(NamedTuple, Generic[T]):
 class ForwardScratch(NamedTuple, Generic[T]):
     """Each core's own matrices. Panels are the packed right-hand operands of products."""
 
-    scores: T
+    scores: T  # a block of q @ k.T, which the unnormalised softmax then overwrites
     factors: T  # one over each row's sum of exponentials
     queries: T
-    sums: T
+    sums: T  # the unnormalised softmax times v
     key_panels: T
     value_panels: T
 
@@ -81,7 +83,7 @@ class ForwardScratch(NamedTuple, Generic[T]):
 class BackwardScratch(NamedTuple, Generic[T]):
     scores: T
     factors: T
-    dscores: T
+    dscores: T  # a block of dy @ v.T, which the gradient of the scores then overwrites
     left: T  # a block of q or of dy, as the left-hand operand
     dq: T
     dk: T
@@ -94,20 +96,20 @@ class BackwardScratch(NamedTuple, Generic[T]):
 
 
 @device_function
-def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, adds: bool) -> None:
-    """Store a @ panels in `target`, or add it if `adds`. It writes whole tiles, for which `target` must have room."""
+def _product(tile: Tile, a: View, panels: View, target: View, sizes: Index, accumulate: bool) -> None:
+    """Store a @ panels in `target`, or add it if `accumulate`. `target` must have room for whole tiles."""
     height, width, depth = sizes
     for column in range(0, width, tile.columns):
         for k in range(0, depth, DEPTH_STEP):
             b, length = shifted(at(panels, (column // tile.columns,)), (k,)), min(DEPTH_STEP, depth - k)
             for row in range(0, height, tile.rows):
-                place, rows = (
+                corner, rows = (
                     shifted(target, (row, column)),
                     rows_of(shifted(a, (0, k)), (height,), row, height, tile.rows),
                 )
                 next_panel = as_dense(b, (length, row // tile.rows * length * LINE), 1)
                 sums = multiply(tile, zero_sums(tile), rows, b, length, None, (Prefetch(next_panel, LINE),))
-                store_sums(tile, place, with_stored(tile, place, sums) if adds or k else sums)
+                store_sums(tile, corner, with_stored(tile, corner, sums) if accumulate or k else sums)
 
 
 @inline
@@ -119,9 +121,9 @@ def _scaled(sums: View, factors: View, row: int, column: int, lanes: int, count:
 def _store_result(c: Constants, sums: View, factors: View, operands: KernelOperands, height: int, width: int) -> None:
     """Finish the softmax by scaling each row of `sums`, and run the epilogue on it."""
     for row in range(height):
-        for column in range(0, width, c.by_key.lanes):
-            given = _scaled(sums, factors, row, column, c.by_key.lanes, width - column)
-            run(c.epilogue, operands, (row, column), given, c.by_key.lanes, width - column)
+        for column in range(0, width, c.key_tile.lanes):
+            given = _scaled(sums, factors, row, column, c.key_tile.lanes, width - column)
+            run(c.epilogue, operands, (row, column), given, c.key_tile.lanes, width - column)
 
 
 @device_function
@@ -136,7 +138,10 @@ def _copy(tile: Tile, source: View, target: View, height: int, width: int) -> No
 def _query_operands(
     step: Constants, operands: KernelOperands, index: Index, blocks: tuple[View, ...], row: int
 ) -> KernelOperands:
-    """Return one query's operands. Those that stand for the whole matrix of scores become rows of `blocks`."""
+    """Return one query's operands, with its row of `blocks` in place of each placeholder from `as_whole`.
+
+    `step.blocks` gives each operand's index in `blocks`, or None if it is an ordinary tensor, such as the mask.
+    """
     pairs = zip(step.blocks, at(operands, index), strict=True)
     return tuple(operand if block is None else at(blocks[block], (row,)) for block, operand in pairs)
 
@@ -145,10 +150,10 @@ def _query_operands(
 def _each_row(
     step: Constants, operands: KernelOperands, head: Index, top: int, blocks: tuple[View, ...], rows: int, keys: int
 ) -> None:
-    """Run a reduction over the first `keys` scores of each of `rows` queries, from the query `top` on."""
+    """Run the reduction `step` over the first `keys` scores of each of `rows` queries, from query `top` on."""
     for row in range(rows):
-        segment = _query_operands(step, operands, (*head, top + row), blocks, row)
-        run(step.schedule.finish, segment, (), run_stages(step.schedule, step.sweep, segment, (keys,), None))
+        row_operands = _query_operands(step, operands, (*head, top + row), blocks, row)
+        run(step.schedule.finish, row_operands, (), run_stages(step.schedule, step.sweep, row_operands, (keys,), None))
 
 
 @kernel
@@ -157,26 +162,31 @@ def attend(
     inputs: Heads[View],
     softmax: KernelOperands,
     result: KernelOperands,
-    block: int,
+    block_size: int,
     scratch: ForwardScratch[View],
 ) -> None:
+    """Run the forward pass. A task is one block of queries of one head.
+
+    `softmax` and `result` are the operands of the softmax and of the epilogue. `own` is this core's scratch.
+    """
     (q, k, v), own = inputs, at(scratch, (item_id(),))
-    (batch, heads, queries, width), (keys, out_width) = q.shape, v.shape[2:]
-    blocks = batch, heads, (queries + block - 1) // block
-    first, last = share(size_of(blocks))
+    (batch, heads, queries, head_dim), (keys, value_dim) = q.shape, v.shape[2:]
+    grid = batch, heads, (queries + block_size - 1) // block_size
+    first, last = share(size_of(grid))
     for number in range(first, last):
-        index = unravel(number, blocks)
-        head, top = index[:2], index[2] * block
+        index = unravel(number, grid)
+        head, top = index[:2], index[2] * block_size
         if top == 0 or number == first:
-            pack(c.by_key, transposed(at(k, head)), own.key_panels, width, keys)
-            pack(c.by_value, at(v, head), own.value_panels, keys, out_width)
-        rows = min(block, queries - top)
+            pack(c.key_tile, transposed(at(k, head)), own.key_panels, head_dim, keys)
+            pack(c.value_tile, at(v, head), own.value_panels, keys, value_dim)
+        rows = min(block_size, queries - top)
+        # A causal mask hides the keys after the block's last query, so their scores are never computed.
         visible = min(top + rows, keys) if c.causal else keys
-        _copy(c.by_key, shifted(at(q, head), (top,)), own.queries, rows, width)
-        _product(c.by_key, own.queries, own.key_panels, own.scores, (rows, visible, width), False)
+        _copy(c.key_tile, shifted(at(q, head), (top,)), own.queries, rows, head_dim)
+        _product(c.key_tile, own.queries, own.key_panels, own.scores, (rows, visible, head_dim), False)
         _each_row(c.softmax, softmax, head, top, (own.scores, own.factors), rows, visible)
-        _product(c.by_value, own.scores, own.value_panels, own.sums, (rows, out_width, visible), False)
-        _store_result(c, own.sums, own.factors, shifted(at(result, head), (top,)), rows, out_width)
+        _product(c.value_tile, own.scores, own.value_panels, own.sums, (rows, value_dim, visible), False)
+        _store_result(c, own.sums, own.factors, shifted(at(result, head), (top,)), rows, value_dim)
 
 
 @kernel
@@ -187,38 +197,42 @@ def attend_backward(
     gradients: Heads[View],
     softmax: KernelOperands,
     softmax_gradient: KernelOperands,
-    block: int,
+    block_size: int,
     scratch: BackwardScratch[View],
 ) -> None:
-    """A core takes whole heads, since every block of queries adds to all of dk and dv."""
+    """Compute dq, dk and dv, recomputing the softmax for each block of queries.
+
+    A core takes whole heads, since every block of queries adds to all of dk and dv.
+    """
     (q, k, v), own = inputs, at(scratch, (item_id(),))
-    (batch, heads, queries, width), (keys, out_width) = q.shape, v.shape[2:]
-    blocks = own.scores, own.factors, own.dscores
+    (batch, heads, queries, head_dim), (keys, value_dim) = q.shape, v.shape[2:]
+    buffers = own.scores, own.factors, own.dscores
     first, last = share(batch * heads)
     for number in range(first, last):
         head = unravel(number, (batch, heads))
-        pack(c.by_key, transposed(at(k, head)), own.transposed_key_panels, width, keys)
-        pack(c.by_key, transposed(at(v, head)), own.transposed_value_panels, out_width, keys)
-        pack(c.by_width, at(k, head), own.key_panels, keys, width)
-        for top in range(0, queries, block):
-            rows = min(block, queries - top)
+        pack(c.key_tile, transposed(at(k, head)), own.transposed_key_panels, head_dim, keys)
+        pack(c.key_tile, transposed(at(v, head)), own.transposed_value_panels, value_dim, keys)
+        pack(c.head_tile, at(k, head), own.key_panels, keys, head_dim)
+        for top in range(0, queries, block_size):
+            rows = min(block_size, queries - top)
             q_block, dy_block = shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
-            # This must end on a whole tile, as tiles add to dk and dv. The first block initialises all of those.
-            visible = min(top + block, keys) if c.causal and top else keys
-            _copy(c.by_key, q_block, own.left, rows, width)
-            _product(c.by_key, own.left, own.transposed_key_panels, own.scores, (rows, visible, width), False)
-            _copy(c.by_key, dy_block, own.left, rows, out_width)
-            _product(c.by_key, own.left, own.transposed_value_panels, own.dscores, (rows, visible, out_width), False)
-            _each_row(c.softmax, softmax, head, top, blocks, rows, visible)
-            _each_row(c.softmax_gradient, softmax_gradient, head, top, blocks, rows, visible)
-            _product(c.by_width, own.dscores, own.key_panels, own.dq, (rows, width, visible), False)
-            _copy(c.by_key, own.dq, shifted(at(gradients.q, head), (top,)), rows, width)
-            pack(c.by_width, q_block, own.query_panels, rows, width)
-            _product(c.by_width, transposed(own.dscores), own.query_panels, own.dk, (visible, width, rows), top > 0)
-            pack(c.by_value, dy_block, own.dy_panels, rows, out_width)
-            _product(c.by_value, transposed(own.scores), own.dy_panels, own.dv, (visible, out_width, rows), top > 0)
-        _copy(c.by_key, own.dk, at(gradients.k, head), keys, width)
-        _copy(c.by_key, own.dv, at(gradients.v, head), keys, out_width)
+            # Whole tiles are added to dk and dv, so the causal limit is a multiple of the block size. The first block
+            # takes all the keys, because it initialises dk and dv.
+            visible = min(top + block_size, keys) if c.causal and top else keys
+            _copy(c.key_tile, q_block, own.left, rows, head_dim)
+            _product(c.key_tile, own.left, own.transposed_key_panels, own.scores, (rows, visible, head_dim), False)
+            _copy(c.key_tile, dy_block, own.left, rows, value_dim)
+            _product(c.key_tile, own.left, own.transposed_value_panels, own.dscores, (rows, visible, value_dim), False)
+            _each_row(c.softmax, softmax, head, top, buffers, rows, visible)
+            _each_row(c.softmax_gradient, softmax_gradient, head, top, buffers, rows, visible)
+            _product(c.head_tile, own.dscores, own.key_panels, own.dq, (rows, head_dim, visible), False)
+            _copy(c.key_tile, own.dq, shifted(at(gradients.q, head), (top,)), rows, head_dim)
+            pack(c.head_tile, q_block, own.query_panels, rows, head_dim)
+            _product(c.head_tile, transposed(own.dscores), own.query_panels, own.dk, (visible, head_dim, rows), top > 0)
+            pack(c.value_tile, dy_block, own.dy_panels, rows, value_dim)
+            _product(c.value_tile, transposed(own.scores), own.dy_panels, own.dv, (visible, value_dim, rows), top > 0)
+        _copy(c.key_tile, own.dk, at(gradients.k, head), keys, head_dim)
+        _copy(c.key_tile, own.dv, at(gradients.v, head), keys, value_dim)
 
 
 def validate(params: Params[Attention], device: Device) -> str | None:
@@ -239,10 +253,10 @@ def _block_size(work: Attention, cores: int, device: Device) -> int:
 
 def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
     work, device = params.work, planner.device
-    (batch, heads, queries, keys), width, out_width = work.shape, work.q.shape[3], work.v.shape[3]
-    # The tiles of the products whose columns are the keys, the width of q and k, and the width of v.
-    by_key, by_width, by_value = (Tile.fitting(device, LARGE, columns) for columns in (LARGE, width, out_width))
-    cost = size_of(work.shape) * (width + out_width) // MULTIPLY_ADDS_PER_BYTE
+    (batch, heads, queries, keys), head_dim, value_dim = work.shape, work.q.shape[3], work.v.shape[3]
+    # The register tiles for products whose N is the number of keys, the head_dim of q and k, and that of v.
+    key_tile, head_tile, value_tile = (Tile.fitting(device, LARGE, columns) for columns in (LARGE, head_dim, value_dim))
+    cost = size_of(work.shape) * (head_dim + value_dim) // MULTIPLY_ADDS_PER_BYTE
     block = block or _block_size(work, core_each(device, device.compute_units, cost).groups, device)
     dispatch = core_each(device, batch * heads * (1 if work.gradients else ceil_div(queries, block)), cost)
     workers = max(dispatch.groups, 2)  # an axis of size 1 would have stride 0, and so need another kernel
@@ -255,48 +269,51 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
         return planner.scratch((workers, count, tile.padded_depth(depth), tile.columns))
 
     def as_whole(tensor: Tensor) -> Tensor:
-        """Let a core's block stand for the whole matrix in a loop. `_query_operands` puts the block back."""
+        """Return a placeholder that lets a core's block appear in a loop over the whole matrix of scores.
+
+        In the kernel, `_query_operands` replaces it with a row of the block.
+        """
         return tensor.view((*work.shape[:3], max(keys, 2) if tensor.shape[2] > 1 else 1), (0, 0, 0, 1))
 
     def row_step(loop: Loop, *blocks: Tensor) -> tuple[Constants, tuple[Tensor | Number, ...]]:
+        """Compile `loop` for `_each_row`, and return its constants and its operands."""
         stages, operands = schedule(loop, device.lanes)
         numbers = {tensor.slot: number for number, tensor in enumerate(blocks)}
-        return Constants(
-            schedule=stages, sweep=sweep, blocks=tuple(numbers.get(each.slot) for each in operands)
-        ), operands
+        block_of_operand = tuple(numbers.get(each.slot) for each in operands)
+        return Constants(schedule=stages, sweep=sweep, blocks=block_of_operand), operands
 
-    scores, factors = matrix(block, keys, by_key), planner.scratch((workers, block, 1))
+    scores, factors = matrix(block, keys, key_tile), planner.scratch((workers, block, 1))
     softmax, softmax_operands = row_step(work.weights(as_whole(scores), as_whole(factors)), scores, factors)
-    inputs, left = Heads(work.q, work.k, work.v), matrix(block, max(width, out_width), by_key)
-    common = {"by_key": by_key, "by_value": by_value, "causal": work.causal, "softmax": softmax}
+    inputs, left = Heads(work.q, work.k, work.v), matrix(block, max(head_dim, value_dim), key_tile)
+    common = {"key_tile": key_tile, "value_tile": value_tile, "causal": work.causal, "softmax": softmax}
     if work.epilogue:
         epilogue, result = work.epilogue.as_program(given=[SUM])
         forward = ForwardScratch(
             scores,
             factors,
             queries=left,
-            sums=matrix(block, out_width, by_value),
-            key_panels=panels(width, keys, by_key),
-            value_panels=panels(keys, out_width, by_value),
+            sums=matrix(block, value_dim, value_tile),
+            key_panels=panels(head_dim, keys, key_tile),
+            value_panels=panels(keys, value_dim, value_tile),
         )
         constants = Constants(**common, epilogue=epilogue)
         planner.launch(attend, dispatch, constants, inputs, softmax_operands, result, block, forward)
         return
-    blocks = scores, factors, matrix(block, keys, by_key)
+    blocks = scores, factors, matrix(block, keys, key_tile)
     softmax_gradient, gradient_operands = row_step(work.score_gradients(*map(as_whole, blocks)), *blocks)
     backward = BackwardScratch(
         *blocks,
         left,
-        dq=matrix(block, width, by_width),
-        dk=matrix(keys, width, by_width),
-        dv=matrix(keys, out_width, by_value),
-        transposed_key_panels=panels(width, keys, by_key),
-        transposed_value_panels=panels(out_width, keys, by_key),
-        key_panels=panels(keys, width, by_width),
-        query_panels=panels(block, width, by_width),
-        dy_panels=panels(block, out_width, by_value),
+        dq=matrix(block, head_dim, head_tile),
+        dk=matrix(keys, head_dim, head_tile),
+        dv=matrix(keys, value_dim, value_tile),
+        transposed_key_panels=panels(head_dim, keys, key_tile),
+        transposed_value_panels=panels(value_dim, keys, key_tile),
+        key_panels=panels(keys, head_dim, head_tile),
+        query_panels=panels(block, head_dim, head_tile),
+        dy_panels=panels(block, value_dim, value_tile),
     )
-    constants = Constants(**common, by_width=by_width, softmax_gradient=softmax_gradient)
+    constants = Constants(**common, head_tile=head_tile, softmax_gradient=softmax_gradient)
     tensors = inputs, work.y, Heads(*work.gradients)
     planner.launch(attend_backward, dispatch, constants, *tensors, softmax_operands, gradient_operands, block, backward)
 

@@ -1,10 +1,15 @@
-"""The work of attention, and what happens to each row of scores between its matrix products."""
+"""The work of attention, and what happens to each row of scores between its matrix products.
+
+The scores are q @ k.T, the logits are the scores after scaling and masking, and the weights are the logits' softmax.
+"""
 
 import math
 from dataclasses import dataclass
 
 from dpprims.selector import DType, Loop, Shape, Tensor, Work
 from dpprims.selector.expression import SUM, Expr, affine, exp_of_negative, lift, reduce_fmax, reduce_sum, where
+
+QUERY_AXIS, KEY_AXIS = 2, 3  # in the scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +29,9 @@ class Attention(Work):
     y: Tensor
     gradients: tuple[Tensor, ...] = ()
     fill: Expr | None = None  # the logit where a bool mask is False; no gradient reaches the score that it replaces
-    nan_weight: Expr | None = None  # NaN or 0: the weights of a row whose softmax is NaN, as a fully masked one's is
+    # The weight, NaN or 0, given to a row whose plain softmax is NaN, such as a fully masked row. Setting it reproduces
+    # separate gemm and softmax calls. With None, a fully masked row gets weights of 0.
+    nan_weight: Expr | None = None
     result: Loop | None = None
 
     @property
@@ -45,7 +52,10 @@ class Attention(Work):
         return *self.q.shape[:3], self.k.shape[2]
 
     def _as_stored(self, value: Expr) -> Expr:
-        """Separate float16 calls round each result, which overflows at 65504 and lets a mask absorb a score."""
+        """Round `value` to float16 if this work reproduces separate float16 calls, which round each result.
+
+        The rounding shows: it overflows above 65504, and a large additive mask absorbs the score that it is added to.
+        """
         return value.to(DType.FLOAT16) if self.nan_weight is not None and self.q.dtype == DType.FLOAT16 else value
 
     def _logits(self, scores: Tensor) -> Expr:
@@ -55,7 +65,7 @@ class Attention(Work):
             masked = where(self.mask, logits, fill) if self.mask.dtype == DType.BOOL else logits + self.mask
             logits = self._as_stored(masked)
         if self.causal:
-            logits = where(affine(self.shape, {2: 1, 3: -1}) >= 0, logits, -math.inf)
+            logits = where(affine(self.shape, {QUERY_AXIS: 1, KEY_AXIS: -1}) >= 0, logits, -math.inf)
         return logits
 
     def _exponentials(self, scores: Tensor) -> tuple[Expr, Expr]:
@@ -78,7 +88,7 @@ class Attention(Work):
     def weights(self, scores: Tensor, factors: Tensor) -> Loop:
         """Return the loop that turns q @ k.T into the unnormalised softmax in place, and stores each row's factor."""
         exps, factor = self._exponentials(scores)
-        return Loop(self.shape, ((scores, exps), (factors, factor)), (3,))
+        return Loop(self.shape, ((scores, exps), (factors, factor)), reduced=(KEY_AXIS,))
 
     def logit_gradient(self, scores: Tensor, dscores: Tensor) -> Expr:
         """Return the gradient of the logits, from q @ k.T and dy @ v.T."""
@@ -87,4 +97,4 @@ class Attention(Work):
     def score_gradients(self, weights: Tensor, factors: Tensor, dscores: Tensor) -> Loop:
         """Return the loop that normalises `weights`, and turns dy @ v.T in `dscores` into the gradient of q @ k.T."""
         gradient = self._softmax_gradient(lift(weights), lift(factors), dscores) * self.scale
-        return Loop(self.shape, ((weights, lift(weights) * factors), (dscores, gradient)), (3,))
+        return Loop(self.shape, ((weights, lift(weights) * factors), (dscores, gradient)), reduced=(KEY_AXIS,))

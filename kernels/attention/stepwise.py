@@ -11,8 +11,8 @@ from dpprims.selector import EVERYTHING, FALLBACK, Loop, Params, Planner, Produc
 from dpprims.selector.expression import SUM
 from dpprims.selector.loop import restride
 
-# Every product runs over the axes (batch, head, query, key, width).
-QUERY, KEY, WIDTH = 2, 3, 4
+# Every product runs over the axes (batch, head, query, key, head_dim).
+QUERY, KEY, HEAD_DIM = 2, 3, 4
 RANK = 5
 
 
@@ -28,17 +28,18 @@ class _Matrices(NamedTuple):
         return {self.rows, self.columns}
 
     def place(self, tensor: Tensor) -> Tensor:
+        """View `tensor`, which has this one's axes, in the five axes of the product."""
         return tensor.along((0, 1, self.rows, self.columns), RANK)
 
 
 def _product(a: _Matrices, b: _Matrices, result: _Matrices, epilogue: Loop | None = None) -> Product:
-    """Sum over the axis that `result` lacks. Without an epilogue, the sums are stored in `result`."""
+    """Return the product of `a` and `b` over the axis that `result` lacks. With no epilogue, it is stored there."""
     sizes = {
         axis: size
         for each in (a, b)
         for axis, size in zip((each.rows, each.columns), each.tensor.shape[2:], strict=True)
     }
-    shape = (*a.tensor.shape[:2], sizes[QUERY], sizes[KEY], sizes[WIDTH])
+    shape = (*a.tensor.shape[:2], sizes[QUERY], sizes[KEY], sizes[HEAD_DIM])
     stores = restride(epilogue.stores if epilogue else [(result.tensor, SUM)], result.place)
     summed, rows, columns = (tuple(axes) for axes in (a.axes & b.axes, a.axes - b.axes, b.axes - a.axes))
     return Product.of(shape, stores, summed, a.place(a.tensor), b.place(b.tensor), rows, columns)
@@ -46,8 +47,8 @@ def _product(a: _Matrices, b: _Matrices, result: _Matrices, epilogue: Loop | Non
 
 def plan(products: list[Variant], reductions: list[Variant], params: Params[Attention], planner: Planner) -> None:
     work, dtype = params.work, params.work.accumulator_type
-    q, y = _Matrices(work.q, QUERY, WIDTH), _Matrices(work.y, QUERY, WIDTH)
-    k, v = _Matrices(work.k, KEY, WIDTH), _Matrices(work.v, KEY, WIDTH)
+    q, y = _Matrices(work.q, QUERY, HEAD_DIM), _Matrices(work.y, QUERY, HEAD_DIM)
+    k, v = _Matrices(work.k, KEY, HEAD_DIM), _Matrices(work.v, KEY, HEAD_DIM)
     scores = _Matrices(planner.scratch(work.shape, dtype), QUERY, KEY)
     factors = planner.scratch((*work.shape[:3], 1), dtype)
     planner.include(_product(q, k, scores), products)

@@ -27,12 +27,16 @@ class ImageShape(NamedTuple):
 
 
 def has_adjacent_features(tensor: Tensor) -> bool:
+    """Return whether the features of all groups are contiguous in memory, as in channels-last (byxf, or NHWC)."""
     features = tensor.merged([[1, 2]])
     return features is not None and (features.strides == (1,) or features.size == 1)
 
 
 def with_features_adjacent(x: Tensor, planner: Planner) -> Tensor:
-    """`x`, or a channels-last copy. On a CPU it is also converted, which a GPU does as it fills local memory."""
+    """Return `x`, or a channels-last copy of it.
+
+    On a CPU the result is also float32. A GPU keeps the type, since it converts as it fills local memory.
+    """
     dtype = FLOAT32_FMA.a_type if planner.device.is_cpu else x.dtype
     if has_adjacent_features(x) and x.dtype == dtype:
         return x
@@ -45,13 +49,17 @@ def with_features_adjacent(x: Tensor, planner: Planner) -> Tensor:
 def _padded(
     x: Tensor, window_axes: Sequence[WindowAxis], size: Sequence[int], planar: bool, planner: Planner
 ) -> Tensor:
-    """A copy of `size` pixels that starts at the first window. Where the padding is negative, it crops `x`."""
+    """Return a zero-padded copy of `x`, of height and width `size`, that starts at the first window.
+
+    Negative padding crops `x`. The copy is channels-first if `planar`, and otherwise channels-last.
+    """
     planner.note("copies the input with its padding")
     padded, starts = planner.scratch((*x.shape[:3], *size), order=None if planar else CHANNELS_LAST), []
     for axis, window in enumerate(window_axes, 3):
         starts.append(min(max(window.before, 0), padded.shape[axis]))
         count = max(min(x.shape[axis] + window.before, padded.shape[axis]) - starts[-1], 0)
         x = x.narrow(axis, starts[-1] - window.before, count)
+    # `pad` takes (..., row, column). In channels-last, the columns are x, group and feature merged into one axis.
     as_rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])
     source, target = x.merged(as_rows), padded.merged(as_rows)
     if source is None or source.strides[-1] > 1:
@@ -65,9 +73,10 @@ def _padded(
 
 
 def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, planner: Planner) -> Tensor:
-    """(batch, group, feature, y, x, tap y, tap x), as a view of `x` or of a copy with its padding written out.
+    """Return the windows as (batch, group, feature, y, x, tap y, tap x): a view of `x`, or of a padded copy.
 
-    A few planes stay planar. The register tile reads single elements of them, so only its inner loops get shorter.
+    A channels-first input with few features keeps its layout. The register tile reads it one element at a time anyway,
+    so the only cost is shorter inner loops.
     """
     size = [window.reach(count) for window, count in zip(window_axes, outputs, strict=True)]
     planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == FLOAT32_FMA.a_type
@@ -79,7 +88,10 @@ def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, planne
 
 
 def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], None]) -> None:
-    """Call `run` on each forward convolution that `work` consists of. Each has taps, and a channels-last result."""
+    """Call `run` on each phase of `work`: the forward convolutions that a transposed one splits into, or itself.
+
+    `run` always gets a channels-last result and at least one tap. A phase with no taps only runs its epilogue on 0.
+    """
     result = work.result
     if work.transposed:
         work = replace(work, x=with_features_adjacent(work.x, planner))
@@ -98,5 +110,6 @@ def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], 
 
 
 def not_empty(params: Params[Convolution | WeightsGradient], device: Device) -> str | None:
+    """Return the reason to reject work that has an empty tensor, or None."""
     is_empty = any(tensor.size == 0 for tensor in params.work.sources + params.work.targets)
     return "does not take empty tensors" if is_empty else None

@@ -31,12 +31,14 @@ from dpprims.selector.expression import SUM, reduce_sum
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
-MAX_TERMS = 72  # of one output's sum, which is unrolled
+MAX_TERMS = 72  # each output's sum is unrolled, so its length is limited
 NARROW_IMAGE = 16  # pixels; up to here nearly every step touches the padding, so there should be few steps
-MAX_PREFETCH_FACTOR = 4  # inputs for each output; a larger stride skips most of them
+# The most inputs to prefetch for each output. A convolution with a larger stride skips most of its inputs.
+MAX_PREFETCH_FACTOR = 4
 
 
 def _has_narrow_groups(work: Convolution | WeightsGradient, device: Device) -> bool:
+    """Return whether each group has as many outputs as inputs, and a vector holds a whole number of groups."""
     if not isinstance(work, Convolution):
         return False
     groups, outputs, inputs = work.weights.shape[:3]
@@ -53,12 +55,15 @@ def validate(params: Params[Convolution | WeightsGradient], device: Device) -> s
 
 
 def priority(params: Params[Convolution], device: Device) -> int:
-    """A group that fills a whole vector wastes no lanes in the direct convolution, which needs no shuffles."""
+    """Rank first, unless a group fills a whole vector.
+
+    Then cpu_direct (`FAIR`) wastes no lanes and needs no shuffles, so this variant ranks just below it.
+    """
     return BEST if params.work.x.shape[2] < device.lanes else FAIR + 1
 
 
 def _as_image(tensor: Tensor) -> Tensor:
-    """(batch, group, feature, y, x) as (batch, y, x, feature of all the groups)."""
+    """View (batch, group, feature, y, x) as (batch, y, x, feature of all the groups)."""
     merged = tensor.merged([[0], [3], [4], [1, 2]])
     assert merged is not None
     return merged
@@ -72,20 +77,24 @@ def _constants(work: Convolution | WeightsGradient, device: Device, pixels: int,
         horizontal=horizontal,
         pixels=pixels,
         input_columns=horizontal.reach(pixels),
-        shared_rows=max(vertical.span - vertical.stride, 0),  # of the input, which two neighbouring bands both read
+        shared_rows=max(vertical.span - vertical.stride, 0),  # input rows that neighbouring bands both read
         prefetch_chunk=pixels * device.lanes * min(vertical.stride * horizontal.stride, MAX_PREFETCH_FACTOR),
         **more,
     )
 
 
 def _pixels_per_step(width: int, device: Device) -> int:
-    """Four, except that with 32 registers a narrow row takes one or two steps of seven or eight."""
+    """Return how many neighbouring outputs of a row to accumulate at once.
+
+    It is four, except that with 32 registers a narrow row is covered in one or two steps of seven or eight.
+    """
     return 4 if width > NARROW_IMAGE or device.registers < 32 else 7 if width % 7 == 0 else 8
 
 
 def _launch(work: Convolution, planner: Planner) -> None:
+    # The kernel takes the weights as (tap y, tap x, input, group, output), with the last two axes merged.
     device, taps, group_size = planner.device, work.weights.transpose((3, 4, 2, 0, 1)), work.weights.shape[2]
-    dense = packed_as("depthwise", taps, taps.shape, DType.FLOAT32, lambda once, to: copy(taps, to, once), planner)
+    dense = packed_as("depthwise", taps, taps.shape, DType.FLOAT32, lambda packer, to: copy(taps, to, packer), planner)
     weights = dense.merged([[0], [1], [2], [3, 4]])
     assert weights is not None
     x, result = _as_image(with_features_adjacent(work.x, planner)), work.result.viewed(_as_image)
@@ -123,12 +132,14 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
         shape,
         Padding.of(work.window_axes),
     )
-    planner.launch(sum_depthwise, dispatch, _constants(work, planner.device, 1, taps=taps), *arguments)
+    planner.launch(sum_depthwise, dispatch, _constants(work, planner.device, pixels=1, taps=taps), *arguments)
 
-    # Add up the cores' sums, over the axes (core, group, output, input, tap y, tap x).
-    sums = reduce_sum(partial_sums.split(1, window).along([0, 4, 5, 1], 6))
-    stores = restride(work.result.stores, lambda tensor: tensor.along(range(1, 6), 6))
-    over_cores = Loop((dispatch.groups, *work.result.shape), stores, (0,))
+    # Add up the cores' sums, in a loop over the cores and the axes of the weights.
+    rank = 6
+    core, group, _output, _input, tap_y, tap_x = range(rank)
+    sums = reduce_sum(partial_sums.split(1, window).along([core, tap_y, tap_x, group], rank))
+    stores = restride(work.result.stores, lambda tensor: tensor.along(range(group, rank), rank))
+    over_cores = Loop((dispatch.groups, *work.result.shape), stores, reduced=(core,))
     planner.include(over_cores.replaced({SUM: sums}), reduction.VARIANTS)
 
 

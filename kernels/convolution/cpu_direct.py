@@ -25,18 +25,24 @@ from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
 
-def _multiply(taps: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Planner) -> None:
-    """The windows `taps` times `b`. `result` lies along the axes `kept`, and the output features are its columns."""
-    a = taps.along(OF_WINDOWS, RANK)
+def _multiply(x_windows: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Planner) -> None:
+    """Plan the product of `x_windows` and `b`, which is the weights or, for their gradient, dy.
+
+    `result` lies along the axes `kept`, and the output features are its columns.
+    """
+    a = x_windows.along(OF_WINDOWS, RANK)
     window = (TAP_Y, TAP_X, INPUT) if a.strides[INPUT] <= 1 else (INPUT, TAP_Y, TAP_X)
     rows, depth = (PIXELS, window) if BATCH in kept else (window, PIXELS)
     shape = (*a.shape[:OUTPUT], b.shape[OUTPUT], *a.shape[OUTPUT + 1 :])
     stores = restride(result.stores, lambda tensor: tensor.along(kept, RANK))
     product = Product.of(shape, stores, depth, a, b, rows, (OUTPUT,))
     a = a.broadcast_to(shape)
-    # Pixels keep as many axes as the epilogue needs. Weights that cannot merge theirs are reordered afterwards.
+    # Forward, the pixel axes merge only as far as the epilogue's tensors allow, so that it stays fused. A gradient of
+    # the weights whose axes cannot merge is reordered afterwards.
     along_rows = [a, *(epilogue_of(product).tensors if BATCH in kept else ())]
-    axes = Axes(((GROUP,),), mergeable_runs(rows, along_rows), (OUTPUT,), mergeable_runs(depth, [a]))
+    axes = Axes(
+        batch=((GROUP,),), rows=mergeable_runs(rows, along_rows), columns=(OUTPUT,), depth=mergeable_runs(depth, [a])
+    )
     matrix = Matrix.viewing(a, axes.of_a)
     assert matrix is not None
     cpu_tile.launch(product, axes, matrix, planner)
@@ -44,16 +50,18 @@ def _multiply(taps: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Plann
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def run(work: Convolution) -> None:
-        taps = windows(work.x, work.window_axes, work.result.shape[3:], planner)
-        _multiply(taps, work.weights.along(OF_WEIGHTS, RANK), work.result, OF_OUTPUT, planner)
+        x_windows = windows(work.x, work.window_axes, work.result.shape[3:], planner)
+        _multiply(x_windows, work.weights.along(OF_WEIGHTS, RANK), work.result, OF_OUTPUT, planner)
 
     in_phases(params.work, planner, run)
 
 
 def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     work = params.work
-    taps = windows(work.x, work.window_axes, work.dy.shape[3:], planner)
-    _multiply(taps, with_features_adjacent(work.dy, planner).along(OF_OUTPUT, RANK), work.result, OF_WEIGHTS, planner)
+    x_windows = windows(work.x, work.window_axes, work.dy.shape[3:], planner)
+    _multiply(
+        x_windows, with_features_adjacent(work.dy, planner).along(OF_OUTPUT, RANK), work.result, OF_WEIGHTS, planner
+    )
 
 
 VARIANT = Variant("cpu_direct", ON_CPU, plan, FAIR, not_empty)

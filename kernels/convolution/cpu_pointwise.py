@@ -1,4 +1,4 @@
-"""A 1x1 convolution is a plain matrix product, in byxf and in bfyx alike, so nothing is reordered."""
+"""A 1x1 convolution is a plain matrix product in both byxf (NHWC) and bfyx (NCHW), so nothing is reordered."""
 
 from dpprims.kernels.convolution.channels_last import has_adjacent_features, not_empty
 from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OF_OUTPUT, OUTPUT, PIXELS, X, Y
@@ -20,6 +20,7 @@ def validate(params: Params[Convolution], device: Device) -> str | None:
 
 
 def priority(params: Params[Convolution], device: Device) -> int:
+    """Rank first where the product fills its vectors, and otherwise just below cpu_direct (`FAIR`)."""
     x = params.work.x
     return BEST if x.shape[2] > 1 and (has_adjacent_features(x) or x.shape[3] * x.shape[4] >= MIN_PLANE) else FAIR + 1
 

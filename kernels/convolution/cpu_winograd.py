@@ -45,61 +45,75 @@ from dpprims.selector import (
 from dpprims.selector.expression import SUM, Expr, lift
 from dpprims.selector.window import Convolution
 
-MAX_DILATION = 8  # its square is the number of launches
+MAX_DILATION = 8  # a dilation of d takes d * d launches
 TUNABLES = {"block": (2, 4, 8, 16)}  # register tiles in a block
 
-# Shares of a core's cache. Weights that stay in it leave little room for a block of tiles. Weights that do not are
-# streamed once a block, so then blocks are large, and have at least so many register tiles.
+# Fractions of a core's cache. Weights up to the first stay in it, and leave the second for a block of tiles. Larger
+# weights are streamed once for each block, so then a block takes the third.
 RESIDENT_WEIGHTS, BLOCK_BESIDE_WEIGHTS, BLOCK_ALONE = 5 / 8, 1 / 4, 3 / 4
+# The fewest register tiles in a block: with resident weights, with streamed ones, and with streamed ones that have at
+# least `MANY_INPUTS` input features.
 MIN_BLOCK_BESIDE_WEIGHTS, MIN_BLOCK_ALONE, MIN_BLOCK_OF_MANY_INPUTS, MANY_INPUTS = 2, 6, 11, 256
-FEW_TASKS = 8  # for each core; with fewer, one task more or less is a noticeable imbalance
+# With fewer tasks than this for each core, one task more or less is a noticeable imbalance.
+FEW_TASKS = 8
 
 # The cost model counts vector FMAs.
-TRANSFORM_COST = 14  # of one point of one vector of features
-PADDING_COST = 150_000  # of the launch that pads the direct convolution's input
+TRANSFORM_COST = 14  # to transform one point of one vector of features
+PADDING_COST = 150_000  # for the launch that pads the direct convolution's input
 # The cost of fetching a vector of weights. Constant ones come from memory, as the other layers have evicted them.
 FETCH_CONSTANT, FETCH_CACHED, FETCH_UNCACHED, LAST_LEVEL_CACHE_BYTES = 20, 7, 14, 16 << 20
-MARGIN = 1.2  # by which windows other than 3x3 must beat the direct convolution, whose cost is better known
+# For windows other than 3x3, Winograd must beat the direct convolution, whose cost is better known, by this factor.
+MARGIN = 1.2
 
 
-def _outputs_last(weights: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
-    """`weights` with adjacent outputs, padded with zeros to whole panels and square windows."""
+def _outputs_last(weights: Tensor, scheme: Scheme, register_tile: Tile, planner: Planner) -> Tensor:
+    """Return `weights` with the output features contiguous, zero-padded to whole panels and square windows."""
     (groups, outputs, inputs, *window), square = weights.shape, [scheme.taps, scheme.taps]
-    if weights.strides[1] == 1 and outputs % tile.columns == 0 and window == square:
+    if weights.strides[1] == 1 and outputs % register_tile.columns == 0 and window == square:
         return weights
-    axes = (0, 4, 1, 2, 3)  # of the dense (group, input, y, x, output)
+    axes = (0, 4, 1, 2, 3)  # views (group, input, y, x, output) as (group, output, input, y, x)
 
     def fill(planner: Planner, target: Tensor) -> None:
         taps = target.transpose(axes)
         clear(taps.narrow(1, outputs, taps.shape[1] - outputs) if window == square else taps, planner)
         copy(weights, taps.view(weights.shape, taps.strides), planner)
 
-    shape = (groups, inputs, *square, round_up(outputs, tile.columns))
+    shape = (groups, inputs, *square, round_up(outputs, register_tile.columns))
     return packed_as("outputs last", weights, shape, DType.FLOAT32, fill, planner).transpose(axes)
 
 
-def _transformed_weights(weights: Tensor, padded: Tensor, scheme: Scheme, tile: Tile, planner: Planner) -> Tensor:
-    """As (group, panel, point, input, column). `padded` comes from `_outputs_last`."""
+def _transformed_weights(
+    weights: Tensor, padded: Tensor, scheme: Scheme, register_tile: Tile, planner: Planner
+) -> Tensor:
+    """Return G g G' for each filter g, as (group, panel, point, input, column).
+
+    `padded` is the result of `_outputs_last` for `weights`.
+    """
     groups, outputs, inputs = weights.shape[:3]
-    panels = ceil_div(outputs, tile.columns)
-    shape = (groups, panels, scheme.points, inputs + 1, tile.columns)  # a spare row avoids a power-of-two stride
+    panels = ceil_div(outputs, register_tile.columns)
+    # A spare row avoids a power-of-two stride.
+    shape = (groups, panels, scheme.points, inputs + 1, register_tile.columns)
 
     def fill(planner: Planner, target: Tensor) -> None:
         # Constant weights are packed by a plan of its own, which can read nothing but them.
-        taps = _outputs_last(replace(weights, packed=False), scheme, tile, planner) if weights.packed else padded
+        taps = (
+            _outputs_last(replace(weights, packed=False), scheme, register_tile, planner) if weights.packed else padded
+        )
 
         def tap(row: int, column: int) -> Expr:
-            in_panels = taps.narrow(3, row, 1).narrow(4, column, 1).split(1, (panels, tile.columns))
+            in_panels = taps.narrow(3, row, 1).narrow(4, column, 1).split(1, (panels, register_tile.columns))
+            # Of (group, panel, column, input, y, x), keep (group, panel, input, column).
             return lift(in_panels.transpose((0, 1, 3, 2)))
 
         points = target.narrow(3, 0, inputs)
+        # Each store writes one point, as (group, panel, input, column).
         stores = tuple(
             (points.narrow(2, row * scheme.patch_size + column, 1).transpose((0, 1, 3, 4)), value)
             for row, column, value in transform_2d(scheme.weights, tap)
         )
-        planner.include(Loop((groups, panels, inputs, tile.columns), stores), elementwise.VARIANTS)
+        planner.include(Loop((groups, panels, inputs, register_tile.columns), stores), elementwise.VARIANTS)
 
-    return packed_as("winograd", weights, shape, tile.micro_kernel.b_type, fill, planner)
+    return packed_as("winograd", weights, shape, register_tile.micro_kernel.b_type, fill, planner)
 
 
 def _scheme_for(work: Convolution) -> Scheme:
@@ -108,7 +122,7 @@ def _scheme_for(work: Convolution) -> Scheme:
 
 
 def _cores(work: Convolution, device: Device) -> int:
-    """How many are worth waking."""
+    """Return the number of cores that this much work is worth waking."""
     return core_each(device, device.compute_units, work.result.size * work.weights.shape[2]).groups
 
 
@@ -118,72 +132,84 @@ def _register_tile(rows: int, work: Convolution, device: Device) -> Tile:
     return balanced_tile(tile, rows, groups * ceil_div(outputs, tile.columns), _cores(work, device))
 
 
-def _block_size(weights: Tensor, inputs: int, tile: Tile, device: Device) -> int:
-    """The most register tiles that a block should have, given the transformed weights."""
-    (groups, _, points, _, _), types = weights.shape, tile.micro_kernel
-    nbytes = (
-        points * tile.rows * (types.a_type.nbytes(tile.padded_depth(inputs)) + types.accumulator.nbytes(tile.columns))
-    )
+def _block_size(weights: Tensor, inputs: int, register_tile: Tile, device: Device) -> int:
+    """Return the most register tiles that a block should have. `weights` are the transformed weights."""
+    (groups, _, points, _, _), micro_kernel = weights.shape, register_tile.micro_kernel
+    input_bytes = micro_kernel.a_type.nbytes(register_tile.padded_depth(inputs))
+    product_bytes = micro_kernel.accumulator.nbytes(register_tile.columns)
+    bytes_each = points * register_tile.rows * (input_bytes + product_bytes)
     if weights.nbytes // groups <= RESIDENT_WEIGHTS * device.cache_bytes:
-        return max(int(BLOCK_BESIDE_WEIGHTS * device.cache_bytes) // nbytes, MIN_BLOCK_BESIDE_WEIGHTS)
-    least = MIN_BLOCK_ALONE if inputs < MANY_INPUTS else MIN_BLOCK_OF_MANY_INPUTS
-    return max(int(BLOCK_ALONE * device.cache_bytes) // nbytes, least)
+        return max(int(BLOCK_BESIDE_WEIGHTS * device.cache_bytes) // bytes_each, MIN_BLOCK_BESIDE_WEIGHTS)
+    min_block = MIN_BLOCK_ALONE if inputs < MANY_INPUTS else MIN_BLOCK_OF_MANY_INPUTS
+    return max(int(BLOCK_ALONE * device.cache_bytes) // bytes_each, min_block)
 
 
 def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> None:
-    """For a forward convolution with no stride or dilation, whose tensors have their features adjacent."""
+    """Plan one forward convolution with no stride or dilation, whose tensors are channels-last."""
     device, (groups, _, inputs, _, _) = planner.device, work.weights.shape
     tiles = scheme.tile_count(work.result.shape)
-    tile = _register_tile(tiles, work, device)
+    register_tile = _register_tile(tiles, work, device)
     x, result = features_last(work.x), work.result.viewed(features_last)
-    taps = _outputs_last(work.weights, scheme, tile, planner)
-    weights = _transformed_weights(work.weights, taps, scheme, tile, planner)
-    register_tiles, all_panels = ceil_div(tiles, tile.rows), groups * weights.shape[1]
+    taps = _outputs_last(work.weights, scheme, register_tile, planner)
+    weights = _transformed_weights(work.weights, taps, scheme, register_tile, planner)
+    register_tiles, all_panels = ceil_div(tiles, register_tile.rows), groups * weights.shape[1]
     cores = min(_cores(work, device), register_tiles * all_panels)
-    blocks = ceil_div(register_tiles, block or _block_size(weights, inputs, tile, device))
+    blocks = ceil_div(register_tiles, block or _block_size(weights, inputs, register_tile, device))
     if blocks * all_panels < FEW_TASKS * cores and all_panels % cores:
         blocks = min(round_up(blocks, cores), register_tiles)
-    rows = ceil_div(register_tiles, blocks) * tile.rows
+    rows = ceil_div(register_tiles, blocks) * register_tile.rows
 
     def planes(columns: int, dtype: DType) -> Tensor:
-        """Each point's plane has a spare cache line, so that the planes fall into different cache sets."""
-        shape = max(cores, 2), scheme.points, rows * columns + LINE  # one core would be another kernel
+        """Return scratch as (core, point, tile, column).
+
+        Each point's plane has a spare cache line, so that the planes fall into different cache sets.
+        """
+        # An axis of size 1 has stride 0, which would compile a separate kernel for one core.
+        shape = max(cores, 2), scheme.points, rows * columns + LINE
         return planner.scratch(shape, dtype).narrow(2, 0, rows * columns).split(2, (rows, columns))
 
-    types = tile.micro_kernel
+    micro_kernel = register_tile.micro_kernel
     records = planner.scratch((max(cores, 2), max(rows, 2), RECORD_SIZE), DType.INT32)
-    scratch = planes(tile.padded_depth(inputs), types.a_type), planes(tile.columns, types.accumulator), records
+    scratch = (
+        planes(register_tile.padded_depth(inputs), micro_kernel.a_type),
+        planes(register_tile.columns, micro_kernel.accumulator),
+        records,
+    )
     from_memory = x.nbytes + result.nbytes > STREAM_BYTES  # only then does prefetching the images pay
     epilogue, operands = result.as_program(given=[SUM])
     constants = Constants(
         scheme=scheme,
-        transform=Transform(scheme.inputs, tile.lanes),
-        register_tile=tile,
-        one_row=replace(tile, rows=1),
+        transform=Transform(scheme.inputs, register_tile.lanes),
+        register_tile=register_tile,
+        one_row=replace(register_tile, rows=1),
         window_height=work.weights.shape[3],
         window_width=work.weights.shape[4],
         epilogue=epilogue,
-        output_prefetch_stride=min(ceil_div(scheme.tile_size * tile.columns, inputs), LINE) if from_memory else 0,
+        output_prefetch_stride=min(ceil_div(scheme.tile_size * register_tile.columns, inputs), LINE)
+        if from_memory
+        else 0,
     )
+    # While a block is multiplied, its register tiles share out the prefetching of the next point's weights.
+    weights_prefetch_stride = min(ceil_div(register_tile.columns * register_tile.rows, rows), 2 * LINE)
     planner.launch(
         convolve_tiles,
         core_each(device, min(cores, blocks * all_panels), result.size * inputs),
         constants,
         x.with_constant_strides(2),
         weights.with_constant_strides(2),
-        taps.transpose((0, 3, 4, 2, 1)),
+        taps.transpose((0, 3, 4, 2, 1)),  # (group, tap y, tap x, input, output)
         operands,
         groups,
         ImageShape(*result.shape[1:]),
         Padding.of(work.window_axes),
         blocks,
-        min(ceil_div(tile.columns * tile.rows, rows), 2 * LINE),
+        weights_prefetch_stride,
         scratch,
     )
 
 
 def plan(scheme: Scheme | None, params: Params[Convolution], planner: Planner, block: int = 0) -> None:
-    """With no `scheme`, each part gets the one for its window."""
+    """Plan a launch for each undilated part of each phase. With no `scheme`, a part's window size chooses one."""
 
     def launch_parts(phase: Convolution) -> None:
         for part in replace(phase, x=with_features_adjacent(phase.x, planner)).undilated():
@@ -193,22 +219,22 @@ def plan(scheme: Scheme | None, params: Params[Convolution], planner: Planner, b
 
 
 def _cost(scheme: Scheme | None, work: Convolution, device: Device) -> float:
-    """An estimate for one group, in vector FMAs. With no scheme, it is that of the direct convolution."""
+    """Estimate the cost of one group, in vector FMAs. With no `scheme`, estimate the direct convolution."""
     (groups, outputs, inputs, *window), (batch, _, _, height, width) = work.weights.shape, work.result.shape
     points = scheme.points if scheme else math.prod(window)
     rows = scheme.tile_count(work.result.shape) if scheme else batch * height * width
-    tile = _register_tile(rows, work, device)
-    weight_vectors = points * inputs * round_up(outputs, tile.columns) // device.lanes
-    multiplying = weight_vectors * round_up(rows, tile.rows)
+    register_tile = _register_tile(rows, work, device)
+    weight_vectors = points * inputs * round_up(outputs, register_tile.columns) // device.lanes
+    multiplying = weight_vectors * round_up(rows, register_tile.rows)
     feature_vectors = ceil_div(inputs, device.lanes) + ceil_div(outputs, device.lanes)
     transforming = rows * points * TRANSFORM_COST * feature_vectors if scheme else 0
     if work.weights.packed:
         fetching, packing = weight_vectors * FETCH_CONSTANT, 0
     else:
-        is_cached = tile.micro_kernel.b_type.nbytes(weight_vectors * device.lanes) < LAST_LEVEL_CACHE_BYTES
+        is_cached = register_tile.micro_kernel.b_type.nbytes(weight_vectors * device.lanes) < LAST_LEVEL_CACHE_BYTES
         fetching = weight_vectors * (FETCH_CACHED if is_cached else FETCH_UNCACHED)
         packing = 2 * fetching if scheme else fetching
-    tasks = groups * ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
+    tasks = groups * ceil_div(rows, register_tile.rows) * ceil_div(outputs, register_tile.columns)
     imbalance = round_up(tasks, device.compute_units) / tasks
     padding = 0 if scheme else PADDING_COST / groups
     # Fetching overlaps with multiplying, but not perfectly.
@@ -216,6 +242,7 @@ def _cost(scheme: Scheme | None, work: Convolution, device: Device) -> float:
 
 
 def priority_3x3(scheme: Scheme, params: Params[Convolution], device: Device) -> int:
+    """Rank the cheapest scheme first, and one that loses to the direct convolution just below cpu_direct (`FAIR`)."""
     cost = {each: _cost(each, params.work, device) for each in (F4, F2, None)}
     return FAIR + 1 if cost[scheme] > cost[None] else BEST if cost[scheme] == min(cost.values()) else GOOD
 
@@ -230,6 +257,7 @@ def validate_other_windows(params: Params[Convolution], device: Device) -> str |
 
 
 def priority_of_other_windows(params: Params[Convolution], device: Device) -> int:
+    """Rank above cpu_direct (`FAIR`) only where Winograd is clearly cheaper, and otherwise just below it."""
     phases = [phase for phase in params.work.phases() if phase.weights.size]
     direct = sum(_cost(None, phase, device) for phase in phases)
     winograd = sum(_cost(_scheme_for(part), part, device) for phase in phases for part in phase.undilated())

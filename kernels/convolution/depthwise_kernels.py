@@ -46,12 +46,15 @@ class Band(NamedTuple):
 
 class _MaskedRow(NamedTuple):
     row: View
-    lanes: Value  # to read, which is 0 in the padding
+    lanes: Value  # how many lanes to read, which is 0 for a row in the padding
 
 
 @device_function
 def _next_band(c: Constants, shape: ImageShape, feature_blocks: int, number: int, last: int) -> Band:
-    """The band from row `number` on, which ends by row `last`. Rows are numbered by image, block of features and y."""
+    """Return the band that starts at row `number` and ends no later than row `last`.
+
+    Rows are numbered by image, block of features and y.
+    """
     image, block, top = unravel(number, (shape.batch, feature_blocks, shape.height))
     vectors, bottom = (shape.features + c.lanes - 1) // c.lanes, min(top + min(BAND_ROWS, last - number), shape.height)
     first, end = vectors * block // feature_blocks, vectors * (block + 1) // feature_blocks
@@ -65,7 +68,10 @@ def _zeros(lanes: int, count: int) -> Sums:
 
 @inline
 def _prefetch_chunk(image: View, row: int, chunk: int, size: int) -> None:
-    """Prefetch one chunk of `size` elements from `row` on. Memory is far faster in its own order than in a band's."""
+    """Prefetch chunk number `chunk`, of `size` elements, counting from the start of `row`.
+
+    Memory is read far faster in address order than in the order in which a band uses it.
+    """
     for offset in range(0, size, LINE):
         prefetch(as_dense(as_dense(image, (row,), 1), (chunk * size,), 1), (offset,))
 
@@ -78,21 +84,24 @@ def _prefetch_next_band(c: Constants, image: View, band: Band, padding: Padding,
 
 @inline
 def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: int, feature: int, count: int | None) -> Sums:
-    """Add one row of taps to `c.pixels` outputs. With no `count`, no tap is padding and the vector is whole."""
+    """Return the `sums` of `c.pixels` outputs, plus one row of taps.
+
+    If `count` is None, nothing is masked: no tap may lie in the padding, and the vector must be whole.
+    """
     uses: dict[int, list[tuple[int, int]]] = {}  # for each input column, the pixels and taps that read it
     for pixel in range(c.pixels):
         for tap in range(c.horizontal.size):
             uses.setdefault(pixel * c.horizontal.stride + tap * c.horizontal.dilation, []).append((pixel, tap))
     results = list(sums)
-    for member in range(c.group_size):
-        taps = [load(weights, (tap, member, feature), c.lanes, count) for tap in range(c.horizontal.size)]
+    for input_in_group in range(c.group_size):
+        taps = [load(weights, (tap, input_in_group, feature), c.lanes, count) for tap in range(c.horizontal.size)]
         for offset, pairs in sorted(uses.items()):
             column, lanes = left + offset, count
             if count is not None:
                 lanes = where((column >= 0) & (column < row.shape[0]), count, 0)
                 column = minimum(maximum(column, 0), row.shape[0] - 1)
             value = broadcast_within_blocks(
-                load(row, (column, feature), c.lanes, lanes, ordered=True), c.group_size, member
+                load(row, (column, feature), c.lanes, lanes, ordered=True), c.group_size, input_in_group
             )
             for pixel, tap in pairs:
                 results[pixel] = fma(value, taps[tap], results[pixel])
@@ -101,7 +110,7 @@ def _add_row(c: Constants, sums: Sums, row: View, weights: View, left: int, feat
 
 @inline
 def _sum_unmasked(c: Constants, image: View, weights: View, top: int, left: int, feature: int) -> Sums:
-    """The outputs of windows that lie wholly inside the image."""
+    """Return the sums of `c.pixels` windows that lie wholly inside the image."""
     sums = _zeros(c.lanes, c.pixels)
     for tap in range(c.vertical.size):
         row = shifted(at(image, (top + tap * c.vertical.dilation,)), (left, feature))
@@ -161,7 +170,10 @@ def convolve_depthwise(
     padding: Padding,
     feature_blocks: int,
 ) -> None:
-    """`shape` is the result's, and `weights` is (tap y, tap x, input within its group, output)."""
+    """Convolve this core's share of the output rows, one band at a time.
+
+    `shape` is the result's, and `weights` is (tap y, tap x, input within its group, output).
+    """
     number, last = share(shape.batch * feature_blocks * shape.height)
     while number < last:
         band = _next_band(c, shape, feature_blocks, number, last)
@@ -171,6 +183,7 @@ def convolve_depthwise(
 
 @inline
 def _rows_under_taps(c: Constants, image: View, top: int, count: int) -> tuple[_MaskedRow, ...]:
+    """Return the input row under each row of taps. A row in the padding is clamped to the image and masked off."""
     wanted = [top + tap * c.vertical.dilation for tap in range(c.vertical.size)]
     clamped = [minimum(maximum(y, 0), image.shape[0] - 1) for y in wanted]
     return tuple(_MaskedRow(at(image, (y,)), where(y == w, count, 0)) for y, w in zip(clamped, wanted, strict=True))
@@ -180,7 +193,10 @@ def _rows_under_taps(c: Constants, image: View, top: int, count: int) -> tuple[_
 def _add_pixel(
     c: Constants, sums: Sums, rows: tuple[_MaskedRow, ...], dy: View, x: int, left: int, count: int, is_inside: int
 ) -> Sums:
-    """Add one pixel of `dy`, times the input under each tap, to that tap's sum."""
+    """Return each tap's sum, plus one pixel of `dy` times the input under that tap.
+
+    `is_inside` is a literal 1 or 0, so that windows that lie between the side edges compile without column masks.
+    """
     gradient, results = load(dy, (x, 0), c.lanes, count), list[Value]()
     for row, row_lanes in rows:
         for tap in range(c.horizontal.size):
@@ -200,7 +216,7 @@ def _accumulate(c: Constants, partial_sums: View, sums: Sums, feature: int, coun
 
 @kernel
 def sum_depthwise(c: Constants, x: View, dy: View, partial_sums: View, shape: ImageShape, padding: Padding) -> None:
-    """The weights' gradient, in parts. `shape` is that of `dy`, and `partial_sums` is (core, tap, feature)."""
+    """Sum this core's part of the weights' gradient into `partial_sums[core, tap, feature]`. `shape` is `dy`'s."""
     first, last = share(shape.batch * shape.height)
     number = first
     while number < last:

@@ -19,7 +19,7 @@ PIXELS = (BATCH, Y, X)
 
 
 def _input_under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tuple[Expr, Expr]:
-    """The input under each tap of each output, and whether that is data and not padding."""
+    """Return the input under each tap of each output, and a mask that is false in the padding."""
     x, is_data, indices = work.x.along([BATCH, GROUP, INPUT, Y, X], RANK), lift(True), {}
     outputs, transposed = shape[Y : X + 1], isinstance(work, Convolution) and work.transposed
     sides = zip(work.window_axes, outputs, work.x.shape[3:], strict=True)
@@ -36,7 +36,7 @@ def _input_under_taps(work: Convolution | WeightsGradient, shape: Shape) -> tupl
 
 
 class Terms(NamedTuple):
-    """Over the whole index space, `epilogue` is given the sum of `input * factor` where `is_data`."""
+    """A convolution over the whole index space: `epilogue` receives the sum of `input * factor` where `is_data`."""
 
     epilogue: Loop
     input: Expr
@@ -62,6 +62,7 @@ def as_loop(work: Convolution | WeightsGradient) -> Loop:
 
 
 def not_depthwise(work: Convolution | WeightsGradient) -> str | None:
+    """Return the reason why `work` is not a depthwise convolution, or None if it is one."""
     groups, outputs, inputs = (work.weights if isinstance(work, Convolution) else work.result).shape[:3]
     is_depthwise = groups != 1 and outputs == inputs == 1
     return None if is_depthwise else "needs several groups, each of one input and one output"

@@ -17,16 +17,16 @@ TAPS = (TAP_Y, TAP_X, INPUT)
 
 
 def _readable(x: Tensor, planner: Planner) -> Tensor:
-    """`x` in channels-last, where a vector of features shares its address arithmetic, unless there are too few."""
+    """Return `x` as channels-last, where a vector of features shares one address, unless it has too few features."""
     return x if x.shape[2] <= FEW_PLANES else with_features_adjacent(x, planner)
 
 
 def outputs_last(weights: Tensor, planner: Planner) -> Tensor:
-    """`weights` with the outputs adjacent in memory, so that a sub-group's reads of them coalesce."""
-    order = (3, 4, 2, 0, 1)
+    """Return `weights` with the output features contiguous, so that a sub-group's reads of them coalesce."""
+    order = (3, 4, 2, 0, 1)  # (tap y, tap x, input, group, output)
     source = weights.transpose(order)
     target = packed_as(
-        "outputs last", source, source.shape, source.dtype, lambda once, to: copy(source, to, once), planner
+        "outputs last", source, source.shape, source.dtype, lambda packer, to: copy(source, to, packer), planner
     )
     return target.transpose([order.index(axis) for axis in range(5)])
 
@@ -34,7 +34,7 @@ def outputs_last(weights: Tensor, planner: Planner) -> Tensor:
 def _multiply(work: Convolution | WeightsGradient, planner: Planner, tuning: dict[str, int]) -> None:
     terms = Terms.of(work)
     rows, depth = (PIXELS, TAPS) if isinstance(work, Convolution) else (TAPS, PIXELS)
-    axes = Axes(((GROUP,),), (rows,), (OUTPUT,), (depth,))
+    axes = Axes(batch=((GROUP,),), rows=(rows,), columns=(OUTPUT,), depth=(depth,))
     a, b = gpu_tile.Element(terms.input, terms.is_data), gpu_tile.Element(lift(terms.factor))
     gpu_tile.launch(terms.epilogue, a, b, axes, planner, **tuning)
 

@@ -14,7 +14,7 @@ from dpprims.selector.expression import maximum, where
 MANTISSA_BITS, EXPONENT_BIAS, HIGHEST = 23, 127, (1 << 31) - 1
 # A patch may be 2**5 times larger than a window. The error then stays below 1e-4 of the window's largest magnitude
 # times the sum of the absolute weights, even for a filter with a single tap.
-MAX_RATIO = 5 << MANTISSA_BITS
+MAX_RATIO = 5 << MANTISSA_BITS  # subtracting this from a magnitude lowers its exponent by 5
 MAY_OVERFLOW = EXPONENT_BIAS + 96 << MANTISSA_BITS  # from 2**96 on, the transforms could overflow where a sum does not
 
 
@@ -25,13 +25,16 @@ def zero_magnitudes(lanes: int) -> Value:
 
 @inline
 def with_features(largest: Value, pixel: View, feature: int, count: int | None) -> Value:
-    """The larger, in each lane, of `largest` and the magnitude of a feature from `feature` on."""
+    """Return the lane-wise maximum of `largest` and the magnitudes of `pixel`'s features from `feature` on."""
     bits = load(pixel, (feature,), largest.lanes, count).bits_as(DType.INT32)
     return Value.apply("max", largest, bits & HIGHEST)
 
 
 @inline
 def least_accurate_window(patch: Value) -> Value:
-    """The lowest magnitude that a window may have beside `patch`. A window of zeros must give exactly 0."""
+    """Return the lowest magnitude for which a window is accurate, given the largest magnitude in its `patch`.
+
+    It is at least 1 unless the whole patch is 0, because a window of zeros must give exactly 0.
+    """
     lowest = where(patch >= MAY_OVERFLOW, HIGHEST, maximum(patch - MAX_RATIO, 1))
     return Value.apply("where", patch == 0, 0, lowest)

@@ -65,6 +65,6 @@ def pad_rows(c: Constants, source: View, target: View, padding: Padding) -> None
 
 
 def pad(source: Tensor, target: Tensor, padding: Padding, planner: Planner) -> None:
-    """Both tensors are (..., row, column)."""
+    """Copy `source` into `target` at the offset `padding`, and zero the rest. Both are (..., row, column)."""
     dispatch = core_each(planner.device, size_of(target.shape[:-1]), source.nbytes + target.nbytes)
     planner.launch(pad_rows, dispatch, Constants(lanes=planner.device.lanes), source, target, padding)

@@ -1,8 +1,8 @@
 """Winograd's minimal filtering F(m x m, r x r), shared by the forward kernel and the weights' gradient.
 
 It computes an m x m tile of outputs of an r x r filter with (m + r - 1)**2 multiplications instead of (m r)**2. For a
-filter g and the patch d of inputs under the tile, the outputs are A [(G g G') * (B d B')] A', where * is elementwise.
-Each element of that product is called a point.
+filter g and the patch d of inputs under the tile, the outputs are A [(G g G') * (B d B')] A', where * is elementwise
+and ' is the transpose. Each element of the elementwise product is called a (transform-domain) point.
 """
 
 import itertools
@@ -60,12 +60,15 @@ def transpose_matrix(matrix: Matrix) -> Matrix:
 
 
 def _vandermonde(nodes: Sequence[float], columns: int) -> Matrix:
-    """A row of powers for each interpolation node, and a last row for the node at infinity."""
+    """Return a row of powers for each interpolation node, and a last row for the node at infinity."""
     return *(tuple(node**power for power in range(columns)) for node in nodes), (*[0] * (columns - 1), 1)
 
 
 def _scheme(nodes: Sequence[float], taps: int) -> Scheme:
-    """Each row of B is a polynomial that is 0 at every node but its own, and G divides by its value at that node."""
+    """Build the Toom-Cook matrices for the interpolation `nodes` and the node at infinity.
+
+    Each row of B is a polynomial that is 0 at every node but its own, and G divides by its value at that node.
+    """
     size = len(nodes) + 1
     roots = [[other for other in nodes if other != node] for node in nodes] + [list(nodes)]
     inputs = tuple((*np.poly(each)[::-1].tolist(), 0.0)[:size] for each in roots)
@@ -76,7 +79,7 @@ def _scheme(nodes: Sequence[float], taps: int) -> Scheme:
     return Scheme(inputs, weights, transpose_matrix(_vandermonde(nodes, size + 1 - taps)))
 
 
-# These amplify rounding errors five times less than the usual 0, +-1 and +-2, and B and A stay exact in float32.
+# These nodes amplify rounding errors five times less than the usual 0, +-1 and +-2, and B and A stay exact in float32.
 _NODES = 0, 3 / 4, -3 / 4, 11 / 8, -11 / 8
 SCHEME_FOR_TAPS = {taps: _scheme(_NODES, taps) for taps in (2, 3, 4, 5)}
 F4, F2 = SCHEME_FOR_TAPS[3], _scheme((0, 1, -1), 3)  # F(4 x 4, 3 x 3) and F(2 x 2, 3 x 3)
@@ -94,7 +97,10 @@ def _linear_combination(terms: Sequence[tuple[float, Element]]) -> Element:
 
 
 def _paired_columns(matrix: Matrix, vector: Sequence[Element]) -> list[Element] | None:
-    """The product, if the columns of opposite nodes differ only in sign, and so share a sum and a difference."""
+    """Return matrix @ vector, or None unless columns 1 and 2, 3 and 4, ... differ only in their signs.
+
+    Such pairs belong to opposite nodes. All rows can then share the sum and the difference of each pair's elements.
+    """
     pairs = range(1, len(vector) - 1, 2)
     if not pairs or len(vector) % 2 or any(abs(row[n]) != abs(row[n + 1]) for row in matrix for n in pairs):
         return None
@@ -108,7 +114,10 @@ def _paired_columns(matrix: Matrix, vector: Sequence[Element]) -> list[Element] 
 
 
 def _matrix_times_vector(matrix: Matrix, vector: Sequence[Element]) -> list[Element]:
-    """Two rows that differ only in the signs of their odd columns share the sums of their even and odd terms."""
+    """Return matrix @ vector in few operations.
+
+    Two rows that differ only in the signs of their odd columns share the sums of their even and odd terms.
+    """
     if len(matrix) < len(vector) and (product := _paired_columns(matrix, vector)):
         return product
     results: dict[tuple[float, ...], Element] = {}
@@ -131,7 +140,7 @@ def _matrix_times_vector(matrix: Matrix, vector: Sequence[Element]) -> list[Elem
 
 
 def transform_2d(matrix: Matrix, element: Callable[[int, int], Element]) -> Iterator[tuple[int, int, Element]]:
-    """Each (row, column, value) of matrix @ patch @ matrix', where the patch is given by `element(row, column)`."""
+    """Yield each (row, column, value) of matrix @ patch @ matrix', where the patch is `element(row, column)`."""
     size = range(len(matrix[0]))
     columns = [_matrix_times_vector(matrix, [element(row, column) for row in size]) for column in size]
     for row, line in enumerate(zip(*columns, strict=True)):
@@ -191,12 +200,12 @@ def transform_patch(transform: Transform, image: View, top: int, left: int, targ
 
 @inline
 def split_into_vectors(view: View, lanes: int) -> View:
-    """(..., feature) as (vector of features, ..., lane)."""
+    """View (..., feature) as (vector of features, ..., lane)."""
     return View.of(view.origin, (0, *view.shape), (lanes, *view.steps), view.kind.dtype)
 
 
 def features_last(tensor: Tensor) -> Tensor:
-    """(batch, group, feature, y, x) as (group, batch, y, x, feature)."""
+    """View (batch, group, feature, y, x) as (group, batch, y, x, feature)."""
     return tensor.transpose((1, 0, 3, 4, 2))
 
 

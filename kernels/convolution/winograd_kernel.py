@@ -49,24 +49,25 @@ class Task(NamedTuple):
     panel: int
     tile_grid: Index  # the sizes (batch, down, across) over which the tiles are numbered
     first_tile: int
-    tiles: int
+    tiles: int  # the number of Winograd tiles in the block
 
 
 class Originals(NamedTuple):
-    """What is needed to repair the outputs for which Winograd is not accurate."""
+    """The untransformed inputs and weights, from which outputs are recomputed where Winograd is not accurate."""
 
     x: View
     taps: View
     padding: Padding
-    records: View
+    records: View  # for each tile, the magnitudes that `measure_windows` stored
 
 
 @device_function
-def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, inputs: View, records: View) -> None:
+def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, x_points: View, records: View) -> None:
+    """Transform the task's patches into `x_points[point, tile, feature]`, and record their magnitudes."""
     size = c.scheme.tile_size
     for t in range(task.tiles):
         image, row, column = unravel(task.first_tile + t, task.tile_grid)
-        target = split_into_vectors(select(inputs, 1, t), c.register_tile.lanes)
+        target = split_into_vectors(select(x_points, 1, t), c.register_tile.lanes)
         top, left = row * size - padding.top, column * size - padding.left
         measure_windows(c, Patch(at(x, (task.group, image)), top, left), at(records, (t,)))
         transform_patch(c.transform, at(x, (task.group, image)), top, left, target)
@@ -74,7 +75,7 @@ def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, input
 
 @inline
 def _image_prefetches(c: Constants, task: Task, x: View, y: View, tile: int, row: int) -> tuple[Prefetch, ...]:
-    """One row of a tile's inputs, and this panel's share of one row of its outputs."""
+    """Return the prefetches for one row of a tile's inputs, and for this panel's share of one row of its outputs."""
     if not c.output_prefetch_stride:
         return ()
     (image, down, across), size = unravel(tile, task.tile_grid), c.scheme.tile_size
@@ -85,15 +86,18 @@ def _image_prefetches(c: Constants, task: Task, x: View, y: View, tile: int, row
 
 @device_function
 def _multiply_points(
-    c: Constants, task: Task, x: View, y: View, weights: View, prefetch_stride: int, inputs: View, products: View
+    c: Constants, task: Task, x: View, y: View, weights: View, prefetch_stride: int, x_points: View, products: View
 ) -> None:
-    """Meanwhile, prefetch the next point's weights, and the parts of the images `x` and `y` under the next block."""
+    """Run one GEMM for each point, from `x_points` and `weights` into `products`.
+
+    Meanwhile, prefetch the next point's weights, and the parts of the input `x` and output `y` under the next block.
+    """
     register_tile, rows, depth = c.register_tile, c.register_tile.rows, x.shape[-1]
     for point in range(c.scheme.points):
         b = at(weights, (task.group, task.panel, point))
         next_b = as_dense(weights, (task.group, task.panel, point + 1), 1)
         for t in range(0, task.tiles, rows):
-            a = rows_of(at(inputs, (point,)), (task.tiles,), t, task.tiles, rows)
+            a = rows_of(at(x_points, (point,)), (task.tiles,), t, task.tiles, rows)
             of_weights = prefetch_two_lines(next_b, t // rows * depth * prefetch_stride, prefetch_stride)
             of_images = _image_prefetches(c, task, x, y, task.first_tile + task.tiles + t + point % rows, point // rows)
             sums = multiply(register_tile, zero_sums(register_tile), a, b, depth, None, of_weights + of_images)
@@ -113,7 +117,10 @@ def _transform_output_vector(c: Constants, products: View, column: int, pixels: 
 
 @device_function
 def _finish_tile(c: Constants, pixels: View, operands: KernelOperands, height: int, width: int, outputs: int) -> None:
-    """`operands` are (y, x, output) from the tile's corner, and `height` and `width` reach to the image's edges."""
+    """Run the epilogue on one tile's `pixels`, each of `outputs` features.
+
+    `operands` are (y, x, output) from the tile's corner, and `height` and `width` reach to the image's edges.
+    """
     size, lanes, columns = c.scheme.tile_size, c.register_tile.lanes, c.register_tile.columns
     for y in range(min(height, size)):
         for x in range(min(width, size)):
@@ -130,6 +137,7 @@ def _finish_tile(c: Constants, pixels: View, operands: KernelOperands, height: i
 def _transform_outputs(
     c: Constants, task: Task, products: View, operands: KernelOperands, shape: ImageShape, originals: Originals
 ) -> None:
+    """Transform each tile's products back into pixels, repair the inaccurate ones, and run the epilogue."""
     size, first_output = c.scheme.tile_size, task.panel * c.register_tile.columns
     pixels = private(c.scheme.tile_size, c.scheme.tile_size, c.register_tile.columns)
     taps, padding = shifted(at(originals.taps, (task.group,)), (0, 0, 0, first_output)), originals.padding
@@ -159,15 +167,16 @@ def convolve_tiles(
     prefetch_stride: int,
     scratch: tuple[View, View, View],
 ) -> None:
-    """`x` and `operands` are (group, batch, y, x, feature), and `weights` is (group, panel, point, input, column).
+    """Run this core's share of the tasks, which are numbered by group, block of tiles and panel of output features.
 
-    `taps` is the weights before their transform, as (group, y, x, input, output).
-    `shape` is that of one group's result. Its tiles are cut into `blocks`, each of whole register tiles.
+    `x` and `operands` are (group, batch, height, width, feature). `weights` is (group, panel, point, input, column),
+    and `taps` is the weights before their transform, as (group, tap y, tap x, input, output). `shape` is that of one
+    group's result. Its Winograd tiles are cut into `blocks` blocks, each a multiple of the register tile's rows.
     """
     size, rows, panels = c.scheme.tile_size, c.register_tile.rows, weights.shape[1]
     tile_grid = shape.batch, (shape.height + size - 1) // size, (shape.width + size - 1) // size
     register_tiles = (size_of(tile_grid) + rows - 1) // rows
-    inputs, products, records = at(scratch, (item_id(),))  # the first two are (point, tile, feature)
+    x_points, products, records = at(scratch, (item_id(),))  # the first two are (point, tile, feature)
     first, last = share(groups * blocks * panels)
     for number in range(first, last):
         group, block, panel = unravel(number, (groups, blocks, panels))
@@ -175,6 +184,6 @@ def convolve_tiles(
         tiles = min(register_tiles * (block + 1) // blocks * rows, size_of(tile_grid)) - first_tile
         task = Task(group, panel, tile_grid, first_tile, tiles)
         if panel == 0 or number == first:
-            _transform_inputs(c, task, x, padding, inputs, records)
-        _multiply_points(c, task, x, operands[0], weights, prefetch_stride, inputs, products)
+            _transform_inputs(c, task, x, padding, x_points, records)
+        _multiply_points(c, task, x, operands[0], weights, prefetch_stride, x_points, products)
         _transform_outputs(c, task, products, operands, shape, Originals(x, taps, padding, records))

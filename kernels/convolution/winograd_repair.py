@@ -16,7 +16,8 @@ from dpprims.kernels.language.views import private_of
 from dpprims.selector import Constants, DType
 from dpprims.selector.expression import maximum, minimum, where
 
-# A tile's record starts with the magnitude of each output's window, in row-major order.
+# A tile's record is `RECORD_SIZE` int32s. It starts with the magnitude (see magnitudes.py) of each output's window, in
+# row-major order. Index `THRESHOLD` holds the lowest accurate magnitude, and `SMALLEST` the smallest window's.
 THRESHOLD, SMALLEST, RECORD_SIZE = 32, 33, 48
 Magnitudes = tuple[Value, ...]
 
@@ -45,19 +46,20 @@ def _zero_row(c: Constants) -> Magnitudes:
 
 @inline
 def _pixels(c: Constants, patch: Patch, y: int) -> tuple[View, ...]:
-    """One row of the patch. The nearest pixel stands in for one that lies outside the image."""
+    """Return row `y` of the patch. The nearest pixel stands in for one that lies outside the image."""
     columns = (minimum(maximum(patch.left + x, 0), patch.image.shape[1] - 1) for x in range(c.scheme.patch_size))
     return tuple(at(patch.image, (patch.top + y, column)) for column in columns)
 
 
 @inline
 def _with_row(row: Magnitudes, pixels: tuple[View, ...], feature: int, count: int | None) -> Magnitudes:
+    """Return the running maxima `row`, each updated with one vector of its pixel's features."""
     return tuple(with_features(largest, pixel, feature, count) for largest, pixel in zip(row, pixels, strict=True))
 
 
 @inline
 def _store_row(c: Constants, patch: Patch, row: Magnitudes, target: View, largest: Value) -> Value:
-    """Store the row's share of each window, and return the larger of `largest` and the whole row."""
+    """Store this row's maximum under each window, and return the maximum of `largest` and the whole row."""
     columns = [patch.left + x for x in range(len(row))]
     inside = [where((x >= 0) & (x < patch.image.shape[1]), each, 0) for x, each in zip(columns, row, strict=True)]
     for x in range(c.scheme.tile_size):
@@ -67,22 +69,24 @@ def _store_row(c: Constants, patch: Patch, row: Magnitudes, target: View, larges
 
 @inline
 def _store_record(c: Constants, rows: View, largest: Value, record: View) -> None:
+    """Combine the rows' maxima into one magnitude for each window, and store those and the tile's threshold."""
     lanes, outputs = largest.lanes, range(c.scheme.tile_size)
     windows = [
         _largest([load(rows, (y + tap, x), lanes) for tap in range(c.window_height)]) for y in outputs for x in outputs
     ]
-    together, smallest = min(lanes, 1 << (len(windows) - 1).bit_length()), []
-    for first in range(0, len(windows), together):
-        folded = reduce_lanes("max", [windows[min(first + n, len(windows) - 1)] for n in range(together)])
-        store(record, (first,), folded, together)
-        smallest.append(folded)
+    # `reduce_lanes` takes a power of two of vectors at once. The last window is repeated to fill the count.
+    per_reduction, smallest = min(lanes, 1 << (len(windows) - 1).bit_length()), []
+    for first in range(0, len(windows), per_reduction):
+        maxima = reduce_lanes("max", [windows[min(first + n, len(windows) - 1)] for n in range(per_reduction)])
+        store(record, (first,), maxima, per_reduction)
+        smallest.append(maxima)
     store(record, (SMALLEST,), reduce_lanes("min", [functools.reduce(minimum, smallest)]))
     store(record, (THRESHOLD,), least_accurate_window(reduce_lanes("max", [largest])))
 
 
 @device_function
 def measure_windows(c: Constants, patch: Patch, record: View) -> None:
-    """Write a tile's record. Lanes are folded last, so that all the windows share one tree of shuffles."""
+    """Write a tile's record. Lanes are reduced last, so that all the windows share one tree of shuffles."""
     lanes, (height, _, features) = c.register_tile.lanes, patch.image.shape
     rows, largest, whole = _row_storage(c), zero_magnitudes(lanes), features // lanes * lanes
     for y in range(c.scheme.patch_size):
@@ -99,7 +103,10 @@ def measure_windows(c: Constants, patch: Patch, record: View) -> None:
 
 @device_function
 def repair_outputs(c: Constants, patch: Patch, record: View, taps: View, height: int, width: int, sums: View) -> None:
-    """Mend `sums[y, x, output]` up to `height` and `width`. `taps` is (y, x, input, output)."""
+    """Recompute the inaccurate outputs in `sums[y, x, output]` directly, up to `height` and `width`.
+
+    `taps` is (tap y, tap x, input, output). A window of zeros skips the sum and gives exactly 0.
+    """
     threshold, size = load(record, (THRESHOLD,)), c.scheme.tile_size
     image_height, image_width, features = patch.image.shape
     if load(record, (SMALLEST,)) >= threshold:

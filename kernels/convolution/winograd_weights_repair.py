@@ -29,7 +29,9 @@ from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.selector import Constants, DType, Planner, Tensor, core_each
 
 TAPS = 3
-THRESHOLD, INTERIOR = range(2)  # for each image: what its border requires, and a lower bound on its interior
+# The fields of an image's record, both magnitudes (see magnitudes.py): the one that the interior must reach, given the
+# border, and the largest that was found in the interior.
+THRESHOLD, INTERIOR = range(2)
 
 
 class Interior(NamedTuple):
@@ -42,12 +44,13 @@ class Interior(NamedTuple):
 
 
 @inline
-def _folded(largest: Value) -> Value:
+def _max_of_lanes(largest: Value) -> Value:
     return reduce_lanes("max", [largest])
 
 
 @device_function
 def _with_pixels(c: Constants, largest: Value, row: View, first: int, end: int) -> Value:
+    """Return the lane-wise maximum of `largest` and the magnitudes in pixels `first` to `end` of `row`."""
     for x in range(first, end):
         for feature in range(0, row.shape[1], c.lanes):
             largest = with_features(largest, at(row, (x,)), feature, row.shape[1] - feature)
@@ -56,7 +59,7 @@ def _with_pixels(c: Constants, largest: Value, row: View, first: int, end: int) 
 
 @kernel
 def measure_borders(c: Constants, x: View, interior: Interior, records: View) -> None:
-    """The interior is read only until it is large enough, which usually takes one pixel."""
+    """Write each image's record. The interior is read only until it reaches the threshold, usually at one pixel."""
     groups, batch, height, width, _ = x.shape
     first, last = share(groups * batch)
     for number in range(first, last):
@@ -65,18 +68,19 @@ def measure_borders(c: Constants, x: View, interior: Interior, records: View) ->
             row, is_interior = at(at(x, index), (y,)), interior.top <= y < interior.bottom
             border = _with_pixels(c, border, row, 0, interior.left if is_interior else width)
             border = _with_pixels(c, border, row, interior.right if is_interior else width, width)
-        threshold = least_accurate_window(_folded(border))
+        threshold = least_accurate_window(_max_of_lanes(border))
         for y in range(interior.top, interior.bottom):
             for column in range(interior.left, interior.right):
-                if _folded(inner) >= threshold:
+                if _max_of_lanes(inner) >= threshold:
                     break
                 inner = _with_pixels(c, inner, at(at(x, index), (y,)), column, column + 1)
         store(at(records, index), (THRESHOLD,), threshold)
-        store(at(records, index), (INTERIOR,), _folded(inner))
+        store(at(records, index), (INTERIOR,), _max_of_lanes(inner))
 
 
 @device_function
 def _is_accurate(records: View) -> bool:
+    """Return whether the largest interior magnitude in one group's batch reaches every image's threshold."""
     threshold, interior = 0, 0
     for image in range(records.shape[0]):
         threshold = max(threshold, load(records, (image, THRESHOLD)))
@@ -86,7 +90,10 @@ def _is_accurate(records: View) -> bool:
 
 @device_function
 def _sum_tap(tile: Tile, x: View, dy: View, top: int, left: int, columns: int, target: View) -> None:
-    """For one input feature `x[image, y, x]`, read at an offset of (`top`, `left`) from each pixel of `dy`."""
+    """Add one tap's gradient for one input feature and one panel of outputs to `target`.
+
+    `x` is that feature as (image, height, width), and is read at an offset of (`top`, `left`) from each pixel of `dy`.
+    """
     first, end = max(-left, 0), min(x.shape[2] - left, dy.shape[2])
     for image in range(x.shape[0]):
         sums = zero_sums(tile)
@@ -98,7 +105,10 @@ def _sum_tap(tile: Tile, x: View, dy: View, top: int, left: int, columns: int, t
 
 @kernel
 def repair_sums(c: Constants, x: View, dy: View, records: View, padding: Padding, sums: View) -> None:
-    """`sums` is (part, group, panel, input, y, x, column). The first part gets the whole sum."""
+    """Recompute the gradient of each inaccurate group directly.
+
+    `sums` is (part, group, panel, input, tap y, tap x, column). The first part gets the whole sum, and the others 0.
+    """
     tile, (parts, groups, panels, inputs), outputs = c.one_row, sums.shape[:4], dy.shape[4]
     first, last = share(groups * inputs)
     for group in range(first // inputs, (last - 1) // inputs + 1):
@@ -117,7 +127,7 @@ def repair_sums(c: Constants, x: View, dy: View, records: View, padding: Padding
 
 
 def repair(x: Tensor, dy: Tensor, padding: Padding, sums: Tensor, tile: Tile, planner: Planner) -> None:
-    """`x` and `dy` are (group, batch, y, x, feature)."""
+    """Plan the accuracy check and the repair of `sums`. `x` and `dy` are (group, batch, height, width, feature)."""
     (groups, batch, height, width, inputs), device = x.shape, planner.device
     top, left = (min(max(TAPS - 1 - before, 0), size) for before, size in zip(padding, (height, width), strict=True))
     bottom, right = max(min(dy.shape[2] - padding.top, height), top), max(min(dy.shape[3] - padding.left, width), left)

@@ -10,11 +10,15 @@ from dpprims.selector import ceil_div, round_up
 T = TypeVar("T")
 
 TOLERANCE = 1.1  # smaller tasks reuse less of what they load, so they must shorten the busiest core's work by this much
-FEW_CORES = 2  # so many are never more than one task apart, which is not worth a smaller task or another kernel
+# Two cores are never more than one task apart, which is not worth smaller tasks or compiling another kernel.
+FEW_CORES = 2
 
 
 def coarsest(candidates: Sequence[T], busiest: Callable[[T], float], cores: int) -> T:
-    """The first of `candidates` that leaves the busiest core nearly as little work as any does."""
+    """Return the first of `candidates` whose busiest core has nearly as little work as with the best of them.
+
+    They are ordered from the largest tasks to the smallest, and `busiest` estimates that core's work for each.
+    """
     if cores <= FEW_CORES:
         return candidates[0]
     least = min(map(busiest, candidates))
@@ -22,12 +26,12 @@ def coarsest(candidates: Sequence[T], busiest: Callable[[T], float], cores: int)
 
 
 def is_unbalanced(tasks: int, cores: int) -> bool:
-    """Whether so many equal tasks leave enough cores idle that smaller ones would pay."""
+    """Return whether `tasks` equal tasks leave enough cores idle that smaller ones would pay."""
     return cores > FEW_CORES and round_up(tasks, cores) > TOLERANCE * tasks
 
 
 def balanced_blocks(rows: int, columns: int, cores: int, at_least: int = 1) -> int:
-    """Into how many blocks to cut `columns`, where a task is one of `rows` across one block."""
+    """Return the number of blocks to cut `columns` into, where a task is one row of one block."""
 
     def busiest(blocks: int) -> int:
         return ceil_div(rows * blocks, cores) * ceil_div(columns, blocks)
@@ -36,7 +40,10 @@ def balanced_blocks(rows: int, columns: int, cores: int, at_least: int = 1) -> i
 
 
 def balanced_tile(tile: Tile, rows: int, panels: int, cores: int) -> Tile:
-    """`tile` or a lower one, where a task is one tile of `rows` rows in one of `panels` panels."""
+    """Return `tile`, or one with fewer rows if that balances the cores better.
+
+    The result has `rows` rows and `panels` panels, and a task is one tile of it.
+    """
 
     def busiest(candidate: Tile) -> float:
         return ceil_div(ceil_div(rows, candidate.rows) * panels, cores) * candidate.cycles

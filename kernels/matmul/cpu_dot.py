@@ -1,4 +1,7 @@
-"""Dot products along the depth, for few rows against weights as users store them, so that nothing is transposed."""
+"""A product as dot products along K, for an A of few rows and a B that is contiguous along K.
+
+That is how users store the weights of a fully connected layer, so nothing has to be transposed.
+"""
 
 from dpprims.kernels.language import (
     Index,
@@ -35,7 +38,7 @@ from dpprims.selector import (
     core_each,
 )
 
-COLUMNS = 4  # of the result in one tile, where each accumulator is a whole vector of partial sums
+COLUMNS = 4  # result columns in one tile; each element is accumulated as a whole vector of partial sums
 MAX_TILE_ROWS = 4
 MAX_ROWS = 32  # with more, packing B for the tiled kernel pays
 MIN_DEPTH, MIN_DEPTH_PER_ROW = 32, 8  # below these, adding up the lanes of each accumulator costs too much
@@ -58,6 +61,7 @@ def _prefetch_columns(columns: tuple[FactorOperands, ...], k: int) -> None:
 
 @inline
 def _finish(c: Constants, sums: Sums, operands: KernelOperands, row: int, column: int, sizes: Sizes) -> None:
+    """Add up the lanes of each accumulator, and run the epilogue on each row of the tile."""
     for number in range(c.tile.rows):
         results = reduce_lanes("add", sums[number * COLUMNS : (number + 1) * COLUMNS])
         _finish_row(c, results, operands, row + number, column, sizes)
@@ -73,7 +77,7 @@ def _finish_row(c: Constants, sums: Value, operands: KernelOperands, row: int, c
 def multiply_rows(
     c: Constants, a: View, b: FactorOperands, operands: KernelOperands, sizes: Sizes, grid: Index
 ) -> None:
-    """A task is one tile's columns of one matrix, so `grid` is (*batch, tiles across)."""
+    """Multiply all rows of A by `COLUMNS` columns of B in each task. `grid` is (*batch, tiles across)."""
     tile, (height, width, depth) = c.tile, sizes
     unmasked = depth // tile.lanes * tile.lanes
     first, last = share(size_of(grid))
@@ -98,7 +102,7 @@ def validate(params: Params[Product], device: Device) -> str | None:
 
 
 def _is_too_narrow_for_tiles(product: Product, device: Device) -> bool:
-    """Whether the tiled kernel's panels, which are its only tasks for so few rows, would leave many cores idle."""
+    """Return whether cpu_tile would leave many cores idle: with so few rows, it has only one task for each panel."""
     height, width, _ = Sizes.of(product)
     matrices = size_of(product.sizes(sum(Axes.of(product).batch, ())))
     panels = matrices * ceil_div(width, Tile.fitting(device, height, width).columns)
@@ -107,6 +111,7 @@ def _is_too_narrow_for_tiles(product: Product, device: Device) -> bool:
 
 
 def priority(params: Params[Product], device: Device) -> int:
+    """Rank above cpu_tile for long dot products with few rows or columns, and otherwise below it."""
     height, width, depth = Sizes.of(params.work)
     if width <= COLUMNS:
         return BEST if depth >= MIN_DEPTH else FAIR
@@ -124,7 +129,7 @@ def plan(params: Params[Product], planner: Planner) -> None:
     )
     b, epilogue = Matrix.viewing(product.b, axes.of_b), Epilogue(product, axes, planner)
     assert b is not None
-    # The accumulators take up to half of the registers. Three rows share the kernel for four.
+    # The accumulators take up to half of the registers. Three rows use the four-row kernel, to save a compile.
     rows = min(max(sizes.height, 1) if sizes.height < 3 else MAX_TILE_ROWS, device.registers // 2 // COLUMNS)
     constants = Constants(tile=Tile(rows, COLUMNS, device.lanes), prologue=b.prologue, epilogue=epilogue.program)
     grid = (*a.shape[:-2], ceil_div(sizes.width, COLUMNS))

@@ -54,7 +54,7 @@ class SourceOfB(Enum):
 
 
 class Shapes(NamedTuple):
-    """The sizes of the product's axes, by class."""
+    """The sizes of the product's batch, row (M) and depth (K) axes, and its number of columns (N)."""
 
     batch: Index
     rows: Index
@@ -89,17 +89,17 @@ class Block(NamedTuple):
 class Step(NamedTuple):
     """One tile's pass over one step of the depth."""
 
-    start: Index  # along the depth's axes
+    start: Index  # the step's first index along the depth's axes
     depth: int
-    column: int  # the tile's first, counted within the block
+    column: int  # the tile's first column, counted within the block
     block_columns: int
-    tiles_done: int  # in this block and step
+    tiles_done: int  # how many tiles of this block have finished this step
     next_b: View  # the memory to prefetch, of which each tile takes its share
 
 
 @inline
 def _block_of_b(c: Constants, b: FactorOperands, scratch: Scratch[View], block: Block, k: int, depth: int) -> View:
-    """As (panel, depth, column)."""
+    """Return B's block at depth `k` as (panel, depth, column), first packing it into scratch if it is `COPIED`."""
     if c.source is SourceOfB.PACKED:
         return shifted(cast(View, b), (block.first_panel, k))
     part = shifted(b, (k, block.first_panel * c.tile.columns))
@@ -112,7 +112,10 @@ def _block_of_b(c: Constants, b: FactorOperands, scratch: Scratch[View], block: 
 
 @inline
 def _next_block_of_b(c: Constants, b: View, depth: int, columns: int) -> View:
-    """Packed blocks lie end to end. Others are not prefetched, so any memory serves."""
+    """Return the flat memory that follows the block `b`, for prefetching.
+
+    Only packed blocks lie end to end. Others are not prefetched, so for them the result is a placeholder.
+    """
     if c.source is not SourceOfB.PACKED:
         return as_dense(b, (), 1)
     return as_dense(b, (Value.apply("quotient", columns - 1, c.tile.columns), depth), 1)
@@ -138,7 +141,10 @@ def _rows_of_a(
     k: int,
     depth: int,
 ) -> tuple[View, ...]:
-    """One tile's rows, of which `rows` lie before row `end`. A prologue computes `depth` elements from `k` on."""
+    """Return one tile's rows of A from `row` on, of which `rows` lie before row `end`.
+
+    If A has a prologue, the `depth` elements from `k` on are first computed into scratch.
+    """
     if isinstance(a, View):
         return rows_of(a, shape, row, end, c.tile.rows)
     assert isinstance(scratch.a_rows, View)
@@ -149,7 +155,7 @@ def _rows_of_a(
 
 @inline
 def _prefetches(c: Constants, blocking: Blocking, step: Step, covered: int, first_row: View) -> tuple[Prefetch, ...]:
-    """This tile's share of B's next block and, in the block's first panel, the next tile's rows of A."""
+    """Return prefetches for this tile's share of B's next block and, in the first panel, the next tile's rows of A."""
     if c.shallow:
         return ()
     next_rows = as_dense(as_dense(first_row, (), 1), (blocking.a_prefetch_distance,), 1)
@@ -162,13 +168,16 @@ def _prefetches(c: Constants, blocking: Blocking, step: Step, covered: int, firs
 
 @inline
 def _width_to_mask(c: Constants, step: Step) -> int | None:
-    """Panels are padded to whole tiles, and a matrix that is read in place is not."""
+    """Return the number of B's columns that may be loaded, or None for panels, which are padded to whole tiles."""
     return step.block_columns - step.column if c.source is SourceOfB.IN_PLACE else None
 
 
 @device_function
 def _multiply_runs(c: Constants, rows: tuple[View, ...], b: View, shape: Index, blocking: Blocking, step: Step) -> Sums:
-    """One loop for each run along the last axis of the depth, whose sizes are `shape`."""
+    """Return one tile's sums over `step`, with one loop for each run along the depth's last axis.
+
+    `shape` holds the sizes of the depth's axes, of which a convolution's window has several.
+    """
     sums, outer, inner, covered = zero_sums(c.tile), step.start[:-1], step.start[-1], 0
     while covered < step.depth:
         length = min(shape[-1] - inner, step.depth - covered)
@@ -211,6 +220,7 @@ def _multiply_block(
     shapes: Shapes,
     blocking: Blocking,
 ) -> None:
+    """Compute one block of the result, looping over steps of the depth, then rows of tiles, then panels."""
     tile, full_depth = c.tile, size_of(shapes.depth)
     offsets = offset_table(MAX_INDIRECT_DEPTH)
     if c.indirect:
@@ -254,11 +264,13 @@ def multiply_blocks(
     blocking: Blocking,
     scratch: Scratch[View],
 ) -> None:
-    """The tiles are numbered by matrix, column block, row and panel. Each core takes an even run, in whole rows.
+    """Compute this core's share of the register tiles.
 
-    With `blocking.splits_rows`, each core instead takes the same rows of every column block.
+    The tiles are numbered by matrix, column block, row and panel. Each core takes an equal range of them, rounded to
+    whole rows of a column block. With `blocking.splits_rows`, it instead takes the same rows of every column block.
     """
     tile, column_blocks, height = c.tile, blocking.column_blocks, size_of(shapes.rows)
+    # Count the register tiles down and across one matrix.
     down, across = (height + tile.rows - 1) // tile.rows, (shapes.width + tile.columns - 1) // tile.columns
     tiles = size_of(shapes.batch) * across * down
     first, last = (0, tiles) if blocking.splits_rows else share(tiles)
@@ -274,5 +286,5 @@ def multiply_blocks(
         columns = min(block_panels * tile.columns, shapes.width - first_panel * tile.columns)
         for row in range(top * tile.rows, bottom * tile.rows, MAX_BLOCK_TILES * tile.rows):
             block = Block(row, min(row + MAX_BLOCK_TILES * tile.rows, bottom * tile.rows, height), first_panel, columns)
-            mine = at(scratch, (item_id(),))
-            _multiply_block(c, block, at(a, index), at(b, index), at(operands, index), mine, shapes, blocking)
+            core_scratch = at(scratch, (item_id(),))
+            _multiply_block(c, block, at(a, index), at(b, index), at(operands, index), core_scratch, shapes, blocking)

@@ -37,23 +37,24 @@ MICRO_KERNEL = FLOAT32_FMA
 
 # A block of B gets this share of a core's cache, because the next block and the rows of A need room too.
 BLOCK_SHARE = 1 / 4
-# Sizes, in such blocks.
-WHOLE_B_BLOCKS = 2.5  # a B of this size is still taken whole, since A then passes only once
+# The next three sizes are multiples of that block's capacity.
+WHOLE_B_BLOCKS = 2.5  # a B of this size is still one block, since A is then read only once
 CACHED_A_BLOCKS = 2  # an A of this size stays in cache
 IN_PLACE_BLOCKS = 1 / 8  # a B of this size is not worth packing, unless more than `IN_PLACE_TILES` tiles read it
 IN_PLACE_TILES = 64
 
-# Steps along the depth.
+# Block sizes and thresholds along the depth (K), in elements.
 MAX_DEPTH_STEP = 4096  # bounds the number of roundings in one accumulator
-COPIED_DEPTH_STEP = 256  # of a row-major B, whose blocks are then wide enough to be copied in long runs
-STREAMED_DEPTH_STEP = 16  # of a B that one row of tiles reads in place, where each row is a stream to prefetch
-MAX_TRANSPOSED_DEPTH = 128  # of an A that is read transposed in place, where each step is another cache line
+COPIED_DEPTH_STEP = 256  # for a row-major B, whose blocks are then wide enough to be copied in long runs
+STREAMED_DEPTH_STEP = 16  # for a B that one row of tiles reads in place, where each row is a stream to prefetch
+MAX_TRANSPOSED_DEPTH = 128  # for an A that is read transposed in place, where each step is another cache line
 SHALLOW_DEPTH = 48  # up to here, prefetching and storing the sums cost as much as the multiplications
-SHORT_RUN = 32  # of contiguous depth; a loop for each costs more than a table of offsets
+SHORT_RUN = 32  # for shorter contiguous runs of K, a loop for each costs more than a table of offsets
 
 SHORT_EPILOGUE = 16  # instructions; a longer epilogue is not worth unrolling over a whole tile
 MAX_ROW_IMBALANCE = 1.07  # the idle time that is worth accepting to keep each core on its own rows of A
-FEW_TILES = 8  # down a B that is one block; with fewer, its first read from memory is worth prefetching
+# If fewer rows of tiles than this reuse a B that is one block, its first read from memory is worth prefetching.
+FEW_TILES = 8
 
 
 class _BlockOfB(NamedTuple):
@@ -63,24 +64,28 @@ class _BlockOfB(NamedTuple):
 
 
 def _block_of_b(b: Matrix, is_packed: bool, sizes: Sizes, tile: Tile, cache_bytes: int, depth_step: int) -> _BlockOfB:
+    """Return where the kernel reads B from, and the depth and the most panels of one cache block of it.
+
+    A nonzero `depth_step` comes from tuning, and overrides the limit on the depth.
+    """
     height, width, depth = sizes
     capacity = int(BLOCK_SHARE * cache_bytes) // tile.micro_kernel.b_type.nbytes()  # in elements
-    is_whole, all_depth = depth * width <= WHOLE_B_BLOCKS * capacity, max(depth, 1)
+    fits_one_block, all_depth = depth * width <= WHOLE_B_BLOCKS * capacity, max(depth, 1)
     if is_packed:
-        source, deepest = SourceOfB.PACKED, all_depth if is_whole else capacity // tile.columns
+        source, max_depth = SourceOfB.PACKED, all_depth if fits_one_block else capacity // tile.columns
     elif not has_unit_stride(b.lead, -1):
-        source, deepest = SourceOfB.COPIED, capacity // tile.columns
+        source, max_depth = SourceOfB.COPIED, capacity // tile.columns
     elif not b.prologue and depth * width <= IN_PLACE_BLOCKS * capacity and height <= IN_PLACE_TILES * tile.rows:
-        source, deepest = SourceOfB.IN_PLACE, all_depth
+        source, max_depth = SourceOfB.IN_PLACE, all_depth
     elif not b.prologue and height <= tile.rows:
-        source, deepest = SourceOfB.IN_PLACE, STREAMED_DEPTH_STEP
+        source, max_depth = SourceOfB.IN_PLACE, STREAMED_DEPTH_STEP
     else:
-        source, deepest = SourceOfB.COPIED, COPIED_DEPTH_STEP
-    steps = ceil_div(all_depth, depth_step or min(deepest, MAX_DEPTH_STEP))
+        source, max_depth = SourceOfB.COPIED, COPIED_DEPTH_STEP
+    steps = ceil_div(all_depth, depth_step or min(max_depth, MAX_DEPTH_STEP))
     step = tile.padded_depth(ceil_div(all_depth, steps))
     if is_packed and height <= 2 * width and height * depth <= CACHED_A_BLOCKS * capacity:
         return _BlockOfB(source, step, 1)  # each core then fetches only its own panels, one ahead
-    if depth <= step and is_whole:
+    if depth <= step and fits_one_block:
         return _BlockOfB(source, step, ceil_div(width, tile.columns))
     return _BlockOfB(source, step, 1 if is_packed and depth > step else max(capacity // (step * tile.columns), 1))
 
@@ -100,21 +105,24 @@ def _a_prefetch(tile_stride: int, depth_stride: int, run: int) -> tuple[int, int
 
 
 def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step: int = 0) -> None:
-    """`a` is the product's first factor, with the axes `axes.of_a`."""
+    """Plan the launch of `multiply_blocks`. `a` is the product's first factor, with the axes `axes.of_a`."""
     device, sizes, cost = planner.device, Sizes.of(product), cost_in_bytes(product)
     (height, width, depth), first_row_axis, first_depth_axis = sizes, len(axes.batch), a.lead.rank - len(axes.depth)
     a_shape, a_strides = a.lead.shape, a.lead.strides
     shapes = Shapes(
-        a_shape[:first_row_axis], a_shape[first_row_axis:first_depth_axis], a_shape[first_depth_axis:], width
+        batch=a_shape[:first_row_axis],
+        rows=a_shape[first_row_axis:first_depth_axis],
+        depth=a_shape[first_depth_axis:],
+        width=width,
     )
     matrices, epilogue = math.prod(shapes.batch), Epilogue(product, axes, planner)
     if matrices * height * width == 0:
         return
     tile = Tile.fitting(device, height, width, MICRO_KERNEL)
-    across = ceil_div(width, tile.columns)
-    tile = balanced_tile(tile, height, matrices * across, core_each(device, device.compute_units, cost).groups)
-    down = ceil_div(height, tile.rows)
-    dispatch = core_each(device, matrices * down * across, cost)
+    tiles_across = ceil_div(width, tile.columns)
+    tile = balanced_tile(tile, height, matrices * tiles_across, core_each(device, device.compute_units, cost).groups)
+    tiles_down = ceil_div(height, tile.rows)
+    dispatch = core_each(device, matrices * tiles_down * tiles_across, cost)
     cores = dispatch.groups
 
     if isinstance(product.b, Tensor) and product.b.packed and product.b.distinct == matrices * depth * width:
@@ -124,27 +132,28 @@ def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step
         b, is_packed = computed or Matrix.stored(panels.packable(product.b, axes.of_b, planner)), False
     source, step, max_panels = _block_of_b(b, is_packed, sizes, tile, device.cache_bytes, depth_step)
 
-    column_blocks = ceil_div(across, max_panels)
-    if not is_packed and down < across:  # or else two cores would fetch the same part of B
-        column_blocks = min(round_up(column_blocks, cores), across)
-    # In a network, each row of A is then in the cache of the core that wrote it, which is worth every core fetching B.
+    column_blocks = ceil_div(tiles_across, max_panels)
+    if not is_packed and tiles_down < tiles_across:  # split by columns, so that no two cores fetch the same part of B
+        column_blocks = min(round_up(column_blocks, cores), tiles_across)
+    # If the cores split the rows, each finds its rows of A in its own cache, where it wrote them in the previous layer.
+    # That is worth every core fetching all of B, provided that B is small.
     is_b_small = depth * width < 2 * height * (depth + width)
-    splits_rows = is_packed and is_b_small and round_up(down, cores) <= MAX_ROW_IMBALANCE * down
+    splits_rows = is_packed and is_b_small and round_up(tiles_down, cores) <= MAX_ROW_IMBALANCE * tiles_down
     if not splits_rows:
-        column_blocks = balanced_blocks(matrices * down, across, cores, column_blocks)
-    block_tiles = min(ceil_div(down, cores if splits_rows else 1), MAX_BLOCK_TILES)
-    block_panels = ceil_div(across, column_blocks)
+        column_blocks = balanced_blocks(matrices * tiles_down, tiles_across, cores, column_blocks)
+    block_tiles = min(ceil_div(tiles_down, cores if splits_rows else 1), MAX_BLOCK_TILES)
+    block_panels = ceil_div(tiles_across, column_blocks)
 
-    workers = max(cores, 2)  # an axis of size 1 has no stride, which would make this another kernel
-    partial_tiles, types = block_tiles * block_panels if depth > step else 1, tile.micro_kernel
+    workers = max(cores, 2)  # an axis of size 1 has stride 0, which would compile a separate kernel
+    partial_tiles, micro_kernel = block_tiles * block_panels if depth > step else 1, tile.micro_kernel
     b_shape = (workers, max(block_panels, 2), step, tile.columns) if source is SourceOfB.COPIED else (1, 1)
     scratch = Scratch(
-        planner.scratch((workers, partial_tiles * tile.rows * tile.columns), types.accumulator),
-        planner.scratch(b_shape, types.b_type),
-        planner.scratch((workers, tile.rows, step), types.a_type) if a.prologue else (),
+        partial_sums=planner.scratch((workers, partial_tiles * tile.rows * tile.columns), micro_kernel.accumulator),
+        b_panels=planner.scratch(b_shape, micro_kernel.b_type),
+        a_rows=planner.scratch((workers, tile.rows, step), micro_kernel.a_type) if a.prologue else (),
     )
 
-    streams_b = is_packed and (column_blocks > 1 or depth > step or down < FEW_TILES)
+    streams_b = is_packed and (column_blocks > 1 or depth > step or tiles_down < FEW_TILES)
     b_prefetch_stride = min(ceil_div(tile.columns, block_tiles), 2 * LINE) if streams_b else 0
     run = min(step, shapes.depth[-1]) or 1
     a_prefetch = (0, 0) if a.prologue else _a_prefetch(tile.rows * a_strides[first_depth_axis - 1], a_strides[-1], run)
@@ -160,8 +169,8 @@ def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step
         b_prologue=b.prologue,
         epilogue=epilogue.program,
         indirect=has_short_runs and row_span < 1 << 31 and source is not SourceOfB.IN_PLACE,  # offsets are int32
-        shallow=shallow,
-        ragged=shallow and width % tile.lanes > 0,
+        shallow=shallow,  # K is too short for prefetching A and B to pay
+        ragged=shallow and width % tile.lanes > 0,  # a row's last vector needs a mask
         from_registers=shallow and len(epilogue.program.instructions) <= SHORT_EPILOGUE,
     )
     arguments = a.argument, b.argument, epilogue.operands, shapes, blocking, scratch
@@ -175,7 +184,7 @@ def _is_readable_in_place(a: Tensor) -> bool:
 
 
 def _axes_for(product: Product) -> Axes:
-    """The rows keep several axes where that lets the epilogue, or the prologue of A, be fused."""
+    """Return the product's axes, leaving the rows unmerged where that lets the epilogue or A's prologue fuse."""
     axes = Axes.of(product)
     of_prologue = [] if isinstance(product.a, Tensor) else tensors_in([product.a])
     for_prologue, for_both = (

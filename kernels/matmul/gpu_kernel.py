@@ -44,9 +44,9 @@ class GroupTile:
 
     items_down: int
     items_across: int
-    blocks_down: int  # of each work-item
+    blocks_down: int  # for each work-item
     blocks_across: int
-    depth: int  # of one slice
+    depth: int  # the K of one slice, which is the part of a factor that local memory holds at a time
     micro_kernel: MicroKernel = FLOAT32_FMA
 
     @property
@@ -110,7 +110,7 @@ def _log2(power_of_two: int) -> int:
 
 
 def _staged_positions(tile: GroupTile, factor: FactorProgram, extent: int) -> list[tuple[Value, Value]]:
-    """Where each vector that this work-item stages lies in a slice, along the extent and along the depth."""
+    """Return the (extent, depth) offsets within a slice of each vector that this work-item stages."""
     line = tile.depth if factor.along_depth else extent
     first, step = to_int32(local_id()) * factor.lanes, tile.items * factor.lanes
     outer, inner = first >> _log2(line), first & (line - 1)
@@ -121,15 +121,20 @@ def _staged_positions(tile: GroupTile, factor: FactorProgram, extent: int) -> li
 def _fetch(
     tile: GroupTile, factor: FactorProgram, extent: int, source: _FactorTile, k: int, end: int
 ) -> tuple[_Fetched, ...]:
-    """Past an edge, the last elements are read again. No value is used yet, so nothing here waits for a load."""
+    """Load this work-item's vectors of the slice at depth `k`, and return each with its mask.
+
+    Indices past an edge are clamped. The masks are applied only when staging, so nothing here waits for a load.
+    """
     (operands, extent_axes, depth_axes), fetched = source.arguments, []
     extent_lanes, depth_lanes = (1, factor.lanes) if factor.along_depth else (factor.lanes, 1)
-    for along, deep in _staged_positions(tile, factor, extent):
-        outer = split_index(minimum(to_int32(source.first) + along, to_int32(source.size) - extent_lanes), extent_axes)
-        inner = split_index(minimum(to_int32(k) + deep, to_int32(end) - depth_lanes), depth_axes)
-        index = outer + inner if factor.along_depth else inner + outer
+    for extent_offset, depth_offset in _staged_positions(tile, factor, extent):
+        extent_index = split_index(
+            minimum(to_int32(source.first) + extent_offset, to_int32(source.size) - extent_lanes), extent_axes
+        )
+        depth_index = split_index(minimum(to_int32(k) + depth_offset, to_int32(end) - depth_lanes), depth_axes)
+        index = extent_index + depth_index if factor.along_depth else depth_index + extent_index
         value, is_data = run(factor.program, operands, index, (), factor.lanes)
-        fetched.append(_Fetched(value.splat(factor.lanes), is_data & (to_int32(k) + deep < to_int32(end))))
+        fetched.append(_Fetched(value.splat(factor.lanes), is_data & (to_int32(k) + depth_offset < to_int32(end))))
     return tuple(fetched)
 
 
@@ -155,13 +160,15 @@ def _staged_slices(tile: GroupTile, local_memory: View, buffer: int) -> tuple[Vi
 def _stage_slices(c: Constants, slices: _Slices, local_memory: View, buffer: int) -> None:
     extents, targets = (c.tile.rows, c.tile.columns), _staged_slices(c.tile, local_memory, buffer)
     for factor, extent, vectors, target in zip((c.a, c.b), extents, slices, targets, strict=True):
-        for (along, deep), fetched in zip(_staged_positions(c.tile, factor, extent), vectors, strict=True):
+        for (extent_offset, depth_offset), fetched in zip(
+            _staged_positions(c.tile, factor, extent), vectors, strict=True
+        ):
             vector = where(fetched.is_data, fetched.vector, 0.0)
             if factor.along_depth:
                 for lane in range(factor.lanes):
-                    store(target, (deep + lane, along), vector.lane(lane))
+                    store(target, (depth_offset + lane, extent_offset), vector.lane(lane))
             else:
-                store(target, (deep, along), vector, factor.lanes)
+                store(target, (depth_offset, extent_offset), vector, factor.lanes)
 
 
 def _block_origins(tile: GroupTile) -> tuple[list[Value], list[Value]]:
@@ -189,7 +196,7 @@ def _add_outer_product(tile: GroupTile, sums: Sums, local_memory: View, buffer: 
 
 @inline
 def _from_lane(c: Constants, sums: Value, lane: int) -> Value:
-    """What an epilogue of `c.lanes` lanes takes at `lane`: the whole vector, or that one element."""
+    """Return the epilogue's input at `lane`: all of `sums` if it is vectorised, and otherwise that one element."""
     if c.lanes == VECTOR:
         return sums
     return functools.reduce(lambda found, n: where(lane == n, sums.lane(n), found), range(1, VECTOR), sums.lane(0))
@@ -208,6 +215,7 @@ def _finish_vector(c: Constants, result: ResultArguments, sizes: Sizes, row: int
 def _finish(
     c: Constants, result: ResultArguments, sizes: Sizes, matrix: Index, top: int, left: int, sums: Sums
 ) -> None:
+    """Run the epilogue on this work-item's sums. `matrix` is the index (split-K part, *batch)."""
     result = result._replace(operands=at(with_int32_indexing(result.operands), matrix))
     (rows, columns), vectors = _block_origins(c.tile), iter(sums)
     for row in (to_int32(top) + first + lane for first in rows for lane in range(VECTOR)):
@@ -226,7 +234,7 @@ def multiply_tiles(
     part_depth: int,
     local_memory: View,
 ) -> None:
-    """`grid` is (part of the depth, *batch, tiles down, tiles across).
+    """Compute one tile in each work-group. `grid` is (split-K part, *batch, tiles down, tiles across).
 
     Local memory is double-buffered: the next slices are fetched while the present ones are multiplied.
     """

@@ -31,12 +31,12 @@ from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, substitute,
 
 # Each tile's speed on a full device, relative to the largest one's.
 TILES = {
-    GroupTile(16, 16, 2, 2, 8): 1.0,
-    GroupTile(8, 8, 2, 2, 8): 0.92,
-    GroupTile(16, 16, 2, 1, 16): 0.85,
-    GroupTile(8, 16, 2, 1, 8): 0.8,
-    GroupTile(16, 16, 1, 1, 16): 0.72,
-    GroupTile(8, 8, 1, 1, 8): 0.45,
+    GroupTile(items_down=16, items_across=16, blocks_down=2, blocks_across=2, depth=8): 1.0,
+    GroupTile(items_down=8, items_across=8, blocks_down=2, blocks_across=2, depth=8): 0.92,
+    GroupTile(items_down=16, items_across=16, blocks_down=2, blocks_across=1, depth=16): 0.85,
+    GroupTile(items_down=8, items_across=16, blocks_down=2, blocks_across=1, depth=8): 0.8,
+    GroupTile(items_down=16, items_across=16, blocks_down=1, blocks_across=1, depth=16): 0.72,
+    GroupTile(items_down=8, items_across=8, blocks_down=1, blocks_across=1, depth=8): 0.45,
 }
 DEPTH_PARTS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 128, 256)  # the choices for split-K
 MIN_PART_DEPTH = 32
@@ -46,12 +46,12 @@ TUNABLES = {"tile": range(1, len(TILES) + 1), "parts": (1, 4)}
 EPILOGUE_REGISTERS, ADDRESS_REGISTERS, GATHER_REGISTERS = 56, 2, 3
 
 # A core is what one work-group runs on: an Xe core, or a streaming multiprocessor.
-RESIDENT_ITEMS = 2048  # that one core holds
+RESIDENT_ITEMS = 2048  # the work-items that one core holds at once
 SATURATING_ITEMS = 320  # with fewer, a core is bound by latency and takes just as long
 # Costs, in multiply-adds of one core.
 LAUNCH_COST, PARTIAL_SUM_COST = 400_000, 30
-SETUP_DEPTH = 24  # a tile's set-up and epilogue take as long as so many steps along the depth
-MAX_VECTOR_SIDE = 2  # a product with so few rows or columns runs faster as a reduction
+SETUP_DEPTH = 24  # a tile's set-up and epilogue take as long as this many steps along the depth
+MAX_VECTOR_SIDE = 2  # a product with at most this many rows or columns runs faster as a reduction
 
 
 class Element(NamedTuple):
@@ -68,15 +68,16 @@ class _Choice(NamedTuple):
 
 
 def _cost(choice: _Choice, matrices: int, sizes: Sizes, device: Device) -> float:
+    """Estimate the time that `choice` takes, in multiply-adds of one core."""
     (tile, parts), (height, width, depth), cores = choice, sizes, max(device.busy_items // RESIDENT_ITEMS, 1)
-    work_groups = ceil_div(parts * matrices * ceil_div(height, tile.rows) * ceil_div(width, tile.columns), cores)
+    groups_per_core = ceil_div(parts * matrices * ceil_div(height, tile.rows) * ceil_div(width, tile.columns), cores)
     steps = round_up(ceil_div(depth, parts), tile.depth) + SETUP_DEPTH
-    multiplying = max(work_groups, SATURATING_ITEMS / tile.items) * tile.rows * tile.columns * steps / TILES[tile]
+    multiplying = max(groups_per_core, SATURATING_ITEMS / tile.items) * tile.rows * tile.columns * steps / TILES[tile]
     return multiplying + (parts > 1) * (LAUNCH_COST + PARTIAL_SUM_COST * parts * matrices * height * width / cores)
 
 
 def _fits(tile: GroupTile, factors: Sequence[FactorProgram], device: Device) -> bool:
-    """Whether its sums, the vectors in flight and their addresses leave enough registers for an epilogue."""
+    """Return whether the device allows `tile`'s work-group, and its work-items have registers left for an epilogue."""
     sums, operands = VECTOR**2 * tile.blocks_down * tile.blocks_across, VECTOR * (tile.blocks_down + tile.blocks_across)
     registers = sums + operands + EPILOGUE_REGISTERS
     for factor, extent in zip(factors, (tile.rows, tile.columns), strict=True):
@@ -87,18 +88,21 @@ def _fits(tile: GroupTile, factors: Sequence[FactorProgram], device: Device) -> 
 
 
 def _choices(factors: Sequence[FactorProgram], depth: int, device: Device, tile: int, parts: int) -> list[_Choice]:
-    """Tuning may fix the `tile`, counted from the smallest, or the number of `parts`. 0 leaves either free."""
+    """Return the candidate pairs of a tile and a number of split-K parts.
+
+    Tuning may fix `tile`, counted from 1 for the smallest, or the number of `parts`. 0 leaves either free.
+    """
     tiles = [each for each in TILES if _fits(each, factors, device)] or list(TILES)[-1:]
     splits = [parts] if parts else [n for n in DEPTH_PARTS if n == 1 or n * MIN_PART_DEPTH <= depth]
     return [_Choice(each, split) for each in (tiles[-tile:][:1] if tile else tiles) for split in splits]
 
 
 class _Merging:
-    """Keeps the batch axes, and merges the axes of each further class as far as all `tensors` allow."""
+    """Keeps the batch axes, and merges the axes in each of `classes` (rows, columns or depth) as `tensors` allow."""
 
     def __init__(self, tensors: Sequence[Tensor], batch: Shape, *classes: Shape) -> None:
         self._axes = [[axis] for axis in batch]
-        self.shapes: list[Shape] = []  # of each class, after merging
+        self.shapes: list[Shape] = []  # each class's shape after merging
         for axes in classes:
             runs: list[list[int]] = [[]]
             for axis in axes:
@@ -117,6 +121,10 @@ class _Merging:
 def _factor(
     element: Element, shape: Shape, batch: Shape, extent: Shape, depth: Shape
 ) -> tuple[FactorProgram, FactorArguments]:
+    """Return the program that reads one factor, and its run-time arguments.
+
+    `batch`, `extent` and `depth` are axes of `shape`. The extent is the rows of A, or the columns of B.
+    """
     whole = [
         substitute(each, {}, lambda tensor: tensor.broadcast_to(shape)) for each in (element.value, element.is_data)
     ]
@@ -124,15 +132,20 @@ def _factor(
     along_depth = any(tensor.strides[axis] == 1 for tensor in tensors if tensor.slot >= 0 for axis in depth)
     merging = _Merging(tensors, batch, *((extent, depth) if along_depth else (depth, extent)))
     (value, is_data), operands = (substitute(each, {}, merging.view) for each in whole), Operands()
-    lanes_agree = not any(tensor.strides[-1] for tensor in tensors_in([is_data]))  # on whether they are padding
+    # A vector load needs all its lanes to agree on whether they are padding.
+    lanes_agree = not any(tensor.strides[-1] for tensor in tensors_in([is_data]))
     lanes = VECTOR if lanes_agree and vector_lanes(merging.shapes[1][-1], [value, is_data]) == VECTOR else 1
     program = FactorProgram(operands.program(results=[value, is_data]), lanes, along_depth, element.narrow_integers)
     return program, FactorArguments(operands.arguments, *map(divisors, merging.shapes[:: 1 if along_depth else -1]))
 
 
 def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, tile: int = 0, parts: int = 0) -> None:
-    """`result` is the epilogue, over the axes of both factors."""
+    """Plan the launch of `multiply_tiles`, and the reduction that follows a split-K.
+
+    `result` is the epilogue, over the axes of both factors.
+    """
     rows, columns, depth = sum(axes.rows, ()), axes.columns, sum(axes.depth, ())
+    # Vectors are stored along the columns, so a result that is contiguous along its rows is computed transposed.
     if any(result.targets[0].strides[axis] == 1 for axis in rows):
         a, b, rows, columns = b, a, columns, rows
     batch = tuple(axis for (axis,) in axes.batch if result.shape[axis] > 1)
@@ -177,6 +190,7 @@ def validate(params: Params[Product], device: Device) -> str | None:
 
 
 def priority(params: Params[Product], device: Device) -> int:
+    """Rank first, except that a near matrix-vector product ranks below gpu_group and gpu_columns (at worst `FAIR`)."""
     sizes = Sizes.of(params.work)
     return BEST if min(sizes.height, sizes.width) > MAX_VECTOR_SIDE else FAIR + 1
 

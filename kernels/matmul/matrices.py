@@ -13,8 +13,8 @@ from dpprims.selector import DType, Loop, Number, Planner, Product, Program, Sha
 from dpprims.selector.expression import SUM, lift, substitute, tensors_in
 from dpprims.selector.loop import Factor, dot, lead_of
 
-MULTIPLY_ADDS_PER_BYTE = 16  # so many cost a core about as much as moving one byte
-MIN_ROWS_TO_EXCHANGE = 32  # as columns, fewer would not fill a register tile
+MULTIPLY_ADDS_PER_BYTE = 16  # this many cost a core about as much as moving one byte
+MIN_ROWS_TO_EXCHANGE = 32  # after `oriented` swaps the factors, fewer would not fill a register tile's columns
 
 
 def _in_memory_order(tensor: Tensor, axes: Shape) -> Shape:
@@ -22,7 +22,7 @@ def _in_memory_order(tensor: Tensor, axes: Shape) -> Shape:
 
 
 def mergeable_runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
-    """`axes` one by one, except for the longest run at the end that all `tensors` can merge into one axis."""
+    """Group `axes` into runs: the longest suffix that all `tensors` can merge, and each earlier axis by itself."""
     first = next(n for n in itertools.count() if all(tensor.merged([axes[n:]]) for tensor in tensors))
     return *((axis,) for axis in axes[:first]), axes[first:]
 
@@ -79,12 +79,12 @@ class Sizes(NamedTuple):
 
 
 def cost_in_bytes(product: Product) -> int:
-    """What `core_each` weighs against the cost of waking a core."""
+    """Return the product's work as an equivalent number of bytes moved, which is the unit that `core_each` takes."""
     return product.size // MULTIPLY_ADDS_PER_BYTE + product.nbytes
 
 
 def is_constant(factor: Factor) -> bool:
-    """Whether it is a tensor that never changes, so that it is packed only once."""
+    """Whether `factor` is a tensor that never changes, so that it is packed only once."""
     return isinstance(factor, Tensor) and factor.packed
 
 
@@ -93,12 +93,12 @@ def has_unit_stride(matrix: Tensor, axis: int) -> bool:
 
 
 def is_streamed(tensor: Tensor, loop: Loop) -> bool:
-    """Whether it has memory of its own for each element of `loop`, and so must be contiguous along the vectors."""
+    """Whether `tensor` has a separate element for each index of `loop`. Vector code needs such tensors contiguous."""
     return tensor.distinct == loop.size and tensor.dtype != DType.POSITION
 
 
 def in_memory(factor: Factor, axes: Sequence[Shape], planner: Planner) -> Tensor:
-    """A tensor as it is. An expression is computed into scratch, in the order of `axes`, by a launch of its own."""
+    """Return `factor` as a tensor. An expression is first computed into scratch, laid out in the order of `axes`."""
     if isinstance(factor, Tensor):
         return factor
     planner.note("computes a factor before the product")
@@ -114,7 +114,10 @@ def in_memory(factor: Factor, axes: Sequence[Shape], planner: Planner) -> Tensor
 
 
 def as_matrix(factor: Factor, axes: Sequence[Shape], planner: Planner, suits: Callable[[Tensor], bool]) -> Tensor:
-    """`factor` with each tuple of `axes` merged into one axis: a view that `suits`, or else a dense float32 copy."""
+    """Return `factor` with each tuple of `axes` merged into one axis.
+
+    The result is a view if one exists and `suits` accepts it, and otherwise a dense float32 copy.
+    """
     tensor = in_memory(factor, axes, planner)
     view = tensor.merged(axes)
     if view and suits(view):
@@ -132,12 +135,12 @@ def as_matrix(factor: Factor, axes: Sequence[Shape], planner: Planner, suits: Ca
 
 
 def epilogue_of(product: Product) -> Loop:
-    """Its stores, with `SUM` in place of the matrix product."""
+    """Return the product's stores, with `SUM` in place of the matrix product."""
     return product.replaced({dot(product.a, product.b): SUM})
 
 
 def fused_epilogue(product: Product, axes: Axes) -> Loop | None:
-    """The epilogue over (*batch, *rows, columns), or None if its tensors are not matrices with adjacent columns."""
+    """Return the epilogue over (*batch, *rows, columns), or None unless its tensors are row-major in those axes."""
     fused = epilogue_of(product).merged(axes.of_result)
     return fused if fused and all(has_unit_stride(t, -1) for t in fused.tensors if is_streamed(t, fused)) else None
 
@@ -170,7 +173,7 @@ class Epilogue:
 
 
 def oriented(product: Product) -> Product:
-    """`product`, or its transpose B' A' if that suits a kernel whose vectors run along the columns.
+    """Return `product`, or its transpose B.T @ A.T if that suits a kernel whose vectors run along the columns.
 
     That is so if the result is contiguous along its rows. It is also so if B would have to be transposed, and is so
     large that transposing A and the result moves less.

@@ -1,4 +1,4 @@
-"""The record under which a packed form of constant weights is kept."""
+"""The key under which a packed copy of constant weights is cached."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dpprims.selector import DType, Planner, Shape, Tensor
 class PackedLayout:
     """Two requests on the same weights share one packed copy exactly when these fields are equal."""
 
-    name: str  # of the arrangement
+    name: str  # such as "panels" or "winograd"
     shape: Shape
     dtype: DType
     # The view of the weights that is packed. A program may use several views of one array.
@@ -25,6 +25,6 @@ class PackedLayout:
 def packed_as(
     name: str, source: Tensor, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None], planner: Planner
 ) -> Tensor:
-    """`source` in the arrangement `name`, which `fill` writes: once for constant weights, and else at every run."""
+    """Return `source` in the layout `name`. `fill` writes it: once for constant weights, otherwise at every run."""
     layout = PackedLayout(name, shape, dtype, source.start, source.shape, source.strides)
     return planner.reordered(source, layout, shape, dtype, fill)

@@ -50,7 +50,7 @@ def _compute_square(tile: Tile, prologue: Prologue, b: FactorOperands, square: V
 
 @inline
 def _square(tile: Tile, prologue: Prologue | None, b: FactorOperands, rows: int, columns: int) -> View:
-    """Memory that holds the square of `lanes` by `lanes` elements at the origin of `b`."""
+    """Return a view of the `lanes` by `lanes` elements at the origin of `b`, computing them if it has a prologue."""
     if isinstance(b, View):
         return b
     assert prologue is not None
@@ -92,12 +92,12 @@ def pack_panels(c: Constants, b: View, panels: View) -> None:
 
 
 def packable(b: Factor, axes: Sequence[Shape], planner: Planner) -> Tensor:
-    """`b` as (*batch, depth, columns), contiguous along one of the last two axes."""
+    """Return `b` as (*batch, depth, columns), copying it unless one of the last two axes is contiguous."""
     return as_matrix(b, axes, planner, lambda view: has_unit_stride(view, -1) or has_unit_stride(view, -2))
 
 
 def packed(b: Tensor, axes: Sequence[Shape], tile: Tile, planner: Planner) -> Tensor:
-    """All of `b` in panels. They keep its type, since a tile converts them as it loads."""
+    """Return all of `b` packed into panels. They keep its type, since a tile converts them as it loads."""
     *batch, depth, columns = (math.prod(b.shape[axis] for axis in run) for run in axes)
     shape = (*batch, ceil_div(columns, tile.columns), tile.padded_depth(depth), tile.columns)
 

@@ -23,7 +23,7 @@ class Prologue:
 
 
 class Matrix(NamedTuple):
-    """A factor with one axis for each class of the product's axes, as a planner hands it to a kernel."""
+    """A factor as a planner hands it to a kernel, with its axes merged into batch, rows or columns, and depth."""
 
     lead: Tensor  # the matrix itself, or the largest operand of its prologue
     argument: Tensor | tuple[Tensor | Number, ...]
@@ -35,7 +35,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def viewing(cls, factor: Factor, axes: Sequence[Shape]) -> Matrix | None:
-        """`factor` where it lies, or None if one of its tensors cannot merge each tuple of `axes` into one axis."""
+        """View `factor` with each tuple of `axes` merged into one axis. Return None if that would need a copy."""
         if isinstance(factor, Tensor):
             view = factor.merged(axes)
             return cls.stored(view) if view else None
@@ -53,7 +53,7 @@ class Matrix(NamedTuple):
 def read_factor(
     prologue: Prologue | None, factor: FactorOperands, index: Index, lanes: int, count: int | None
 ) -> Value:
-    """A vector along the last axis. As with `load`, the lanes from `count` on are zeros."""
+    """Load or compute a vector along the last axis. As with `load`, the lanes from `count` on are zeros."""
     if isinstance(factor, View):
         return load(factor, index, lanes, count)  # type: ignore[no-any-return]
     assert prologue is not None
@@ -63,7 +63,7 @@ def read_factor(
 
 @inline
 def prefetch_factor(factor: FactorOperands, index: Index) -> None:
-    """Of a prologue's operands, only those that are contiguous along the last axis are worth it."""
+    """Prefetch the matrix at `index`, or those operands of its prologue that are contiguous along the last axis."""
     if isinstance(factor, View):
         return prefetch(factor, index)
     for each in factor:

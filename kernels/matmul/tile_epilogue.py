@@ -24,15 +24,15 @@ from dpprims.selector import DType, Program
 class TileOutput(NamedTuple):
     """Where a tile lies in the result."""
 
-    operands: KernelOperands  # of the epilogue, as (*row axes, column) from the tile's first column on
+    operands: KernelOperands  # the epilogue's, as (*row axes, column) from the tile's first column on
     row_shape: Index
     first_row: Index
     rows: int  # how many of the tile's rows lie inside the result
-    columns: int  # from the tile's first to the end of its block, which may be more than the tile has
+    columns: int  # the count from the tile's first column to the end of its block, which may exceed the tile's width
 
 
 def _is_worth_prefetching(operand: View) -> bool:
-    """Positions have no memory, and an operand that is the same for every row is in cache already."""
+    """Index tensors (`POSITION`) have no memory, and an operand that is the same for every row is already cached."""
     *row_strides, column_stride = operand.kind.strides
     return operand.kind.dtype != DType.POSITION and column_stride == 1 and any(each != 0 for each in row_strides)
 
@@ -56,7 +56,10 @@ def prefetch_output(tile: Tile, output: TileOutput) -> None:
 
 @inline
 def finish_from_registers(tile: Tile, epilogue: Program, output: TileOutput, sums: Sums, last: int | None) -> None:
-    """Run the epilogue, fully unrolled, on a tile that has all its rows. `last` counts the lanes of a last vector."""
+    """Run the epilogue, fully unrolled, on a tile that has all its rows.
+
+    `last` is the number of valid lanes in each row's last vector, or None if all of them are valid.
+    """
     index, shape = output.first_row, output.row_shape
     for (_, column), vector in zip(tile.indices, sums, strict=True):
         ends_row = column + tile.lanes == tile.columns

@@ -16,7 +16,7 @@ PrimitiveName = str | Callable[..., Any]
 
 
 def variants(primitive: PrimitiveName) -> list[str]:
-    """The names of a primitive's variants. "ref" takes everything, and those shaped for a GPU start with "gpu_"."""
+    """The names of a primitive's variants. "ref" accepts every call, and those written for GPUs start with "gpu_"."""
     return [variant.name for variant in primitive_named(primitive).variants]
 
 
@@ -32,7 +32,7 @@ def register_variant(primitive: PrimitiveName, variant: Variant) -> None:
 
 
 def force_kernel(primitive: PrimitiveName, variant: str) -> AbstractContextManager[None]:
-    """In this thread, run `primitive` on `variant`, or raise `NoKernelError` with the reason why that cannot be."""
+    """In this thread, run `primitive` on `variant`. A call that it cannot run raises `NoKernelError`, saying why."""
     name = primitive_named(primitive).name
     if variant not in variants(name):
         raise ValueError(f"force_kernel: {name} has no variant {variant!r}: choose from {', '.join(variants(name))}")

@@ -29,18 +29,19 @@ class Activation:
 
 
 ActivationLike = str | Activation | Callable[..., Any]
-_NONE = None, None, None
-_PLAIN = {name: (formula, None, None) for name, formula in FORMULAS.items() if not formula.defaults}
+_NO_ACTIVATION = None, None, None
+_WITHOUT_PARAMETERS = {name: (formula, None, None) for name, formula in FORMULAS.items() if not formula.defaults}
 
 
 def optional(caller: str, activation: ActivationLike | None) -> tuple[Formula | None, Any, Any]:
-    return _NONE if activation is None else resolve(caller, activation)
+    """`resolve`, for an activation that may be None."""
+    return _NO_ACTIVATION if activation is None else resolve(caller, activation)
 
 
 def resolve(caller: str, function: ActivationLike, a: Any = None, b: Any = None) -> tuple[Formula, Any, Any]:
-    """The formula, which is an option of the call, and its two parameters, which are operands."""
-    if type(function) is str and a is None and b is None and function in _PLAIN:
-        return _PLAIN[function]
+    """Return the formula, which is an option of the call, and its parameters a and b, which are operands."""
+    if type(function) is str and a is None and b is None and function in _WITHOUT_PARAMETERS:
+        return _WITHOUT_PARAMETERS[function]
     grad = None
     if isinstance(function, Activation):
         a, b = function.a if a is None else a, function.b if b is None else b
@@ -71,10 +72,12 @@ def resolve(caller: str, function: ActivationLike, a: Any = None, b: Any = None)
     return formula, given[0], given[1]
 
 
-_formula = functools.lru_cache(maxsize=256)(Formula)  # one object for equal expressions, so prepared calls are found
+# Equal expressions must give the same Formula object, or the cache of prepared calls would miss.
+_formula = functools.lru_cache(maxsize=256)(Formula)
 
 
 def _traced(caller: str, function: Callable[..., Any], grad: Callable[..., Any] | None, parameters: int) -> Formula:
+    """Make a formula from the user's function of x and of `parameters` (0 to 2) more arguments."""
     name, arguments = getattr(function, "__name__", type(function).__name__), (X, A, B)[: 1 + parameters]
     try:
         return _formula(name, trace(function, *arguments), None if grad is None else DY * trace(grad, *arguments))

@@ -38,7 +38,10 @@ def apply(
     out: Any = None,
     deferred: bool = False,
 ) -> Any:
-    """Run `primitive`. A `deferred` call, which must have no results, is only checked and returned."""
+    """Run `primitive`, and return its result, a tuple of several, or None.
+
+    A `deferred` call must have no results. It is only checked, and returned as a `DeferredCall`.
+    """
     if fork.device_is_lost:
         fork.check()
     mode, bindings, forced, observer = current_mode.get(), {}, None, None  # type: ignore[var-annotated]
@@ -61,6 +64,7 @@ def apply(
         raise Explained(prepared)
 
     if prepared.written and prepared.out_overlaps(operands, bindings):
+        # Compute into a temporary array, and then copy that to `out`.
         return apply(COPY, (apply(primitive, operands[:-1], options, dpnp.empty_like(out)),), (None,), out)
     for limits in prepared.call.ranges:
         check_range(primitive.name, limits, operands[limits.indices.slot])
@@ -78,13 +82,13 @@ def apply(
     return prepared.run(executable, operands, bindings, observer)
 
 
-def _report(observers: tuple[Any, ...], *record: Any) -> None:
+def _report(observers: tuple[Callable[..., None], ...], *record: Any) -> None:
     for observer in observers:
         observer(*record)
 
 
-def through(backward: Primitive) -> Gradient:
-    """The rule of a primitive whose gradient takes `dy` and then the same operands and options."""
+def gradient_from(backward: Primitive) -> Gradient:
+    """Make a gradient rule that calls `backward` with `dy`, followed by the forward call's operands and options."""
 
     def rule(dy: Any, forward: Forward) -> Any:
         gradients = apply(backward, (dy, *forward.operands), forward.options)
@@ -99,11 +103,8 @@ def _copy(call: Call, x: Tensor, *, order: Shape | None) -> Loop:
 
 def _count_outside(call: Call, indices: Tensor, *, low: int, high: int) -> Loop:
     outside = (lift(indices) < runtime_scalar(low)) | (lift(indices) > runtime_scalar(high))
-    return Loop(
-        indices.shape,
-        ((call.result((), DType.FLOAT32), reduce_sum(outside.to(DType.WEAK_FLOAT))),),
-        tuple(range(indices.rank)),
-    )
+    store = call.result((), DType.FLOAT32), reduce_sum(outside.to(DType.WEAK_FLOAT))
+    return Loop(indices.shape, (store,), reduced=tuple(range(indices.rank)))
 
 
 COPY = Primitive("copy", _copy, elementwise.VARIANTS, gradient=lambda dy, forward: (dy,))

@@ -18,7 +18,10 @@ def array(name: str, operand: Description) -> Tensor:
 
 
 def floats(name: str, operand: Description, beside: Tensor | None = None, min_rank: int = 0) -> Tensor:
-    """float16 and float32 mix freely. A stray float64 would quietly take the slow reference kernels, so it may not."""
+    """Check that `operand` is a floating array, and is float64 only if `beside` is too.
+
+    float16 and float32 mix freely, but one stray float64 operand would silently select the slow reference kernels.
+    """
     tensor = array(name, operand)
     if not tensor.dtype.is_float:
         raise TypeError(f"{name} must be float16, float32 or float64, got {tensor.dtype}")
@@ -45,7 +48,10 @@ def axis_of(axis: Any, rank: int) -> int:
 
 
 def along(name: str, operand: Description, x: Tensor, axis: int = 1, shared: bool = False) -> Tensor:
-    """One value for each index of `axis`, or if `shared` perhaps one for all, with as many axes as `x`."""
+    """Check that `operand` has one value for each index of `axis`, and return a view of it with the rank of `x`.
+
+    If `shared`, a single value for all indices is accepted too.
+    """
     tensor = floats(name, operand, x)
     if shared and tensor.size == 1:
         return tensor.view((1,) * x.rank, (0,) * x.rank)
@@ -60,19 +66,19 @@ def along(name: str, operand: Description, x: Tensor, axis: int = 1, shared: boo
 
 
 def broadcasting(name: str, tensor: Tensor, shape: Shape) -> Tensor:
-    """With as many axes as `shape`, each of its size or of size 1."""
+    """Check that `tensor` broadcasts to `shape`, and return a view of it with that rank."""
     if tensor.rank > len(shape) or any(n not in (1, m) for n, m in zip(tensor.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to shape {shape}, got {tensor.shape}")
     return tensor.along(range(len(shape) - tensor.rank, len(shape)), len(shape))
 
 
 def as_float(operand: Tensor | Number) -> Expr:
-    """As a floating value, whatever it is stored as."""
+    """Return the operand as a floating expression, whatever type it is stored in."""
     return lift(operand) if operand.dtype.is_float else lift(operand).to(DType.WEAK_FLOAT)
 
 
 def number(caller: str, name: str, value: Any, low: float = 0.0, high: float = float("inf")) -> float:
-    """Run-time numbers are not part of a prepared call, so they are checked at every one."""
+    """Check a number's range. This runs at every call, since a prepared call does not depend on the value."""
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{caller}: {name} must be a number, got {type(value).__name__}")
     if not low <= float(value) <= high or value == float("inf"):

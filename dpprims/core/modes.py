@@ -9,12 +9,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Mode:
-    forced: tuple[tuple[str, str], ...] = ()  # primitive and variant, the innermost last
+    forced: tuple[tuple[str, str], ...] = ()  # (primitive, variant) names; the innermost `force_kernel` is last
     explaining: bool = False
     tuning: bool = False
-    observers: tuple[
-        Callable[..., None], ...
-    ] = ()  # each gets the primitive's name, the launch, its seconds, any layer
+    # Each observer is called with the primitive's name, the launch, its time in seconds and, in a graph, the layer.
+    observers: tuple[Callable[..., None], ...] = ()
     tracer: Any = None  # records each call in a graph, instead of running it
 
 
@@ -23,12 +22,13 @@ current_mode = ContextVar("mode", default=PLAIN)
 
 
 def untraced() -> AbstractContextManager[None]:
-    """For work of our own that must run now, even in the middle of a trace."""
+    """Suspend tracing, for the library's own work that must run immediately."""
     return changed_mode(lambda _: {"tracer": None})
 
 
 @contextmanager
 def changed_mode(changes: Callable[[Mode], dict[str, Any]]) -> Iterator[None]:
+    """Within the block, replace the fields of the mode with those that `changes(current mode)` returns."""
     outer = current_mode.get()
     token = current_mode.set(replace(outer, **changes(outer)))
     try:

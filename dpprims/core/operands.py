@@ -65,7 +65,10 @@ class ArraySignature(NamedTuple):
 
 
 def signature_of(operands: Iterable[Any], bindings: Bindings) -> list[Any]:
-    """A cheap key for each operand, with all that a plan depends on. What may change goes into `bindings`."""
+    """Return a cheap key for each operand, which holds everything that a plan depends on.
+
+    What may differ between calls with the same key, the memory or the number's value, is stored in `bindings`.
+    """
     signatures: list[Any] = []
     for slot, operand in enumerate(operands):
         if operand is None:
@@ -86,11 +89,12 @@ def signature_of(operands: Iterable[Any], bindings: Bindings) -> list[Any]:
 
 
 def binding_of(operand: Any) -> Any:
-    """What a run binds for an array or a number."""
+    """Return the value that goes into `Bindings` for an array or a number."""
     return operand.get_array() if isinstance(operand, dpnp.ndarray | Packed) else _as_number(operand)[0]
 
 
 def _as_number(operand: Any) -> tuple[Any, DType | Unusable]:
+    """Return the value to bind and its type. An integer takes the narrower of int32 and int64 that holds it."""
     if isinstance(operand, bool | np.bool_):
         return int(operand), DType.BOOL
     if isinstance(operand, numbers.Integral):
@@ -103,6 +107,7 @@ def _as_number(operand: Any) -> tuple[Any, DType | Unusable]:
 
 
 def describe(name: str, slot: int, signature: Any) -> Tensor | Number | None:
+    """Turn a signature into the description that a primitive's record sees."""
     match signature:
         case None:
             return None
@@ -129,7 +134,7 @@ def not_an_array(name: str, kind: type) -> str:
 
 
 def description_of(caller: str, name: str, array: Any) -> Tensor:
-    """For functions that take an array without launching anything on it."""
+    """Check and describe an array, for functions that launch nothing on it."""
     if isinstance(array, Symbolic):
         return array.tensor
     if not isinstance(array, dpnp.ndarray | Packed):
@@ -140,7 +145,7 @@ def description_of(caller: str, name: str, array: Any) -> Tensor:
 
 
 def identity_of(array: Array | Packed) -> tuple[Any, ...]:
-    """Equal for views of the same elements, for as long as one of them is held."""
+    """Return a key that is equal for views of the same elements. It is valid while one of them is alive."""
     view = array.get_array()
     return address_of(view), view.shape, view.strides
 
@@ -151,7 +156,7 @@ def allocation_of(array: Array | Packed) -> int:
 
 
 def own_view(array: Array) -> Array:
-    """The same elements through a view that nothing else holds, for `count_holders`."""
+    """Return a new view of the same elements. Nothing else refers to it, as `count_holders` requires."""
     view = array.get_array()
     own = new_array(view.shape, view.dtype.str[1:], view.strides, view.usm_data, element_offset(view))
     own.get_array().flags.writable = view.flags.writable

@@ -32,7 +32,8 @@ class PreparedCall:
         self.written = sorted({target.slot for work in self.call.works for target in work.targets} & arrays.keys())
         for slot in self.written:
             check_writable(f"{self.name}: {self.names[slot]}", arrays[slot])
-        self._pairs = [
+        # Each written slot is paired once with every other array, with whether the two may be the same view.
+        self._overlap_checks = [
             (slot, other, _may_alias(self.call, slot, other))
             for slot in self.written
             for other in arrays
@@ -62,15 +63,15 @@ class PreparedCall:
         return self.build(choice)
 
     def out_overlaps(self, operands: tuple[Any, ...], bindings: Bindings) -> bool:
-        """Whether `out` shares memory with an input in a way that a kernel would trip over. Other writes may not."""
+        """Return whether `out` overlaps an input unsafely. Any other written operand that does so raises."""
         for slot in self.written:
             if not operands[slot].get_array().flags.writable:
                 raise ValueError(f"{self.name}: {self.names[slot]} is written, but is read-only")
         found = False
-        for slot, other, may_alias in self._pairs:
+        for slot, other, may_alias in self._overlap_checks:
             first, second = bindings[slot].usm_data, bindings[other].usm_data
             if not -second.nbytes < address_of(second) - address_of(first) < first.nbytes:
-                continue
+                continue  # their allocations are disjoint
             if may_alias and address_of(bindings[slot]) == address_of(bindings[other]):
                 continue
             if overlap(operands[slot], operands[other]):
@@ -80,7 +81,7 @@ class PreparedCall:
         return found
 
     def allocate(self, bindings: Bindings) -> dict[int | None, Array | None]:
-        """The results and temporaries, by slot."""
+        """Allocate and bind the results and temporaries, and return them by slot."""
         arrays: dict[int | None, Array | None] = {None: None}
         for allocation in self._allocations:
             arrays[allocation.slot] = allocation.new(bindings)
@@ -89,7 +90,7 @@ class PreparedCall:
     def run(
         self, executable: Executable, operands: tuple[Any, ...], bindings: Bindings, observer: Observer | None = None
     ) -> Any:
-        """One result, a tuple of several, or None."""
+        """Run the launches, and return one result, a tuple of several, or None."""
         arrays = self.allocate(bindings)
         executable.run(bindings, operands, observer)
         arrays[len(operands) - 1], returned = operands[-1], self._returned
@@ -97,7 +98,7 @@ class PreparedCall:
 
 
 def describe_all(primitive: Primitive, signatures: Sequence[Any]) -> tuple[list[Description], Tensor | None]:
-    """The operands, and `out`."""
+    """Return the descriptions of the operands, and that of `out`, whose signature is the last."""
     *operands, out = (
         describe(f"{primitive.name}: {primitive.operand_name(slot, len(signatures) - 1)}", slot, each)
         for slot, each in enumerate(signatures)
@@ -108,6 +109,7 @@ def describe_all(primitive: Primitive, signatures: Sequence[Any]) -> tuple[list[
 
 
 def check_writable(name: str, tensor: Any) -> None:
+    """Raise if `tensor` is packed, or if its strides may map two elements to the same address."""
     if tensor.packed:
         raise TypeError(f"{name} is packed, and packed weights never change")
     reach = 0
@@ -134,6 +136,6 @@ prepare = functools.lru_cache(maxsize=4096)(PreparedCall)
 
 
 def forget_choices() -> None:
-    """After a variant is added or a call is tuned."""
+    """Discard every cached choice of variant. Call this after a variant is added or a call is tuned."""
     prepare.cache_clear()
     Selection.changes += 1

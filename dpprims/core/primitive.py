@@ -21,7 +21,7 @@ MAX_ELEMENTS = 1 << 40
 
 
 class Range(NamedTuple):
-    """The device checks that `indices` are all from `low` to `high`, before anything is written."""
+    """A bounds check: all `indices` must be from `low` to `high` inclusive. It runs before anything is written."""
 
     name: str
     indices: Tensor
@@ -58,7 +58,7 @@ Gradient = Callable[[Any, Forward], Sequence[Any]]
 
 
 class Call:
-    """One call while its primitive infers it: gathers its results and whatever it needs besides the main work."""
+    """What a primitive's `infer` declares besides its main work: results, follow-up work and bounds checks."""
 
     params: Params[Any]
 
@@ -69,7 +69,7 @@ class Call:
         self.ranges: list[Range] = []
 
     def result(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Tensor:
-        """The next result: new memory whose axes lie in `order`, or `out`."""
+        """Declare the next result. It is `out` if that was given, or else new memory with its axes in `order`."""
         if self.out and self.out.shape != shape:
             raise ValueError(f"out must have shape {shape}, got {self.out.shape}")
         if self.out and self.out.dtype != dtype:
@@ -87,7 +87,7 @@ class Call:
         self.followers.append((work, variants))
 
     def indices(self, name: str, operand: Description, limit: int, low: int = 0) -> Tensor:
-        """An operand that must be all in `range(low, limit)`."""
+        """Check that `operand` is an integer array, and request a bounds check against `range(low, limit)`."""
         if not isinstance(operand, Tensor) or operand.dtype not in (DType.INT32, DType.INT64):
             raise TypeError(f"{name} must be int32 or int64, in a dpnp array, got {operand}")
         self.ranges.append(Range(name, operand, low, limit - 1))
@@ -124,10 +124,11 @@ class Primitive:
     def __post_init__(self) -> None:
         _, *parameters = inspect.signature(self.infer).parameters.values()
         self._names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
-        self._rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
+        self._variadic_name = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "")
         self._options = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
         self.variants = [each for each in self.variants if each.key.takes_kind(self.windowed)]
-        self._parameters_at = self.activation_at  # also of an activation that a trace does not record separately
+        # This locates the activation's parameters even where a trace does not record the activation separately.
+        self._parameters_at = self.activation_at
         if self.activation_at is None and {"activation", "function"}.intersection(self._options):
             self._parameters_at = self._names.index("a")
 
@@ -137,20 +138,23 @@ class Primitive:
     def bind(self, operands: Sequence[Any], options: Sequence[Any] = ()) -> SimpleNamespace:
         """Gives operands and options the names of `infer`'s parameters. Variadic operands become one tuple."""
         named = dict(zip(self._names, operands, strict=False)) | dict(zip(self._options, options, strict=False))
-        if self._rest:
-            named[self._rest] = tuple(operands[len(self._names) :])
+        if self._variadic_name:
+            named[self._variadic_name] = tuple(operands[len(self._names) :])
         return SimpleNamespace(**named)
 
     def operand_name(self, slot: int, count: int) -> str:
-        """Of a call with `count` operands."""
+        """Return the name of the operand in `slot`, in a call with `count` operands. The slot after them is `out`."""
         if slot == count:
             return "out"
-        return self._names[slot] if slot < len(self._names) else f"{self._rest}[{slot - len(self._names)}]"
+        return self._names[slot] if slot < len(self._names) else f"{self._variadic_name}[{slot - len(self._names)}]"
 
     def check(
         self, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None, taken: int = 0
     ) -> Call:
-        """Results get the slots from `taken` on. By default that is after the operands' and `out`'s, in this order."""
+        """Run `infer` on the descriptions, and return the finished `Call`.
+
+        Results get slots from `taken` on. By default the operands come first, then `out`, then the results.
+        """
         arguments = {self.operand_name(slot, len(operands)): each for slot, each in enumerate(operands)}
         named = {name: each for name, each in arguments.items() if each}
         settings = dict(zip(self._options, options, strict=True))
@@ -176,7 +180,7 @@ def check_limits(name: str, operand: Tensor | Number) -> None:
 
 @contextmanager
 def hashable_options(caller: str) -> Iterator[None]:
-    """Around the look-up of a call in a cache."""
+    """Reword the TypeError that an unhashable option causes when a call is looked up in a cache."""
     try:
         yield
     except TypeError as error:
@@ -202,7 +206,7 @@ def primitive(
 
 
 def primitive_named(name: str | Callable[..., Any]) -> Primitive:
-    """By name, or by its public function."""
+    """Find a primitive by its name or by its public function."""
     key = getattr(name, "__name__", name)
     if key not in PRIMITIVES:
         raise ValueError(f"there is no primitive {name!r}: choose from {', '.join(sorted(PRIMITIVES))}")

@@ -9,11 +9,11 @@ from dpprims.selector import Device, NoKernelError, Params, Variant
 from dpprims.selector.tuning import Choice, problem_name
 from dpprims.selector.variant import best_of, rank
 
-_tuned: dict[str, bytes] = {}  # also holds what a read-only disk would not take
+_tuned: dict[str, bytes] = {}  # tuning records by problem, kept here too in case the disk is read-only
 
 
 class Selection:
-    changes = 0  # counts whatever may change a choice, so that plans made before are made again
+    changes = 0  # incremented whenever a choice may have changed, which invalidates compiled graphs
 
     def __init__(self, variants: Sequence[Variant], params: Params[Any], device: Device, forced: str | None) -> None:
         self.params, self.device, self.forced = params, device, forced

@@ -27,7 +27,7 @@ def uploaded(host: Host, stream: Stream, temporary: bool = False) -> Array:
 
 
 def input_binding(host: Host, stream: Stream, may_borrow: bool) -> Any:
-    """What a run binds for a NumPy input: the array itself if kernels can read it in place, or else a copy.
+    """Return the binding for a NumPy input: the array itself if kernels can read it in place, or else a copy.
 
     Integers are always copied, because they may be indices that another thread could change after their check.
     """

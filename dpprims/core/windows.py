@@ -9,7 +9,7 @@ MAX_STEP = 1 << 20
 
 
 def hashable(caller: str, **options: Any) -> tuple[Any, ...]:
-    """Each an integer, None, or nested tuples of integers."""
+    """Return the options' values in order, each as an integer, None, or nested tuples of integers."""
 
     def convert(name: str, value: Any) -> Any:
         if value is None or type(value) is int:
@@ -31,6 +31,7 @@ def spatial_rank(name: str, shape: tuple[int, ...]) -> int:
 
 
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, int]:
+    """Return an option's (y, x) values. With one spatial axis, y gets `least`, which is the neutral value."""
     values = (value,) * rank if isinstance(value, int) else value
     if not isinstance(values, tuple) or len(values) != rank or not all(isinstance(each, int) for each in values):
         raise ValueError(f"{name} must be an integer, or one for each of {rank} spatial axes, got {value}")
@@ -52,10 +53,10 @@ def paddings(value: Any, rank: int) -> tuple[tuple[int, int], ...]:
 
 
 def as_image(tensor: Tensor) -> Tensor:
-    """With four axes."""
+    """View a tensor as (batch, feature, y, x). One with a single spatial axis gets a y axis of size 1."""
     return tensor.along([0, 1, 3], 4) if tensor.rank == 3 else tensor
 
 
 def image_order(x: Tensor) -> tuple[int, ...]:
-    """The layout for a result: that of `x`, and features last if `x` fits that as well as it fits bfyx."""
+    """Return the axis order for a result: that of `x`, or channels-last if `x` fits both that and channels-first."""
     return (0, 2, 3, 1) if "byxf" in x.layouts and x.shape[1] > 1 else x.order

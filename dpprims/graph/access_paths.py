@@ -47,15 +47,15 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 @functools.lru_cache(maxsize=4096)
 def paths_in(code: CodeType) -> frozenset[Path]:
-    """Including those of the functions and comprehensions that are defined inside."""
+    """Return the access paths of `code`, including those of the functions and comprehensions defined inside it."""
     paths = set(_Scanner(code).paths())
     if {"getattr", "hasattr", "attrgetter", "methodcaller"} & set(code.co_names):
         names = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
         paths |= {Path(Scope.UNKNOWN, "", (Attribute(name),), Use.PROBE) for name in names}
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
         for path in paths_in(inner):
-            is_ours = path.scope is Scope.CLOSURE and path.variable not in code.co_freevars
-            paths.add(path._replace(scope=Scope.UNKNOWN, variable="") if is_ours else path)
+            is_our_local = path.scope is Scope.CLOSURE and path.variable not in code.co_freevars
+            paths.add(path._replace(scope=Scope.UNKNOWN, variable="") if is_our_local else path)
     return frozenset(path for path in paths if path.scope is not Scope.UNKNOWN or path.steps)
 
 
@@ -76,8 +76,8 @@ class _Scanner:
             path, end = self._start(self._instructions[place]), place + 1
             if path is not None:
                 path, end = self._extended(path, end)
-                is_measured = place and self._instructions[place - 1].argval == "len" and self._at(end, "PRECALL")
-                yield path.then(Attribute("__len__")) if is_measured else path
+                is_len_argument = place and self._instructions[place - 1].argval == "len" and self._at(end, "PRECALL")
+                yield path.then(Attribute("__len__")) if is_len_argument else path
             place = end
 
     def _start(self, instruction: dis.Instruction) -> Path | None:

@@ -52,8 +52,8 @@ def _reduction(mode: str) -> Callable[..., Any]:
     return method
 
 
-def _listed(items: tuple[Any, ...]) -> Any:
-    """For methods that take a sequence, or its items."""
+def _as_sequence(items: tuple[Any, ...]) -> Any:
+    """Accept both `reshape(2, 3)` and `reshape((2, 3))`."""
     return items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
 
 
@@ -85,11 +85,11 @@ class ArrayMethods(Symbolic):
         return _tracer(view.name).view(view, self, option)  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any) -> Self:
-        shape = views.new_shape(self.shape, _listed(shape))
+        shape = views.new_shape(self.shape, _as_sequence(shape))
         return self if shape == self.shape else self.view(views.RESHAPE, shape)
 
     def transpose(self, *axes: Any) -> Self:
-        order = views.permutation(self.ndim, range(self.ndim)[::-1] if axes in ((), (None,)) else _listed(axes))
+        order = views.permutation(self.ndim, range(self.ndim)[::-1] if axes in ((), (None,)) else _as_sequence(axes))
         return self if order == tuple(range(self.ndim)) else self.view(views.TRANSPOSE, order)
 
     def broadcast_to(self, shape: Shape) -> Self:
@@ -125,12 +125,12 @@ class ArrayMethods(Symbolic):
     mT = property(lambda self: self.swapaxes(-1, -2))
     sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
 
-    __add__, __radd__ = _binary("add"), _binary("add", True)
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
-    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
-    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", True)
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swapped=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", swapped=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
     __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
     __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
     __imod__, __ipow__ = _in_place(operator.mod, "%="), _in_place(operator.pow, "**=")
@@ -192,7 +192,7 @@ class ArrayMethods(Symbolic):
         target = self[key]
         if not isinstance(value, ArrayMethods):
             tracer.assign(target, value)
-        elif value.root is not self.root or value.tensor != target.tensor:  # or else `x[key] += y` has written it
+        elif value.root is not self.root or value.tensor != target.tensor:  # otherwise `+=` has already written it
             while value.ndim > target.ndim and len(value) == 1:
                 value = value[0]
             tracer.assign(target, reorder(value.broadcast_to(target.shape), dtype=self.dtype))

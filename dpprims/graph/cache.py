@@ -31,7 +31,7 @@ from dpprims.runtime.streams import stream_on
 MAX_GRAPHS = 256
 MAX_PER_SIGNATURE = 8  # graphs that differ only in a flag or number that the function reads
 TRACES_BEFORE_WARNING = 5
-BYTES_BEFORE_COLLECTING = 64 << 20  # held by dropped graphs, which are reference cycles
+BYTES_BEFORE_COLLECTING = 64 << 20  # dropped graphs are reference cycles, so only a collection frees them
 _clock = itertools.count()
 
 
@@ -51,6 +51,7 @@ class Entry:
     last_used: int
 
     def describes(self, arrays: Sequence[Any]) -> bool:
+        """Whether this graph is still valid for a call with these arrays."""
         if self.guards.failed():
             return False
         if not self.graph.feeds:
@@ -65,7 +66,7 @@ class GraphCache:
         self._entries: dict[Any, list[Entry]] = {}  # the lists are replaced, never changed, so reading needs no lock
         self._arenas: dict[Stream, Arena] = {}
         self._building = threading.RLock()
-        self._causes = Counter[str]()  # of repeated traces
+        self._causes = Counter[str]()  # how many repeated traces each changed value has caused
         self._dropped_bytes = 0
 
     def get(self, signature: Any, arrays: Sequence[Any], trace: Callable[[], Trace]) -> Entry:
@@ -91,7 +92,7 @@ class GraphCache:
             gc.collect()
         self.constants.drop_unreachable_snapshots()
         traced = trace()
-        self._count(traced.tracer.caller, [*causes, *traced.changed])
+        self._warn_of_retracing(traced.tracer.caller, [*causes, *traced.changed])
         entry = self._build(traced)
         if traced.changed:
             self._dropped_bytes += entry.graph.captured_bytes
@@ -100,17 +101,21 @@ class GraphCache:
         return entry
 
     def _make_room(self, key: Any) -> list[str]:
-        """Returns the names of the values that have changed since the last trace with this key."""
+        """Evict stale or least recently used graphs. Return the names that changed since this key's last trace."""
         siblings = self._entries.get(key, [])
         failures = [each.guards.failed() for each in siblings]
         # A flag may change back, but an array that was replaced is unlikely to return, and must not be kept alive.
         for entry, failed in zip(siblings, failures, strict=True):
             if any(guard.by_identity and not guard.is_on_plain_value for guard in failed):
                 self._drop(key, entry)
-        every = [(each, entry) for each, entries in self._entries.items() for entry in entries]
-        own = [(key, entry) for entry in self._entries.get(key, ())]
-        if len(own) >= MAX_PER_SIGNATURE or len(every) >= MAX_GRAPHS:
-            self._drop(*min(own if len(own) >= MAX_PER_SIGNATURE else every, key=lambda pair: pair[1].last_used))
+        all_entries = [(each, entry) for each, entries in self._entries.items() for entry in entries]
+        same_key = [(key, entry) for entry in self._entries.get(key, ())]
+        if len(same_key) >= MAX_PER_SIGNATURE or len(all_entries) >= MAX_GRAPHS:
+            self._drop(
+                *min(
+                    same_key if len(same_key) >= MAX_PER_SIGNATURE else all_entries, key=lambda pair: pair[1].last_used
+                )
+            )
         return [guard.name for failed in failures[:1] for guard in failed]
 
     def _drop(self, key: Any, entry: Entry) -> None:
@@ -120,7 +125,7 @@ class GraphCache:
         # An optimizer notices that a parameter was replaced only once nothing holds the old one.
         self._dropped_bytes += BYTES_BEFORE_COLLECTING if entry.graph.feeds else entry.graph.captured_bytes
 
-    def _count(self, caller: str, causes: Sequence[str]) -> None:
+    def _warn_of_retracing(self, caller: str, causes: Sequence[str]) -> None:
         for name in list(dict.fromkeys(causes))[:1]:
             self._causes[name] += 1
             if self._causes[name] == TRACES_BEFORE_WARNING:

@@ -20,8 +20,8 @@ from dpprims.runtime.internals import element_offset, new_array
 def resolve_written_captures(tracer: Tracer, reachable: Iterable[Any]) -> None:
     """Call this once the function has returned. `reachable` are arrays that are known to outlive the call.
 
-    Overlapping views of one array become views in the graph. An array that the function made itself starts anew at
-    each run; it is recognised by nothing else holding it.
+    Overlapping views of one array become views in the graph. An array that the function created itself, which
+    is one that nothing else refers to, is reset at each run.
     """
     by_allocation = defaultdict[int, list[TracedArray]](list)
     for value in tracer.captured.values():
@@ -57,6 +57,7 @@ def _need_one_root(values: Sequence[TracedArray]) -> bool:
 
 
 def _as_views_of_one_root(values: Sequence[TracedArray]) -> tuple[TracedArray, list[Node]]:
+    """Make `values` views of one flat array over their whole allocation. Return that, and the view nodes."""
     first = values[0].array.get_array()
     size = first.usm_data.nbytes // first.itemsize
     root = TracedArray(replace(values[0].tensor, shape=(size,), strides=(1,)))

@@ -74,7 +74,7 @@ def _undo_stores_of_traced_arrays(guards: Sequence[Guard]) -> list[str]:
 
 
 class Compiled:
-    """Made by `compile`. `reads` has the user's code and data that `function` reaches, if it is a function of ours."""
+    """Made by `compile`. If `function` is a wrapper of ours, `reads` names the user's code and data to guard."""
 
     def __init__(
         self,

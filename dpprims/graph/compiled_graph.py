@@ -52,8 +52,8 @@ class CompiledGraph:
         self._commands = [stream.load([x for each in phase for x in each.plan.launches]) for phase in self._phases]
         self._may_borrow = all(each.reads_host_memory for each in self._commands)
         self._constant_bindings = self._bind_leaves()
-        self._bound: Bindings | None = None  # those, and the temporaries in the arena
-        self._counts: list[Array] = []  # of the bad indices, one for each check
+        self._bound: Bindings | None = None  # the constant bindings, plus the temporaries in the arena
+        self._counts: list[Array] = []  # for each bounds check, the number of indices out of range
         self._outputs = [Allocation(tensor, stream) for tensor in lowered.outputs]
 
         slots_of = defaultdict[Scalar, list[int]](list)
@@ -75,7 +75,10 @@ class CompiledGraph:
         return sum(leaf.tensor.nbytes for leaf in self._lowered.leaves.values() if isinstance(leaf, TracedArray))
 
     def _bind_leaves(self) -> Bindings:
-        """A constant that kernels read only after reordering is not kept in its original layout."""
+        """Return the bindings that are the same in every run.
+
+        A constant that kernels read only after reordering is not kept in its original layout.
+        """
         leaves, bindings = self._lowered.leaves, dict[int, Any]()
         read = {check.limits.indices.slot for check in self._lowered.checks}.union(*(x.slots for x in self._commands))
         for slot, leaf in leaves.items():
@@ -119,7 +122,7 @@ class CompiledGraph:
             self._bound = bound
 
     def unbind(self) -> None:
-        """The arena is about to be replaced."""
+        """Drop all slices of the arena, whose block is about to be replaced."""
         self._bound, self._counts = None, []
         self._arena.users.pop(self, None)
         for commands in self._commands:
@@ -166,8 +169,8 @@ class CompiledGraph:
     def _index_error(self, check: Check, bindings: Bindings) -> ValueError:
         indices = check.limits.indices
         bound = ((self._bound or {}) | bindings)[indices.slot]
-        place = (bound.usm_data, element_offset(bound)) if hasattr(bound, "usm_data") else (bound, 0)
-        return out_of_range(check.caller, check.limits, array_on(place[0], indices, place[1]))
+        memory, offset = (bound.usm_data, element_offset(bound)) if hasattr(bound, "usm_data") else (bound, 0)
+        return out_of_range(check.caller, check.limits, array_on(memory, indices, offset))
 
     def _run_phase(self, phase: int, bindings: Bindings, then: list[Action]) -> None:
         commands, observers = self._commands[phase], current_mode.get().observers

@@ -16,7 +16,7 @@ from dpprims.runtime.stream import Stream
 
 
 def constant_of(array: Any, name: str = "") -> TracedArray:
-    """`array` must never change afterwards."""
+    """Wrap `array` as a constant of the graph. It must never change afterwards."""
     value = TracedArray(description_of("compile", name or "a constant", array), name=name)
     value.array, value.constant = array, True
     return value
@@ -41,7 +41,7 @@ class ConstantPool:
         return value
 
     def snapshot(self, array: dpnp.ndarray) -> TracedArray:
-        """A copy from the first time that `array` was asked for. It is held, so that no other can take its address."""
+        """Return a copy of `array` from the first request. The original is kept, so its address stays unique."""
         key = identity_of(array), array.dtype
         if key not in self._snapshots:
             with untraced():
@@ -51,7 +51,7 @@ class ConstantPool:
 
     def drop_unreachable_snapshots(self) -> None:
         """No later trace can capture an array that only this pool holds."""
-        ours = Counter(allocation_of(source) for source, _ in self._snapshots.values())
+        held_by_us = Counter(allocation_of(source) for source, _ in self._snapshots.values())
         for key, (source, _) in list(self._snapshots.items()):
-            if count_holders(source) <= ours[allocation_of(source)]:
+            if count_holders(source) <= held_by_us[allocation_of(source)]:
                 del self._snapshots[key]

@@ -1,4 +1,4 @@
-"""Runs nodes one by one as plain calls. That is how constants are worked out, and `value_and_grad` by itself."""
+"""Runs nodes one by one as plain calls. This evaluates constants, and runs an uncompiled `value_and_grad`."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ def _viewed(view: ViewOp, array: Any, option: Any) -> Any:
 
 
 def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[TracedArray]) -> list[Any]:
-    """The arrays of `wanted`. Each of the others is dropped after its last use."""
+    """Run `nodes` and return the arrays of `wanted`. Every other array is dropped after its last use."""
     known, uses = dict(given), Counter([*(each for node in nodes for each in node.inputs), *wanted])
 
     def fetch(operand: Any) -> Any:
@@ -47,6 +47,6 @@ def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[
 
 
 def evaluate(constant: TracedArray) -> Any:
-    """Its array, in the layout of its description. What that was made from is not kept."""
+    """Compute a constant's array, in the layout of its description. Intermediate arrays are not kept."""
     (array,) = run_nodes(ancestors([constant]), {}, [constant])
     return array

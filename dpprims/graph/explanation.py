@@ -11,7 +11,7 @@ from dpprims.graph.graph import Node
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not steer a terminal."""
+    """Escape control characters. Names come from model files, and could hold terminal escape sequences."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
@@ -67,7 +67,7 @@ class GraphExplanation:
         return "\n".join([*lines, total])
 
     def graphviz(self) -> str:
-        """In the DOT language."""
+        """Return the graph in the DOT language."""
         drawing = graphviz.Digraph(node_attr={"shape": "box", "style": "rounded"})
         for number, each in enumerate(self.layers):
             lines = each.name, " + ".join((each.primitive, *each.fused)), each.kernel, each.result

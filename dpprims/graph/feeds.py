@@ -11,6 +11,8 @@ from dpprims.selector import DType
 
 
 class Feed:
+    """A source of run-time numbers. `read` returns the current value of each of `scalars`."""
+
     scalars: list[Scalar]
 
     def read(self) -> Sequence[Any]:
@@ -21,12 +23,12 @@ class Feed:
         return True
 
     def commits(self) -> Sequence[Action]:
-        """What to do after a run that went through."""
+        """Return the actions to take after a successful run."""
         return ()
 
 
 class NumberFeed(Feed):
-    """Floats, and integers of 32 bits."""
+    """Feeds what a function returns: floats, and integers of 32 bits."""
 
     def __init__(self, read: Callable[[], Sequence[Any]]) -> None:
         self._read = read
@@ -63,7 +65,7 @@ class OptimizerFeed(Feed):
 
 
 class CommitFeed(Feed):
-    """No numbers, only something to do in the same atomic run as the launches."""
+    """Feeds no numbers. It only adds actions that run atomically with the launches."""
 
     def __init__(self, commits: Callable[[], Sequence[Action]]) -> None:
         self._commits, self.scalars = commits, []

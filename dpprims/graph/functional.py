@@ -51,7 +51,9 @@ def _assigned_whole(graph: Graph) -> set[TracedArray]:
 class _Rewriter:
     def __init__(self, tracer: Tracer, roots: set[TracedArray], keeps_writes: bool) -> None:
         self._tracer, self._roots, self._keeps_writes = tracer, roots, keeps_writes
-        self._contents: dict[TracedArray, dict[TracedArray, TracedArray]] = {}  # for each root, of it and its views
+        self._contents: dict[
+            TracedArray, dict[TracedArray, TracedArray]
+        ] = {}  # by root, then by view: its current value
 
     def visit(self, node: Node) -> None:
         if any(each.root in self._roots and each.root is not each for each in node.outputs):

@@ -15,7 +15,7 @@ from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
 
 MAX_NODES = 160  # in a fused step's expressions, beyond which registers spill and compiles get slow
-MAX_SLOTS = 16  # that a fused step reads and writes, and also its stores; each is a pointer to keep in a register
+MAX_SLOTS = 16  # limits both the slots and the stores of a fused step, since each needs a pointer in a register
 
 
 def _axes_by_stride(tensor: Tensor) -> list[int]:
@@ -81,6 +81,7 @@ def _needs_transposing(epilogue: Loop, written: Tensor, size: int) -> bool:
 
 
 def _with_epilogue(producer: Step, consumer: Step, readers: Counter[int]) -> Step | None:
+    """Return `producer` with `consumer` fused into its epilogue, or None if they cannot be fused."""
     first, second = producer.work.epilogue, consumer.work.epilogue
     if not first or not second or not _can_share_kernel(first, second):
         return None
@@ -142,6 +143,7 @@ def _only_widens(loop: Loop) -> bool:
 
 
 def _with_prologue(producer: Step, consumer: Step, is_only_reader: bool) -> Step | None:
+    """Return `consumer` with `producer` computed in place of its load, or None if that is impossible or too costly."""
     first, second = producer.work.epilogue, consumer.work.epilogue
     assert first and second
     is_cheap = (is_only_reader and _makes_one_pass(second)) or _only_widens(first)
@@ -177,6 +179,7 @@ def fuse_prologues(lowered: Lowered) -> None:
 
 
 def _without_dead_stores(step: Step, is_live: Callable[[int], bool]) -> Step | None:
+    """Return `step` without its stores to dead slots, or None if it has no others."""
     if not any(map(is_live, step.writes)):
         return None
     if all(map(is_live, step.writes)) or (epilogue := step.work.epilogue) is None:

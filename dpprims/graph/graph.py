@@ -27,8 +27,8 @@ class TracedArray(ArrayMethods):
         self.base = base  # the array that this is a view of
         self.constant = False  # known before any run
         self.volatile = False  # its memory is written in place, so it is not one value throughout
-        self.array: Any = None  # of a captured array or a constant that has been worked out
-        self.reordered: dict[object, Any] = {}  # of a constant, the forms that kernels have asked for
+        self.array: Any = None  # set for a captured array, and for a constant once it is evaluated
+        self.reordered: dict[object, Any] = {}  # a constant's packed copies, by layout
 
     @property
     def root(self) -> TracedArray:
@@ -70,7 +70,7 @@ class Node:
 
     @property
     def pure(self) -> bool:
-        """Whether it gives the same wherever it stands in the graph."""
+        """Whether none of its operands or results is ever written in place, so that it may be moved freely."""
         return not any(each.root.volatile for each in self.inputs + self.outputs)
 
     @property
@@ -80,7 +80,7 @@ class Node:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """Equal for pure nodes that compute the same. Numbers go as text, since 1 == 1.0 and 0.0 == -0.0."""
+        """A key that is equal for pure nodes with the same result. It uses `repr`, since 1 == 1.0 and 0.0 == -0.0."""
         operands = (id(each) if isinstance(each, TracedArray | Scalar) else repr(each) for each in self.operands)
         return self.op, self.options, *operands
 
@@ -95,7 +95,10 @@ class Graph:
         return Counter([*(each for node in self.nodes for each in node.inputs), *self.outputs])
 
     def walk(self, replacements: dict[TracedArray, TracedArray]) -> Iterator[Node]:
-        """Each node, with the replacements made that the caller has added so far. The caller puts nodes back."""
+        """Empty the graph and yield each node, with the `replacements` so far applied to its operands.
+
+        The caller may add replacements as it goes, and must append the nodes that it wants to keep.
+        """
         nodes, self.nodes = self.nodes, []
         for node in nodes:
             node.operands = tuple(replacements.get(x, x) if isinstance(x, TracedArray) else x for x in node.operands)
@@ -105,7 +108,7 @@ class Graph:
 
 
 def ancestors(values: Iterable[TracedArray]) -> list[Node]:
-    """The nodes that `values` come from, earliest first, back to whatever has its array."""
+    """Return the nodes that compute `values`, in topological order. The search stops at values that have an array."""
     done: dict[Node, None] = {}
     stack = [each.node for each in values if each.node and each.array is None]
     while stack:

@@ -10,7 +10,7 @@ PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic, ra
 
 
 def plain_key(value: Any) -> Any:
-    """Equal for values that a function cannot tell apart, which 1 and 1.0, or 0.0 and -0.0, are not."""
+    """Return a key for comparing plain values. Unlike ==, it tells 1 from 1.0, and 0.0 from -0.0."""
     return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
@@ -26,6 +26,7 @@ class Guard(NamedTuple):
         return isinstance(self.value, PLAIN_TYPES)
 
     def current(self) -> Any:
+        """Read the guarded value. If it no longer exists, return the guard itself as a sentinel."""
         try:
             return self.read()
         except (LookupError, ValueError):  # the item or the variable is gone
@@ -47,7 +48,7 @@ class Guards:
         self._compared = [each for each in self._guards if not each.by_identity]
 
     def failed(self) -> list[Guard]:
-        """This runs at every call, so the usual case of no change is checked by loops in C."""
+        """Return the guards that no longer hold. This runs at every call, so the usual case uses loops in C."""
         if not self._guards:
             return []
         try:

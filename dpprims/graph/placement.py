@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-# The search for a gap gives up after so many taken ranges and goes above them all, which bounds the time for each
-# buffer. Adjacent buffers count as one range, so networks stay well below this.
+# After this many occupied ranges, the search for a gap stops and places the buffer above all of them. That bounds the
+# time for each buffer. Adjacent buffers count as one range, so real networks stay well below the limit.
 MAX_PROBES = 128
 
 
@@ -49,6 +49,7 @@ def _covering_nodes(low: int, high: int) -> Iterator[int]:
 
 
 def _lowest_gap(taken: Sequence[_Ranges], nbytes: int) -> int:
+    """Return the lowest offset at which `nbytes` fit between the `taken` ranges, or else the end of the highest."""
     offset, ranges = 0, heapq.merge(*(zip(each.starts, each.ends, strict=True) for each in taken))
     for start, end in itertools.islice(ranges, MAX_PROBES):
         if offset + nbytes <= start:
@@ -66,6 +67,7 @@ def place(buffers: Sequence[Buffer]) -> int:
         leaves = first_leaf + buffer.first, first_leaf + buffer.last
         covering = set(_covering_nodes(*leaves))
         ancestors = {leaf >> level for leaf in leaves for level in range(1, first_leaf.bit_length())}
+        # A buffer that is alive at the same time is recorded in a covering node, or spans the whole of an ancestor.
         taken = [sometimes[node] for node in covering if node in sometimes]
         taken += [always[node] for node in ancestors if node in always]
         buffer.offset = _lowest_gap(taken, buffer.nbytes)

@@ -39,7 +39,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 def _is_library(module_name: str | None) -> bool:
-    """Whether a module's code is beyond our interest: ours, or installed and not written with dpprims."""
+    """Whether a module's code is not followed: it is dpprims's own, or is installed and does not import dpprims."""
     package = str(module_name).partition(".")[0]
     if package == "dpprims" or package in sys.builtin_module_names:
         return True
@@ -51,7 +51,7 @@ def _is_library(module_name: str | None) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _imports_dpprims(package: str, modules_loaded: int) -> bool:
-    """The answer may change when more modules are loaded."""
+    """Whether a package uses dpprims. `modules_loaded` only keys the cache, as new modules may change the answer."""
     modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
     values = (value for module in modules for value in list(getattr(module, "__dict__", {}).values()))
     names = (
@@ -130,7 +130,9 @@ class Reachable:
             for key in keys if is_dict else range(keys):
                 self._follow(name, value, ANY_OBJECT.then(Item(key)))
         elif isinstance(value, Mapping) and _is_library(type(value).__module__):
-            self._guard((id(value), "items"), name, lambda: [_light(each) for each in value.items()], by_identity=False)
+            self._guard(
+                (id(value), "items"), name, lambda: [_comparable(each) for each in value.items()], by_identity=False
+            )
 
     def _visit_function(self, function: types.FunctionType) -> None:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -153,14 +155,14 @@ class Reachable:
             elif path.scope is Scope.GLOBAL:
                 space = function.__globals__
                 place = partial(space.get, variable, MISSING), partial(space.__setitem__, variable)
-                self._through((id(space), variable), variable, *place, path)
+                self._guard_and_follow((id(space), variable), variable, *place, path)
             elif _is_filled(cell := cells[variable]):
                 place = partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents")
-                self._through(id(cell), variable, *place, path)
+                self._guard_and_follow(id(cell), variable, *place, path)
 
     def _add_object(self, name: str, value: Any) -> None:
         self._objects.append((name, value))
-        self._work.extend(partial(self._try, name, value, path) for path in self._paths)
+        self._work.extend(partial(self._try_path, name, value, path) for path in self._paths)
         if self._is_introspective:
             self._visit_all_attributes(name, value)
         is_class = isinstance(value, type)
@@ -178,10 +180,13 @@ class Reachable:
     def _add_path(self, path: Path) -> None:
         if path not in self._paths:
             self._paths.add(path)
-            self._work.extend(partial(self._try, *each, path) for each in self._objects)
+            self._work.extend(partial(self._try_path, *each, path) for each in self._objects)
 
-    def _try(self, name: str, value: Any, path: Path) -> None:
-        """An escaped container is guarded whole, but the path may go on to the attributes of an item."""
+    def _try_path(self, name: str, value: Any, path: Path) -> None:
+        """Follow a path that starts at an unknown object from `value`, if `value` could be that object.
+
+        An escaped container is already guarded whole, so for an item only the rest of the path matters.
+        """
         first, *rest = path.steps
         if isinstance(first, Item):
             if rest:
@@ -189,7 +194,7 @@ class Reachable:
         elif path.use is Use.PROBE or _find_attribute(value, first.name) is not MISSING:
             self._follow(name, value, path)
 
-    def _through(self, key: Any, name: str, read: Callable[[], Any], write: Any, rest: Path) -> None:
+    def _guard_and_follow(self, key: Any, name: str, read: Callable[[], Any], write: Any, rest: Path) -> None:
         """Guard one variable, attribute or item, and follow the rest of a path from its value."""
         if rest.use is Use.UPDATE and not rest.steps and isinstance(read(), PLAIN_TYPES):
             self.counters.append(Guard(name, read, read(), write=write))
@@ -212,14 +217,16 @@ class Reachable:
                 return
         elif (get := _item_getter(value, step.key)) is not None:
             write = partial(operator.setitem, value, step.key)
-            self._through((id(value), step), f"{name}[{step.key!r}]", partial(get, value, step.key), write, rest)
+            self._guard_and_follow(
+                (id(value), step), f"{name}[{step.key!r}]", partial(get, value, step.key), write, rest
+            )
             return
         self._escape(name, value)  # code is run to take this step, and may return anything
         if rest.steps:
             self._add_path(rest)
 
     def _follow_attribute(self, name: str, value: Any, attribute: str, rest: Path) -> bool:
-        """False if the attribute is not plain data: a method, a property, or one that `__getattr__` provides."""
+        """Guard an attribute and follow `rest` from it. Return False if it is computed: a method or property, say."""
         found, key = _find_attribute(value, attribute), (id(value), attribute)
         read = partial(getattr, value, attribute, MISSING)
         is_own = not isinstance(value, type) and attribute in getattr(value, "__dict__", ())
@@ -228,7 +235,7 @@ class Reachable:
         if is_own or isinstance(found, types.MemberDescriptorType) or not hasattr(type(found), "__get__"):
             if read() is not read():  # computed, although it looks like data
                 return False
-            self._through(key, name, read, partial(setattr, value, attribute), rest)
+            self._guard_and_follow(key, name, read, partial(setattr, value, attribute), rest)
             return True
         if isinstance(found, types.FunctionType) and _user_classes(value):
             self._guard(key, name, read, by_identity=False)  # each read makes a new bound method
@@ -241,7 +248,7 @@ def _is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
-def _light(item: tuple[Any, Any]) -> tuple[Any, ...]:
+def _comparable(item: tuple[Any, Any]) -> tuple[Any, ...]:
     """A mapping's item in a form that compares safely."""
     return tuple(each if isinstance(each, PLAIN_TYPES) else id(each) for each in item)
 
@@ -253,7 +260,7 @@ def _user_classes(value: Any) -> list[type]:
 
 
 def _find_attribute(value: Any, name: str) -> Any:
-    """As it is stored, without running a descriptor."""
+    """Return an attribute as it is stored, without running a descriptor, or MISSING."""
     own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
     return own[name] if name in own else inspect.getattr_static(value, name, MISSING)
 
@@ -269,7 +276,7 @@ def _item_getter(container: Any, key: Any) -> Callable[[Any, Any], Any] | None:
 
 
 def _wrapped(value: Any) -> Iterable[Any]:
-    """What calling or using `value` hands to code that is not followed."""
+    """Return the objects that `value` wraps, such as a partial's function and arguments."""
     match value:
         case types.MethodType():
             return value.__func__, value.__self__

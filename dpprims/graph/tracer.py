@@ -47,7 +47,7 @@ def traced_signature(operand: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _checked(primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -> tuple[list[Tensor | None], list[int]]:
-    """The results, and which operands are written."""
+    """Check a call, and return the descriptions of its results and the slots of the operands that it writes."""
     operands, out = describe_all(primitive, signatures)
     call = primitive.check(operands, options, out)
     written = sorted({target.slot for work in call.works for target in work.targets if target.slot < len(signatures)})
@@ -90,7 +90,7 @@ class Tracer:
         return self.graph.inputs[-1]
 
     def argument(self, array: Any, name: str = "") -> TracedArray:
-        """An array that is passed twice is one input."""
+        """Return the graph input for an argument. An array that is passed twice is one input."""
         if id(array) not in self._by_argument:
             value = self._by_argument[id(array)] = self.input(self._describe(array), name)
             self.arguments[value] = array
@@ -102,7 +102,7 @@ class Tracer:
         return allocation_of(array) in (allocation_of(each) for each in targets if each is not None)
 
     def value_of(self, operand: Any) -> Any:
-        """An array that the function reached by itself becomes a leaf of the graph. Anything else stays as it is."""
+        """Return the traced value of a captured dpnp array, which becomes a leaf of the graph. Others pass through."""
         if isinstance(operand, TracedArray) and operand not in self._values and not operand.constant:
             raise TypeError(f"{self.caller}: {operand!r} belongs to another trace: return it from there instead")
         if not isinstance(operand, dpnp.ndarray | Packed):
@@ -128,11 +128,12 @@ class Tracer:
         return value
 
     def record(self, primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Any:
-        """What `apply` does during a trace."""
+        """Add a call to the graph, in place of running it, and return what `apply` would."""
         *given, target = map(self.value_of, (*operands, out))
         with hashable_options(primitive.name):
             _checked(primitive, options, *map(traced_signature, (*given, target)))
         if (at := primitive.activation_at) is not None and options[-1] is not None:
+            # A fused activation is recorded as a node of its own, so that gradient rules need not handle it.
             plain = self._add(primitive, (*given[:at], None, None, *given[at + 2 :]), (*options[:-1], None))
             results = *self._add(PRIMITIVES["activation"], (plain[0], *given[at : at + 2]), options[-1:]), *plain[1:]
             results[0].node.is_post_op = True
@@ -150,9 +151,9 @@ class Tracer:
         self._add(ASSIGN, (self.value_of(target), value), ())
 
     def _add(self, primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...], like: Any = None) -> Any:
-        if like is not None and primitive is PRIMITIVES["reorder"]:  # its type, like this shape, may come from `out`
+        if like is not None and primitive is PRIMITIVES["reorder"]:  # the result's type may come from `out`
             options = options[0], like.dtype.name
-        elif like is not None and primitive is PRIMITIVES["fully_connected_grad_input"]:
+        elif like is not None and primitive is PRIMITIVES["fully_connected_grad_input"]:  # so may this one's shape
             options = (like.shape,)
         tensors, written = _checked(primitive, options, *map(traced_signature, operands), None)
         node = Node(primitive, operands, options, writes=tuple(operands[slot] for slot in written), label=self.label)
@@ -191,11 +192,11 @@ class Tracer:
         return feed.operands
 
     def numbers(self, read: Callable[[], Sequence[Any]]) -> tuple[Scalar, ...]:
-        """Stand-ins for what `read` gives at each run."""
+        """Return run-time scalars, whose values are taken from `read()` at each run."""
         self.feeds.append(NumberFeed(read))
         return tuple(self.feeds[-1].scalars)
 
     def random(self, key: Callable[..., tuple[int, ...]]) -> tuple[Any, ...]:
-        """`key(*rng_counter(), the number of this call in the trace)`, or `key()` if there is no counter."""
+        """Return a random key as operands: `key(*rng_counter(), index of this call)`, or `key()` without a counter."""
         counter, call = self._rng_counter, next(self._random_calls)
         return key() if counter is None else self.numbers(lambda: key(*counter(), call))

@@ -1,12 +1,11 @@
-"""Tunes a graph's heavy layers, each as a plain call on made-up data. Its records then serve the graph."""
+"""Tunes a graph's heavy layers, each as a plain call on random data. Its records then serve the graph."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from dpprims.core.apply import apply
-from dpprims.core.operands import Packed, array_on
+from dpprims.core.operands import Array, Packed, array_on
 from dpprims.core.primitive import Primitive
 from dpprims.core.transfers import uploaded
 from dpprims.graph.planning import selection_for
@@ -16,7 +15,7 @@ from dpprims.runtime.stream import Stream
 from dpprims.selector import Tensor
 
 
-def _made_up(tensor: Tensor, stream: Stream) -> Any:
+def _random_array(tensor: Tensor, stream: Stream) -> Array | Packed:
     reaches = [max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
     host = np.random.default_rng(0).uniform(0.5, 1, 1 + sum(map(abs, reaches))).astype(tensor.dtype)
     start = -sum(reach for reach in reaches if reach < 0)
@@ -25,7 +24,7 @@ def _made_up(tensor: Tensor, stream: Stream) -> Any:
 
 
 def tune(lowered: Lowered, stream: Stream) -> None:
-    """Must be called under `autotune`."""
+    """Tune each layer that is worth it and has no record yet. This must be called under `autotune`."""
     untuned: dict[str, Step] = {}
     for step in lowered.steps:
         selection = selection_for(step, stream.device, {})
@@ -37,6 +36,7 @@ def tune(lowered: Lowered, stream: Stream) -> None:
         given = [
             params.operands.get(node.op.operand_name(slot, len(node.operands))) for slot in range(len(node.operands))
         ]
-        operands = tuple(_made_up(each, stream) if isinstance(each, Tensor) else each and 0.5 for each in given)
+        # Numbers get an arbitrary value, and absent operands stay None.
+        operands = tuple(_random_array(each, stream) if isinstance(each, Tensor) else each and 0.5 for each in given)
         out = params.results[0] if len(params.results) == 1 else None
-        apply(node.op, operands, node.options, out and _made_up(out, stream))
+        apply(node.op, operands, node.options, out and _random_array(out, stream))

@@ -1,4 +1,4 @@
-"""The operations that only change strides. Each maps one description to another, and has its gradient."""
+"""The operations that only change strides. Each maps one description to another."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def order_for_reshape(tensor: Tensor, shape: Shape) -> Shape:
 
 
 def new_shape(old: Shape, sizes: Sequence[Any]) -> Shape:
-    """With its one -1, if any, worked out."""
+    """Check the sizes of a reshape, and return them with any -1 resolved."""
     shape, size = checks.integers("reshape", "shape", sizes), math.prod(old)
     rest = math.prod(each for each in shape if each != -1)
     full = tuple(size // rest if each == -1 and rest else each for each in shape)
@@ -61,7 +61,7 @@ def permutation(rank: int, axes: Sequence[Any]) -> Shape:
 
 
 def basic_index(shape: Shape, key: Any) -> tuple[Cuts, Shape]:
-    """What NumPy's basic indexing keeps of each axis, and the shape that it gives."""
+    """Apply NumPy's basic indexing. Return the range kept along each axis, and the shape of the result."""
     items = list(key) if isinstance(key, tuple) else [key]
     named = sum(item is not None and item is not ... for item in items)
     dots = [place for place, item in enumerate(items) if item is ...]

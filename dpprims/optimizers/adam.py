@@ -1,4 +1,4 @@
-"""Adam, with its weight decay in the gradient or, as AdamW, beside it."""
+"""Adam, whose weight decay is added to the gradient, and AdamW, whose weight decay is decoupled from it."""
 
 import math
 from dataclasses import dataclass
@@ -17,17 +17,18 @@ class _Rule:
     decays: bool
     decoupled: bool
     has_momentum = True
-    width = 7
+    width = 7  # five numbers and two buffers
 
     def stores(self, parameter: Tensor, gradient: Expr, *operands: Any) -> tuple[Store, ...]:
+        # `first` and `second` are the moments, and their rates are 1 - beta1 and 1 - beta2.
         step_size, eps, decay, first_rate, second_rate, first, second = operands
-        start = lift(parameter)
+        decayed = lift(parameter)
         if self.decays and self.decoupled:
-            start = fma(-lift(decay), parameter, parameter)
+            decayed = fma(-lift(decay), parameter, parameter)
         elif self.decays:
             gradient = fma(decay, parameter, gradient)
         mean, square = fma(first_rate, gradient - first, first), fma(second_rate, gradient * gradient - second, second)
-        return (parameter, fma(-lift(step_size), mean / (sqrt(square) + eps), start)), (first, mean), (second, square)
+        return (parameter, fma(-lift(step_size), mean / (sqrt(square) + eps), decayed)), (first, mean), (second, square)
 
 
 class Adam(Optimizer):

@@ -25,7 +25,7 @@ from dpprims.selector.expression import lift
 @dataclass
 class State:
     identity: tuple[Any, ...]
-    parameter: Array  # a view that is held, so that no other array can come to lie at this address
+    parameter: Array  # this view keeps the memory alive, so that no other array can reuse its address
     buffers: dict[str, Array]
     steps: int = 0
     may_be_replaced: bool = False  # a checkpoint has been loaded since its last step
@@ -35,8 +35,8 @@ class State:
 class Progress:
     """What `train_step` counts. It is kept here so that it is saved with the optimizer."""
 
-    steps: int = 0  # skipped ones too; seeds the dropout masks
-    loss_scale: float | None = None  # while it is dynamic
+    steps: int = 0  # includes skipped steps, and seeds the dropout masks
+    loss_scale: float | None = None  # the current scale, if loss scaling is in use
     steps_at_scale: int = 0
 
 
@@ -46,7 +46,7 @@ class Optimizer:
         self.states: dict[tuple[Any, ...], State] = {}
 
     def rule(self) -> Rule:
-        """Checks the hyperparameters, which may have changed since the last step."""
+        """Check the hyperparameters, which may have changed since the last step, and return the update rule."""
         raise NotImplementedError
 
     def numbers(self, steps: int) -> tuple[float, ...]:
@@ -82,17 +82,19 @@ class Optimizer:
         states = iter(self.states_of([each for _, parameters in calls for each in parameters]))
         by_stream = defaultdict[Stream, list[tuple[DeferredCall, list[State]]]](list)
         for operands, parameters in calls:
-            own = list(itertools.islice(states, len(parameters)))
-            extras = ((*self.numbers(each.steps), *self.buffers(each)) for each in own)
+            call_states = list(itertools.islice(states, len(parameters)))
+            extras = ((*self.numbers(each.steps), *self.buffers(each)) for each in call_states)
             call = apply(primitive, sum(extras, operands), options, deferred=True)
-            by_stream[call.stream].append((call, own))
+            by_stream[call.stream].append((call, call_states))
         for stream, group in by_stream.items():
             with stream.lock:
                 launching = [action for call, _ in group for action in call.actions()]
-                run_atomically(launching + [x for _, own in group for each in own for x in self.counting(each, 1)])
+                run_atomically(
+                    launching + [x for _, call_states in group for each in call_states for x in self.counting(each, 1)]
+                )
 
     def counting(self, state: State, steps: int) -> list[Action]:
-        """What records that a parameter has had more steps. A new state is kept only from then on."""
+        """Return the actions that add `steps` to a parameter's count. A new state is stored only when they run."""
         changes = {"steps": state.steps + steps, "may_be_replaced": False}
         return [(vars(state).update, changes), (operator.setitem, self.states, state.identity, state)]
 
@@ -138,18 +140,23 @@ class Optimizer:
         return list(states.values())
 
     def adopt_states(self, states: Mapping[tuple[Any, ...], State]) -> None:
-        """Add a checkpoint's states. Its arrays usually replace the earlier parameters, which is then no mistake."""
+        """Add a checkpoint's states. Its arrays usually replace the earlier parameters, so that must not raise."""
         self._drop_abandoned_states([])
         for state in self.states.values():
             state.may_be_replaced = True
         self.states.update(states)
 
     def _drop_abandoned_states(self, new: Sequence[State]) -> None:
-        """A new parameter of the shape of an abandoned one most likely replaces it, and would silently start afresh."""
+        """Drop the states of parameters that only the optimizer still refers to.
+
+        Raise if a `new` parameter has the shape of one: it probably replaces that, and would silently lose its state.
+        """
         for queue in {each.parameter.sycl_queue for each in self.states.values()}:
             stream_of(queue).wait()  # queued launches hold their operands
-        ours = Counter(allocation_of(each.parameter) for each in self.states.values())
-        abandoned = [x for x in self.states.values() if count_holders(x.parameter) <= ours[allocation_of(x.parameter)]]
+        held_by_us = Counter(allocation_of(each.parameter) for each in self.states.values())
+        abandoned = [
+            x for x in self.states.values() if count_holders(x.parameter) <= held_by_us[allocation_of(x.parameter)]
+        ]
         shapes = {each.parameter.shape for each in new}
         for state in abandoned:
             if state.buffers and not state.may_be_replaced and state.parameter.shape in shapes:

@@ -16,7 +16,7 @@ class _Rule:
     has_momentum: bool
     decays: bool
     nesterov: bool
-    width = 4
+    width = 4  # three numbers and the momentum buffer
 
     def stores(self, parameter: Tensor, gradient: Expr, *operands: Any) -> tuple[Store, ...]:
         lr, decay, momentum, buffer = operands

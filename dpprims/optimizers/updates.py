@@ -13,7 +13,7 @@ GRADIENT = variable("gradient")
 
 
 class Rule(Protocol):
-    """The structure of an optimizer's step. Its numbers and buffers are operands, `width` a parameter."""
+    """The formula of an optimizer's step. It takes `width` operands per parameter: numbers, and then buffers."""
 
     @property
     def width(self) -> int: ...
@@ -25,20 +25,23 @@ class Rule(Protocol):
 
 
 class Gradients:
-    """Takes the parameters of one call in the order in which the optimizer listed their operands."""
+    """Makes the stores for the parameters of one call. Pass them in the order that the optimizer listed them."""
 
     def __init__(self, call: Call, rule: Rule | None, operands: Sequence[Description]) -> None:
         self._call, self._rule, self._operands = call, rule, list(operands)
 
     def stores(self, parameter: Tensor, gradient: Expr, align: Callable[[Tensor], Tensor]) -> tuple[Store, ...]:
-        """`align` shows a tensor of the parameter's shape in the loop that `gradient` belongs to."""
+        """Return the stores that write `gradient` to a new result or, given a rule, that update `parameter`.
+
+        `align` views a tensor of the parameter's shape in the index space of the loop that computes `gradient`.
+        """
         if self._rule is None:
             return ((align(self._call.result_like(parameter)), gradient),)
-        mine, self._operands = self._operands[: self._rule.width], self._operands[self._rule.width :]
-        stores = restride(self._rule.stores(parameter, GRADIENT, *mine), align)
+        rule_operands, self._operands = self._operands[: self._rule.width], self._operands[self._rule.width :]
+        stores = restride(self._rule.stores(parameter, GRADIENT, *rule_operands), align)
         return tuple((target, substitute(value, {GRADIENT: gradient})) for target, value in stores)
 
     def skip(self) -> None:
-        """For a parameter that the call does not have."""
+        """Declare None as the gradient of an absent parameter, such as an omitted bias."""
         if self._rule is None:
             self._call.results.append(None)

@@ -77,7 +77,9 @@ def _activation_grad_params(
             stores += gradients.stores(parameter, gradient, lambda each: checks.along("a", each, data, shared=True))
         else:
             gradients.skip()
-    return Loop(data.shape, tuple(stores), tuple(axis for axis in range(data.rank) if axis != 1 or sizes == {1}))
+    # The feature axis is reduced too if one value is shared by all features.
+    reduced = tuple(axis for axis in range(data.rank) if axis != 1 or sizes == {1})
+    return Loop(data.shape, tuple(stores), reduced)
 
 
 def activation_grad_params(

@@ -14,12 +14,14 @@ from dpprims.primitives.reduce import summed_to
 from dpprims.selector import Loop, Number, Tensor
 from dpprims.selector.expression import Expr, lift, runtime_scalar
 
-MAX_SCALE = 1e38  # about the largest float32
+MAX_SCALE = 1e38  # about the largest float32; a scale may be negative, down to -MAX_SCALE
+KEY_AXIS = 3  # of the scores, which are (batch, heads, query, key)
 
 
 def _checked(
     q: Description, k: Description, v: Description, mask: Description, scale: Number | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Expr]:
+    """Check the operands. Return q, k, v, the mask viewed with four axes, and the scale or its default."""
     q = checks.floats("q", q)
     k, v = checks.floats("k", k, q), checks.floats("v", v, q)
     if (
@@ -29,7 +31,7 @@ def _checked(
         or k.shape[:3] != v.shape[:3]
     ):
         raise ValueError(
-            "q, k and v must be (batch, heads, length, width), with k as wide as q and as long as v, "
+            "q, k and v must be (batch, heads, seq_len, head_dim), with k as wide as q and as long as v, "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
     if mask is not None:
@@ -66,6 +68,11 @@ def _attention(
     *,
     causal: bool,
 ) -> Attention:
+    """Only `fused_softmax_attention` gives `fill` and `nan_weight`.
+
+    `fill` is the logit where a bool mask is False. `nan_weight`, 0 or NaN, is the weight of every key in a row whose
+    softmax is NaN.
+    """
     q, k, v, mask, factor = _checked(q, k, v, mask, scale)
     y = call.result((*q.shape[:3], v.shape[3]), q.dtype, q.order)
     return Attention(q, k, v, mask, factor, causal, y, fill=_optional(fill), nan_weight=_optional(nan_weight))
@@ -81,23 +88,25 @@ def attention(
     scale: float | None = None,
     out: Array | None = None,
 ) -> Array:
-    """softmax(q @ k.T * scale + mask) @ v on (batch, heads, length, width). `scale` defaults to width ** -0.5.
+    """softmax(q @ k.T * scale + mask) @ v on (batch, heads, seq_len, head_dim).
 
-    A bool `mask` is True where a query may attend. With `causal`, query i attends to keys 0 to i. A query whose keys
-    are all masked gives 0.
+    `scale` defaults to head_dim ** -0.5. A bool `mask` is True where a query may attend. With `causal`, query i attends
+    to keys 0 to i. A query whose keys are all masked gives 0.
     """
-    return apply(_attention, (q, k, v, mask, _scale("attention", scale), None, None), (bool(causal),), out)
+    fill = nan_weight = None
+    return apply(_attention, (q, k, v, mask, _scale("attention", scale), fill, nan_weight), (bool(causal),), out)
 
 
 def fused_softmax_attention(
     q: Array, k: Array, v: Array, mask: Array | None, scale: float, fill: float | None, zeroes_nan: bool
 ) -> Array:
-    """The attention kernel with the results and gradients of separate gemm, where or add, softmax and gemm calls.
+    """Replace a traced chain of gemm, masking, softmax and gemm by the attention kernel, with the chain's semantics.
 
-    `fill` replaces the scores where a bool `mask` is False. A row whose softmax is NaN, such as a fully masked one,
+    `fill` replaces the logits where a bool `mask` is False. A row whose softmax is NaN, such as a fully masked one,
     stays NaN unless `zeroes_nan`.
     """
-    return apply(_attention, (q, k, v, mask, scale, fill, 0.0 if zeroes_nan else math.nan), (False,))
+    nan_weight, causal = 0.0 if zeroes_nan else math.nan, False
+    return apply(_attention, (q, k, v, mask, scale, fill, nan_weight), (causal,))
 
 
 @primitive(kernels.VARIANTS)
@@ -131,7 +140,8 @@ def attention_grad(
     scale: float | None = None,
 ) -> tuple[Array, Array, Array]:
     """(dq, dk, dv) of `attention`."""
-    operands = dy, q, k, v, mask, _scale("attention_grad", scale), None, None
+    fill = nan_weight = None
+    operands = dy, q, k, v, mask, _scale("attention_grad", scale), fill, nan_weight
     dq, dk, dv = apply(_attention_grad, operands, (bool(causal),))
     return dq, dk, dv
 
@@ -161,10 +171,13 @@ def _logits_grad(
     *,
     causal: bool,
 ) -> Loop:
-    """The gradient of the logits, for a mask that is learned. `scores` is q @ k.T and `dweights` is dy @ v.T."""
+    """The gradient of the logits (the scaled and masked scores), for a mask that is learned.
+
+    `scores` is the unscaled q @ k.T, and `dweights` is dy @ v.T.
+    """
     dlogits = call.result_like(scores)
     work = Attention(*_checked(q, k, v, mask, scale), causal, dlogits, (), _optional(fill), _optional(nan_weight))
-    return Loop(work.shape, ((dlogits, work.logit_gradient(scores, dweights)),), (3,))
+    return Loop(work.shape, ((dlogits, work.logit_gradient(scores, dweights)),), reduced=(KEY_AXIS,))
 
 
 _LOGITS_GRAD = Primitive("attention_mask_grad", _logits_grad, reduction.VARIANTS)

@@ -151,11 +151,11 @@ def _batch_norm_grad(
     x = checks.floats("x", x, min_rank=2)
     dy = checks.shaped("dy", dy, x.shape, x)
     axes, count = _batch_axes(x)
-    centre, inverse = _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x)
-    centred, affine = lift(x) - centre, _affine(x, gamma, beta)
-    g = Fused(x, activation, a, b).gradient(lift(dy), affine(centred, inverse))
-    dbeta, dgamma = reduce_sum(g), reduce_sum(g * centred) * inverse
-    dx = input_gradient(g, lift(x), centre, inverse, affine.gain(inverse), count, pivot=centre)
+    mean_value, inv_std_value = _per_feature("mean", mean, x), _per_feature("inv_std", inv_std, x)
+    centred, affine = lift(x) - mean_value, _affine(x, gamma, beta)
+    g = Fused(x, activation, a, b).gradient(lift(dy), affine(centred, inv_std_value))
+    dbeta, dgamma = reduce_sum(g), reduce_sum(g * centred) * inv_std_value
+    dx = input_gradient(g, lift(x), mean_value, inv_std_value, affine.gain(inv_std_value), count, pivot=mean_value)
     stores = (
         (call.result_like(dy, x.dtype), dx),
         (_per_feature_result(call, x, gamma), dgamma),
@@ -188,8 +188,8 @@ def _inference_gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]
     inv_std = activation(var + eps, "sqrt") ** -1
     _, dgamma, dbeta = batch_norm_grad(dy, x, mean, inv_std)
     gain = (inv_std if gamma is None else inv_std * gamma.reshape(var.shape)).reshape(-1)
-    gradients = -dbeta * gain, -0.5 * dgamma * gain * inv_std.reshape(-1), dgamma, dbeta
-    parameters = zip(gradients, (mean, var, gamma, beta), strict=True)
+    dmean, dvar = -dbeta * gain, -0.5 * dgamma * gain * inv_std.reshape(-1)
+    parameters = zip((dmean, dvar, dgamma, dbeta), (mean, var, gamma, beta), strict=True)
     return scale_grad_input(dy, gain), *(None if each is None else d.reshape(each.shape) for d, each in parameters)
 
 

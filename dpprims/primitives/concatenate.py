@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpprims.core import checks, windows
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
@@ -158,12 +158,13 @@ def _pad_grad(call: Call, dy: Description, x: Description, *, widths: Widths, mo
     dx = call.result_like(x)
     if mode == "constant":
         return copies(call, [(dx, padding.inside(dy))])
+    # Copy dy, add each border onto the elements that it was copied from in reverse order, and keep the interior.
     sums = call.slots.new(dy.shape, x.dtype.compute_type, x.order)
     for axis, border, source in reversed(list(padding.borders(sums))):
         if mode == "reflect":
             call.then(Loop(border.shape, ((source, lift(source) + border),)), elementwise.VARIANTS)
         else:
-            call.then(Loop(border.shape, ((source, reduce_sum(border) + source),), (axis,)), reduction.VARIANTS)
+            call.then(Loop(border.shape, ((source, reduce_sum(border) + source),), reduced=(axis,)), reduction.VARIANTS)
     call.then(Loop(dx.shape, ((dx, lift(padding.inside(sums))),)), elementwise.VARIANTS)
     return copies(call, [(sums, dy)])
 
@@ -175,5 +176,5 @@ def pad_grad(
     return apply(_pad_grad, (dy, x), (*windows.hashable("pad_grad", widths=widths), mode), out)
 
 
-_concatenate.differentiate_by(through(_concatenate_grad))
+_concatenate.differentiate_by(gradient_from(_concatenate_grad))
 _pad.differentiate_by(lambda dy, forward: (apply(_pad_grad, (dy, forward.arguments.x), forward.options),))

@@ -90,8 +90,8 @@ class _Layer:
         ):
             raise ValueError(f"output_padding must be less than the stride or the dilation, got {output_padding}")
         counts = [
-            s.reach(n) - sum(pair) + extra
-            for s, n, pair, extra in zip(self.window_axes, sizes, self.padding, extras, strict=True)
+            window_axis.reach(size) - sum(pair) + extra
+            for window_axis, size, pair, extra in zip(self.window_axes, sizes, self.padding, extras, strict=True)
         ]
         if min(*counts, *sizes) < 1:
             raise ValueError(f"x of shape {x_shape} leaves no output after the padding is taken off")
@@ -103,6 +103,7 @@ class _Layer:
 
     def work(self, x: Tensor, y: Tensor, value: Expr, transposed: bool = False) -> Convolution:
         """The convolution of `x` whose epilogue stores `value` to `y`."""
+        # The axes are (group, output feature, input feature, y, x). Transposing swaps the two feature axes.
         weights = self.grouped(self.weights, 0).transpose((0, 2, 1, 3, 4) if transposed else range(5))
         result = Loop(y.shape, ((y, value),)).viewed(self.grouped)
         return Convolution(self.grouped(x), weights, self.window_axes, result, transposed)
@@ -115,6 +116,7 @@ class _Layer:
 
 
 def _bias(bias: Description, y: Tensor) -> Tensor | None:
+    """Check the bias, and return it viewed along the feature axis of `y`."""
     if bias is not None and checks.floats("bias", bias, y).shape != y.shape[1:2]:
         raise ValueError(f"bias must have shape {y.shape[1:2]}, got {checks.array('bias', bias).shape}")
     return None if bias is None else checks.along("bias", bias, y)
@@ -125,7 +127,7 @@ def _bias_gradient(call: Call, bias: Description, dy: Tensor, gradients: Gradien
         gradients.skip()
         return
     stores = gradients.stores(checks.array("bias", bias), reduce_sum(dy), lambda tensor: tensor.along([1], dy.rank))
-    call.then(Loop(dy.shape, stores, (0, *range(2, dy.rank))), reduction.VARIANTS)
+    call.then(Loop(dy.shape, stores, reduced=(0, *range(2, dy.rank))), reduction.VARIANTS)
 
 
 @primitive(kernels.VARIANTS, activation_at=4)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 
 from dpprims.core import checks
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.modes import current_mode
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
@@ -35,7 +35,7 @@ def _dropped(call: Call, x: Tensor, p: Number, gain: Number, key_low: Number, ke
 
 
 def _key(seed: int, *counter: int) -> tuple[int, ...]:
-    """The key for a seed and an RNG counter. A counter of zeros, as in training's first step, gives a plain call's."""
+    """Hash a seed and an RNG counter to two int32s. A zero counter, as in the first step, gives a plain call's key."""
     text = repr((seed, *counter) if any(counter) else seed)
     return struct.unpack("<ii", hashlib.blake2b(text.encode(), digest_size=8).digest())
 
@@ -72,4 +72,4 @@ def dropout_grad(dy: Array, x: Array, p: float, *, seed: int, out: Array | None 
     return apply(_dropout_grad, (dy, x, *_scalar_operands("dropout_grad", p, key)), (), out)
 
 
-_dropout.differentiate_by(through(_dropout_grad))
+_dropout.differentiate_by(gradient_from(_dropout_grad))

@@ -154,7 +154,7 @@ _PARTIALS = {
 
 @_eltwise.differentiate_by
 def _gradient(dy: Array, forward: Forward) -> list[Array | None]:
-    """Undoes the fold from the right, and recomputes its partial results."""
+    """Differentiate the left fold from its last input back to its first, recomputing the partial results."""
     mode, originals = forward.arguments.mode, forward.arguments.inputs
     wanted, y = forward.needs_grad.inputs, forward.result
     # The fold ran in the result's type throughout, so the partial results must too.

@@ -80,7 +80,13 @@ def _fully_connected(
     bias = _checked_bias(bias, y.shape, x)
     stores = restride([(y, Fused(y, activation, a, b)(SUM if bias is None else SUM + bias))], space.view_y)
     return Product.of(
-        space.shape, stores, space.inputs, space.view_x(x), space.view_weights(weights), (BATCH,), (OUTPUT,)
+        space.shape,
+        stores,
+        space.inputs,
+        space.view_x(x),
+        space.view_weights(weights),
+        rows=(BATCH,),
+        columns=(OUTPUT,),
     )
 
 

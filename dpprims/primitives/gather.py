@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from dpprims.core import checks, windows
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import elementwise
@@ -21,7 +21,7 @@ SCATTER_MODES = ("set", "add", "mul", "max", "min")
 
 
 def _checked(call: Call, x: Tensor, indices: Sequence[Description], axes: Shape) -> tuple[Shape, dict[int, Expr]]:
-    """The result's shape, and the index along each of the axes."""
+    """Check the indices. Return the result's shape, and for each of `axes` its index with negative values wrapped."""
     axes = tuple(checks.axis_of(axis, x.rank) for axis in axes)
     if not 0 < len(set(axes)) == len(axes) == len(indices):
         raise ValueError(f"each array of indices needs an axis of its own, got {len(indices)} for axis={axes}")
@@ -63,6 +63,7 @@ def gather(x: Array, indices: Indices, axis: int | Sequence[int] = -1, *, out: A
 
 
 def _scatter_work(call: Call, x: Tensor, updates: Tensor, indices: Sequence[Description], axes: Shape) -> Scatter:
+    """Make a scatter of single elements into a result of the shape of `x`, addressed by row-major offset."""
     shape, index_along = _checked(call, x, indices, axes)
     if updates.shape != shape:
         raise ValueError(f"there must be one element for each index, shape {shape}, got {updates.shape}")
@@ -92,7 +93,7 @@ def gather_grad(
     return apply(_gather_grad, (dy, x, *arrays), options, out)
 
 
-_gather.differentiate_by(through(_gather_grad))
+_gather.differentiate_by(gradient_from(_gather_grad))
 
 
 @primitive(kernels.VARIANTS)
@@ -129,5 +130,6 @@ def _gradient(dy: Array, forward: Forward) -> tuple[Array, ...]:
     (_, _, *indices), (axes, mode) = forward.operands, forward.options
     dupdates = gather(dy, indices, axes)
     if mode == "set":
-        return scatter(dy, indices, (dupdates < dupdates).astype(dy.dtype), axes), dupdates
+        zeros = (dupdates < dupdates).astype(dy.dtype)  # an element that was overwritten gets no gradient
+        return scatter(dy, indices, zeros, axes), dupdates
     return (dy, dupdates) if mode == "add" else ()

@@ -14,7 +14,7 @@ from dpprims.selector.loop import restride
 
 
 class _IndexSpace:
-    """The axes (*batch, row, column, depth) of a product, and which of them a, b and y have.
+    """The axes (*batch, row, column, depth) of a product, and which of them a, b and y have. Depth is GEMM's K.
 
     As in NumPy's matmul, a 1-D operand has only the depth, and the result then has no row or no column axis.
     """
@@ -41,9 +41,8 @@ class _IndexSpace:
         # A batch axis along which only one operand varies counts as more rows or columns of that operand.
         rows = tuple(axis for axis in kept if second.shape[axis] == 1)
         columns = tuple(axis for axis in kept if first.shape[axis] == 1 and axis not in rows and axis >= self.rank - 3)
-        return Product.of(
-            self.shape, stores, tuple(a for a in range(self.rank) if a not in kept), first, second, rows, columns
-        )
+        reduced = tuple(axis for axis in range(self.rank) if axis not in kept)
+        return Product.of(self.shape, stores, reduced, first, second, rows, columns)
 
 
 def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _IndexSpace]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpprims.core import checks
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
@@ -16,7 +16,7 @@ from dpprims.selector.expression import Expr, lift, reduce_sum, sample_mean, sqr
 
 @dataclass(frozen=True)
 class _Norm:
-    """A normalisation of `x` over the axes `reduced` of a view, in which each segment has its own statistics."""
+    """A normalisation of a view of `x`, whose statistics are taken over the axes `reduced`."""
 
     x: Tensor
     view_data: Callable[[Tensor], Tensor]
@@ -48,24 +48,24 @@ class _Norm:
         x, upstream, affine = lift(self.view_data(self.x)), lift(self.view_data(dy)), self.affine(gamma, beta)
         mean, inv_std = self.statistics(eps)
         dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, pivot=sample_mean(x))
-        stores, sums = [(self.view_data(call.result_like(dy, self.x.dtype)), dx)], []
+        stores, parameter_stores = [(self.view_data(call.result_like(dy, self.x.dtype)), dx)], []
         if isinstance(gamma, Tensor):
-            segments = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
-            means, inv_stds = (call.slots.new(segments, self.x.dtype.compute_type) for _ in range(2))
+            statistics_shape = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
+            means, inv_stds = (call.slots.new(statistics_shape, self.x.dtype.compute_type) for _ in range(2))
             stores += [(means, mean), (inv_stds, inv_std)]
-            sums.append(
+            parameter_stores.append(
                 (self.view_parameter("gamma", call.result_like(gamma)), reduce_sum(upstream * (x - means) * inv_stds))
             )
         else:
             call.results.append(None)
         if isinstance(beta, Tensor):
-            sums.append((self.view_parameter("beta", call.result_like(beta)), reduce_sum(upstream)))
+            parameter_stores.append((self.view_parameter("beta", call.result_like(beta)), reduce_sum(upstream)))
         else:
             call.results.append(None)
-        if sums:
-            (parameter_gradient, _), *_ = sums
+        if parameter_stores:
+            (parameter_gradient, _), *_ = parameter_stores
             axes = tuple(axis for axis, size in enumerate(parameter_gradient.shape) if size == 1)
-            call.then(Loop(self.shape, tuple(sums), axes), reduction.VARIANTS)
+            call.then(Loop(self.shape, tuple(parameter_stores), axes), reduction.VARIANTS)
         return Loop(self.shape, tuple(stores), self.reduced)
 
 
@@ -156,5 +156,5 @@ def group_norm_grad(
     return apply(_group_norm_grad, operands, (checks.integer("group_norm_grad", "groups", groups),))  # type: ignore[no-any-return]
 
 
-_layer_norm.differentiate_by(through(_layer_norm_grad))
-_group_norm.differentiate_by(through(_group_norm_grad))
+_layer_norm.differentiate_by(gradient_from(_layer_norm_grad))
+_group_norm.differentiate_by(gradient_from(_group_norm_grad))

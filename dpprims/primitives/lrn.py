@@ -1,7 +1,7 @@
 """Local response normalisation across features."""
 
 from dpprims.core import checks
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
@@ -18,7 +18,7 @@ class _Window:
         reach = max(x.shape[1] - 1, 0)
         self.before, self.after = min(size // 2, reach), min((size - 1) // 2, reach)
         self.x, self.shape = x, (*x.shape, self.before + self.after + 1)
-        self.gain, self.beta, k = map(lift, numbers)
+        self.gain, self.beta, k = map(lift, numbers)  # the gain is alpha / size
         self.base = fma(self.gain, self.sum(x, self.before, power=2), k)
         self.factor = exp(-self.beta * log(self.base))
 
@@ -79,4 +79,4 @@ def lrn_grad(
     return apply(_lrn_grad, (dy, x, *numbers), options, out)
 
 
-_lrn.differentiate_by(through(_lrn_grad))
+_lrn.differentiate_by(gradient_from(_lrn_grad))

@@ -11,6 +11,7 @@ from dpprims.selector.expression import Expr, fma, lift, maximum, reduce_sum, ru
 
 def moments(x: Expr, count: int) -> tuple[Expr, Expr]:
     """The mean and the biased variance over the reduced axes, which hold `count` elements."""
+    # The sums are taken about an estimate of the mean, so that one pass suffices without catastrophic cancellation.
     shift, weight = sample_mean(x), runtime_scalar(1 / max(count, 1))
     offset = reduce_sum(x - shift) * weight
     mean_square = reduce_sum((x - shift) ** 2) * weight

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from dpprims.core import checks, windows
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
@@ -150,13 +150,11 @@ def _pooling_grad(
     dy = checks.shaped("dy", dy, pool.y_shape, x)
     if pool.is_max and pool.tap_count > MAX_TAPS:
         raise ValueError(f"a window may have at most 2**24 elements, got {pool.window}")
-    shape: Shape = (
-        *pool.x.shape[:4],
-        *(
-            min(ceil_div(axis.size, axis.stride), n)
-            for axis, n in zip(pool.window_axes, pool.output_sizes, strict=True)
-        ),
-    )
+    max_covering = [
+        min(ceil_div(axis.size, axis.stride), count)
+        for axis, count in zip(pool.window_axes, pool.output_sizes, strict=True)
+    ]
+    shape: Shape = (*pool.x.shape[:4], *max_covering)
     # Here the last two axes count the covering windows, backwards from the last one.
     outputs, taps, covered = [], [], lift(True)
     for window_axis, axis, covering in zip(pool.window_axes, SPATIAL, TAPS, strict=True):
@@ -180,8 +178,9 @@ def _pooling_grad(
         return Loop(shape, ((dx, reduce_sum(where(covered, at_outputs(dy) * pool.weight(outputs), 0.0))),), TAPS)
     # A first pass finds the winning tap of each window.
     winners, (value, inside) = call.slots.new(dy.shape, x.dtype.compute_type, x.order), pool.taps()
-    number = where(inside, pool.tap_number(*(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
-    first = reduce_min(where((value == reduce_max(value)) | (value != value), number, math.inf))
+    tap_index = where(inside, pool.tap_number(*(affine(pool.shape, {tap: 1}) for tap in TAPS)), math.inf)
+    is_maximum = (value == reduce_max(value)) | (value != value)  # NaN counts as the maximum
+    first = reduce_min(where(is_maximum, tap_index, math.inf))
     gathered = reduce_sum(
         where(at_outputs(winners) == where(covered, pool.tap_number(*taps), -1.0), at_outputs(dy), 0.0)
     )
@@ -206,4 +205,4 @@ def pooling_grad(
     return apply(_pooling_grad, (dy, x), options, out)
 
 
-_pooling.differentiate_by(through(_pooling_grad))
+_pooling.differentiate_by(gradient_from(_pooling_grad))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dpprims.core import checks, windows
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
@@ -84,7 +84,7 @@ def reduce_grad(
     return apply(_reduce_grad, (dy, x), (mode, *windows.hashable("reduce_grad", axis=axis), bool(keepdims)), out)
 
 
-_reduce.differentiate_by(through(_reduce_grad))
+_reduce.differentiate_by(gradient_from(_reduce_grad))
 
 
 def summed_to(gradient: Array, operand: Array) -> Array:

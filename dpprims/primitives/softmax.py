@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dpprims.core import checks
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
@@ -28,7 +28,7 @@ def exponentials(x: Expr | Tensor) -> Expr:
 
 
 def log_sum_exp(x: Expr | Tensor) -> Expr:
-    """log(sum(exp(x - max(x)))). The maximum's term of 1 is left to log1p, or it would absorb small terms."""
+    """log(sum(exp(x - max(x)))). The maximum's term, 1, is added by log1p, or the small terms would be rounded away."""
     is_largest = lift(x) - reduce_fmax(x) == 0
     rest = reduce_sum(where(is_largest, 0.0, exponentials(x))) + (reduce_sum(is_largest.to(DType.WEAK_FLOAT)) - 1.0)
     return log1p(rest)  # type: ignore[no-any-return]
@@ -124,6 +124,6 @@ def normalize_grad(dy: Array, x: Array, axis: int = 1, *, eps: float = 1e-12, ou
     return apply(_normalize_grad, (dy, x, checks.number("normalize_grad", "eps", eps)), (axis,), out)
 
 
-_softmax.differentiate_by(through(_softmax_grad))
-_log_softmax.differentiate_by(through(_log_softmax_grad))
-_normalize.differentiate_by(through(_normalize_grad))
+_softmax.differentiate_by(gradient_from(_softmax_grad))
+_log_softmax.differentiate_by(gradient_from(_log_softmax_grad))
+_normalize.differentiate_by(gradient_from(_normalize_grad))

@@ -11,7 +11,7 @@ from dpprims.primitives.softmax import exponentials, log_sum_exp
 from dpprims.selector import Loop, Tensor
 from dpprims.selector.expression import Expr, affine, reduce_fmax, reduce_sum, runtime_scalar, where
 
-CLASSES = 1  # the axis of the logits
+CLASSES = 1  # the class axis of the logits
 
 
 def _checked(call: Call, logits: Description, labels: Description) -> tuple[Tensor, Tensor, Expr]:
@@ -34,7 +34,7 @@ def _softmax_loss(call: Call, logits: Description, labels: Description) -> Loop:
     call.then(
         Loop(losses.shape, ((call.result((), logits.dtype), mean),), tuple(range(losses.rank))), reduction.VARIANTS
     )
-    return Loop(logits.shape, ((losses, loss),), (CLASSES,))
+    return Loop(logits.shape, ((losses, loss),), reduced=(CLASSES,))
 
 
 def softmax_loss(logits: Array, labels: Array, *, out: Array | None = None) -> Array:
@@ -49,7 +49,7 @@ def _softmax_loss_grad(call: Call, logits: Description, labels: Description, dy:
     # The loss scale is applied before the result is rounded, or small float16 gradients would still vanish.
     weight = weight if dy is None else weight * dy
     gradient = exps * (weight / reduce_sum(exps)) - where(is_label, weight, 0.0)
-    return Loop(logits.shape, ((call.result_like(logits), gradient),), (CLASSES,))
+    return Loop(logits.shape, ((call.result_like(logits), gradient),), reduced=(CLASSES,))
 
 
 def softmax_loss_grad(logits: Array, labels: Array, *, out: Array | None = None) -> Array:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpprims.core import checks, windows
-from dpprims.core.apply import apply, through
+from dpprims.core.apply import apply, gradient_from
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
@@ -56,6 +56,7 @@ class _Axis:
         self.up, self.down = Fraction(scale).limit_denominator(MAX_DENOMINATOR).as_integer_ratio()
         in_float32 = not linear and x.dtype.compute_type == DType.FLOAT32 and scale != math.floor(scale)
         self._float32_step = float(np.float32(1 / scale)) if in_float32 else None
+        # With float32 positions, the gradient looks at extra outputs on each side to allow for their rounding error.
         self._margin = math.ceil(self.outputs * FLOAT32_DRIFT + abs(size * (scale - self.up / self.down))) * in_float32
 
     def _divisor(self, value: int) -> Expr:
@@ -63,6 +64,7 @@ class _Axis:
         return lift(value) if self.down == 1 else runtime_scalar(value)
 
     def sources(self, output: Expr) -> list[_Source]:
+        """Return the one or two inputs that `output` reads, with their weights."""
         last = runtime_scalar(self.size - 1)
         if self._float32_step is not None:
             position = output.to(DType.WEAK_FLOAT) * runtime_scalar(self._float32_step)
@@ -82,6 +84,7 @@ class _Axis:
         return math.ceil((1 + self.linear) * self.up / self.down) + 2 * self._margin
 
     def first_output(self, index: Expr) -> Expr:
+        """Return the start of the `span` outputs that may read the input at `index`."""
         earlier = (self.up + self.down) * self.linear + 2 * self.down * self._margin
         start = maximum(index * runtime_scalar(2 * self.up) - runtime_scalar(earlier), 0)
         first: Expr = quotient(start + runtime_scalar(2 * self.down - 1), runtime_scalar(2 * self.down))
@@ -149,4 +152,4 @@ def upsample_grad(dy: Array, x: Array, scale: Any, mode: str = "nearest", *, out
     return apply(_upsample_grad, (dy, x), (_scales("upsample_grad", scale), mode), out)
 
 
-_upsample.differentiate_by(through(_upsample_grad))
+_upsample.differentiate_by(gradient_from(_upsample_grad))

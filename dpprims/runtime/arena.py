@@ -8,7 +8,7 @@ from dpprims.runtime.stream import Stream
 
 
 class Arena:
-    """Its contents last for one run. The caller holds the stream's lock, which keeps runs apart."""
+    """The contents are valid for one run only. The caller holds the stream's lock, so runs cannot overlap."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream

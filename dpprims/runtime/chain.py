@@ -15,7 +15,8 @@ from dpprims.runtime.threads import openmp
 from dpprims.selector import Dispatch, DType, Launch, Tensor
 
 WORD = ctypes.sizeof(ctypes.c_int64)
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # table, work-item and their count
+# A function takes the address of its table, the index of its work-item and the number of work-items.
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _libc = ctypes.CDLL(None)
 
 
@@ -23,7 +24,7 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-class _Cell(NamedTuple):
+class _ArgumentWord(NamedTuple):
     """The place of one argument in a function's memory."""
 
     word: Any
@@ -32,8 +33,9 @@ class _Cell(NamedTuple):
 
 
 class Function:
-    """One launch, whose arguments lie in host memory as `as_function` describes. Offsets stay 0, as a view is
-    passed by the address of its first element.
+    """One launch, whose arguments lie in the words before its table, as `as_function` describes.
+
+    Offset arguments stay 0, because a view is passed as the address of its first element.
     """
 
     def __init__(self, launch: Launch, arguments: Arguments, stream: Stream) -> None:
@@ -41,21 +43,21 @@ class Function:
         count = len(arguments.sources)
         self._words = (ctypes.c_int64 * (count + len(arguments.table)))(*[0] * count, *arguments.table)
         self.table = ctypes.addressof(self._words) + WORD * count
-        self._cells = [
-            _Cell(kind.from_address(self.table - WORD * number), source.slot, source.kind == "memory")
+        self._argument_words = [
+            _ArgumentWord(kind.from_address(self.table - WORD * number), source.slot, source.kind == "memory")
             for number, source in enumerate(arguments.sources, 1)
             if source.kind != "offset"
             for kind in [ctypes.c_int64 if source.kind == "memory" else c_type(source.dtype)]
         ]
-        self.unbound = self._cells
+        self.unbound = self._argument_words
 
     def on_this_thread(self) -> Callable[[], None]:
-        """A call that runs the function as its only work-item."""
+        """Return a callable that runs the function on the calling thread, as a single work-item."""
         return partial(_Entry(self.address), *map(ctypes.c_int64, (self.table, 0, 1)))
 
     def bind(self, constant: Bindings) -> None:
-        self.unbound = [cell for cell in self._cells if cell.slot not in constant]
-        for word, slot, is_pointer in self._cells:
+        self.unbound = [argument for argument in self._argument_words if argument.slot not in constant]
+        for word, slot, is_pointer in self._argument_words:
             if slot in constant:
                 word.value = address_of(constant[slot]) if is_pointer else constant[slot]
 
@@ -87,10 +89,11 @@ class Chain:
         arguments = Arguments(launch)
         arguments.key = replace(arguments.key, is_function=True)
         self._runner = runner = Function(launch, arguments, stream)
-        for cell, memory in zip(runner.unbound, (self._rows, self._counters), strict=True):
-            cell.word.value = ctypes.addressof(memory)
+        for argument, memory in zip(runner.unbound, (self._rows, self._counters), strict=True):
+            argument.word.value = ctypes.addressof(memory)
         # Every team has all the threads, because GNU OpenMP ends those that a smaller team leaves out.
         in_parallel = partial(openmp().GOMP_parallel, runner.address, runner.table, stream.device.compute_units, 0)
+        # Each run zeroes the counters first.
         counters = memoryview(self._counters).cast("B")
         self._calls = [
             partial(counters.__setitem__, slice(None), bytes(len(counters))),
@@ -98,8 +101,9 @@ class Chain:
         ]
 
     def collect_unbound(self) -> None:
-        """Call this after binding the functions."""
-        self._unbound = [(*cell,) for function in self._functions for cell in function.unbound]  # these unpack faster
+        """Gather the arguments that each run must set. Call this after binding the functions."""
+        # Plain tuples unpack faster than named ones.
+        self._unbound = [(*argument,) for function in self._functions for argument in function.unbound]
 
     def actions(self, bindings: Bindings) -> list[Action]:
         actions: list[Action] = []

@@ -72,6 +72,7 @@ class _DriverLaunch:
         self._kernel, self._submit = kernel, queue.submit_async
 
     def actions(self, bindings: Bindings) -> list[Action]:
+        # The iterators are lazy: the action submits and waits when `deque` consumes them, without running Python code.
         events = itertools.starmap(self._submit, [self._kernel.submission(bindings)])
         return [(deque, map(dpctl.SyclEvent.wait, events), 0)]
 
@@ -85,11 +86,11 @@ class _CpuCommands(CommandList):
             for launch, each in zip(launches, arguments, strict=True)
         ]
         self.reads_host_memory = all(isinstance(kernel, Function) for kernel in self._kernels)
-        self._commands = self._joined(self._kernels)
+        self._commands = self._chained(self._kernels)
         self._only_chain = next((x for x in self._commands if isinstance(x, Chain) and self.reads_host_memory), None)
 
-    def _joined(self, kernels: Sequence[Any]) -> list[Chain | _DriverLaunch]:
-        """Consecutive functions become one chain."""
+    def _chained(self, kernels: Sequence[Any]) -> list[Chain | _DriverLaunch]:
+        """Return the commands that run `kernels`. Consecutive functions become one chain."""
         commands: list[Chain | _DriverLaunch] = []
         for kind, run in itertools.groupby(kernels, type):
             if kind is Function:
@@ -120,12 +121,12 @@ class _CpuCommands(CommandList):
             self._only_chain.run(bindings)
 
     def run_timed(self, bindings: Bindings) -> list[float]:
-        # The actions hold addresses in these commands' memory.
-        commands = [each for kernel in self._kernels for each in self._joined([kernel])]
-        singles = [command.actions(bindings) for command in commands]
+        # The commands must stay alive, because the actions hold addresses in their memory.
+        commands = [each for kernel in self._kernels for each in self._chained([kernel])]
+        actions_per_launch = [command.actions(bindings) for command in commands]
         self._stream.wait()
-        moments = [time.perf_counter()]
-        for actions in singles:
+        timestamps = [time.perf_counter()]
+        for actions in actions_per_launch:
             run_atomically(actions)
-            moments.append(time.perf_counter())
-        return [end - start for start, end in itertools.pairwise(moments)]
+            timestamps.append(time.perf_counter())
+        return [end - start for start, end in itertools.pairwise(timestamps)]

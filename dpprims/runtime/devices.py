@@ -52,7 +52,7 @@ def _listed_for_system_loader(driver: str) -> Iterator[None]:
             for file in vendors.glob("*.icd"):
                 shutil.copy(file, folder)
             Path(folder, "dpprims.icd").write_text(driver)
-            if not before or vendors.is_dir():  # or else the user has chosen one driver
+            if not before or vendors.is_dir():  # otherwise the user has named a single driver
                 os.environ["OCL_ICD_VENDORS"] = folder
                 stack.callback(_restore_variable, "OCL_ICD_VENDORS", before)
         yield
@@ -68,7 +68,8 @@ def _restore_variable(name: str, value: str | None) -> None:
 def _warm_up_dpnp() -> None:
     """dpnp deadlocks if two threads make the first call into one of its extensions together.
 
-    These reach the common ones: copying, elementwise and reducing. They launch nothing, so a fork stays safe.
+    These calls initialise the common extensions: copying, elementwise and reduction. The arrays are empty, so nothing
+    is launched and a later fork stays safe.
     """
     empty = dpnp.asarray([], dtype="float32").reshape(0, 2)
     (empty.copy() + empty).sum(axis=1)

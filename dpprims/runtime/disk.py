@@ -1,4 +1,4 @@
-"""Files. Whatever is wrong with the cache, missing, damaged or read-only, costs only time."""
+"""The disk cache, and atomic file replacement. A missing, damaged or read-only cache costs only time."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ def path_of(folder: str, key: str) -> Path:
 
 
 def read(path: Path) -> bytes:
-    """Empty if the file cannot be read."""
+    """Return the file's contents, or no bytes if it cannot be read."""
     try:
         return path.read_bytes()
     except OSError:
@@ -34,22 +34,22 @@ def write(path: Path, content: bytes) -> None:
 
 
 def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """Code, which is stored with a checksum, as the driver may crash on any that is damaged."""
+    """Return the code for `key`, or make and store it. It has a checksum, as damaged code may crash the driver."""
 
-    def seal(content: bytes) -> bytes:
+    def checksum(content: bytes) -> bytes:
         return hashlib.sha256(key.encode() + content).digest()
 
     path = path_of(folder, key)
     stored = read(path)
     content = stored[:-DIGEST_SIZE]
-    if seal(content) != stored[-DIGEST_SIZE:]:
+    if checksum(content) != stored[-DIGEST_SIZE:]:
         content = make()
-        write(path, content + seal(content))
+        write(path, content + checksum(content))
     return content
 
 
 def replace(path: Path, content: bytes, durable: bool = False) -> None:
-    """Readers see the whole file or none of it; if it is `durable`, even after a loss of power."""
+    """Write a file atomically: readers never see part of it. If `durable`, that holds after a power loss too."""
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
@@ -61,7 +61,7 @@ def replace(path: Path, content: bytes, durable: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft.name)
         os.replace(draft.name, path)
-    if durable:  # the new name is part of the folder
+    if durable:  # the rename is on disk only once the folder is synced too
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(descriptor)

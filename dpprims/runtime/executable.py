@@ -9,7 +9,7 @@ from dpprims.runtime.stream import Action, Bindings, Stream
 from dpprims.selector import Launch, Plan
 from dpprims.selector.plan import Reorder
 
-Observer = Callable[[Launch, float], None]  # is told the seconds of each launch
+Observer = Callable[[Launch, float], None]  # called with each launch and its time in seconds
 
 
 def reordered(reorder: Reorder, bindings: Bindings, stream: Stream, observer: Observer | None = None) -> Memory:
@@ -36,7 +36,10 @@ class Executable:
                 observer(launch, seconds)
 
     def actions(self, bindings: Bindings, operands: Sequence[Any], observer: Observer | None) -> list[Action]:
-        """What `run` does, for a caller that holds the stream's lock. With an observer the launches run at once."""
+        """Return the actions that do what `run` does. The caller must hold the stream's lock.
+
+        With an observer, the launches run immediately and no actions are returned.
+        """
         if observer is not None:
             self.run(bindings, operands, observer)
             return []

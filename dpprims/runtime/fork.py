@@ -29,7 +29,10 @@ def check() -> None:
 
 
 def check_inherited(queue: dpctl.SyclQueue) -> None:
-    """The parent may have used dpnp alone. If it has, SYCL's threads are gone and a host task never finishes."""
+    """Raise if this process was forked from one that used the device through dpnp alone.
+
+    SYCL's threads are then gone, which shows as a host task that never finishes.
+    """
     global device_is_lost
     if is_forked():
         task, deadline = submit_empty_host_task(queue), time.monotonic() + PROBE_SECONDS

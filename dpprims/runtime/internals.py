@@ -19,9 +19,9 @@ Memory: TypeAlias = Any  # one of dpctl's MemoryUSM classes
 OrderManager = _SequentialOrderManager
 ARRAY_FROM_NUMPY = _ctors, ["_asarray_from_numpy_ndarray"]  # the module and function behind `dpnp.asarray` of host data
 
-# Of memory, or of a usm_ndarray's first element.
+# Returns the address of a block of memory, or of a usm_ndarray's first element.
 address_of: Callable[[Any], int] = operator.attrgetter("_pointer")
-# From the start of a usm_ndarray's memory, which is the whole allocation whatever the view.
+# Returns a usm_ndarray's offset, in elements, from the start of the allocation that it is a view of.
 element_offset: Callable[[usm_ndarray], int] = operator.attrgetter("_element_offset")
 _new_object, _Array, _NO_OPTIONS = object.__new__, dpnp.ndarray, dict[str, Any]()
 
@@ -55,7 +55,11 @@ class BorrowedBuffer:
 
 
 class QueueOrder:
-    """dpnp's record of a queue's unfinished work. All threads share it. Both functions are written in C."""
+    """dpnp's record of a queue's unfinished work, which all threads share.
+
+    `unfinished` and `add` are dpctl's C functions, unwrapped: an `Action` such as `add` must run no Python code, or
+    Ctrl-C could interrupt it.
+    """
 
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         state = dpctl.utils.SequentialOrderManager[queue]._state

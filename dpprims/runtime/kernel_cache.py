@@ -17,7 +17,7 @@ COMPILERS = ("numba-dpex", "numba", "llvmlite", "dpcpp-llvm-spirv")
 
 @functools.cache
 def _code_version() -> str:
-    """SPIR-V bytes depend on the order of compiles, so the key is made of what went in: sources and compilers."""
+    """Hash the kernels' sources and the compilers' versions. The SPIR-V itself varies with the order of compiles."""
     digest = hashlib.sha256(" ".join(map(importlib.metadata.version, COMPILERS)).encode())
     for package in (kernels, selector):
         for source in sorted(Path(package.__path__[0]).rglob("*.py")):
@@ -32,7 +32,7 @@ def _load_and_compile(key: KernelKey) -> bytes:
 
 
 def _compile(key: KernelKey) -> bytes:
-    """On a thread of its own, which Ctrl-C does not reach, as that could leave numba half imported."""
+    """Compile on a separate thread, which Ctrl-C does not reach. An interrupt could leave numba half imported."""
     start = time.perf_counter()
     with ThreadPoolExecutor(1) as thread:
         spirv = thread.submit(_load_and_compile, key).result()

@@ -1,7 +1,7 @@
 """Loads the kernels that a CPU's chains call by address, and keeps their machine code on disk.
 
 The driver takes thirty times as long to build SPIR-V as to load what it built before. dpctl takes only SPIR-V, so this
-speaks to OpenCL itself. An address holds in the whole process, whichever context it came from.
+calls OpenCL directly. An address is valid in the whole process, whichever context it came from.
 """
 
 import ctypes
@@ -59,7 +59,7 @@ class Loader:
         self._device = _cpu_of(driver_version)
         self._context = _create("clCreateContext", None, 1, byref(self._device), None, None)
         self._queue = _create("clCreateCommandQueueWithProperties", self._context, self._device, None)
-        self._word = _create("clCreateBuffer", self._context, MEM_READ_WRITE, WORD, None)
+        self._address_buffer = _create("clCreateBuffer", self._context, MEM_READ_WRITE, WORD, None)
         # Machines may share a cache, and the driver's variables change the code that it makes.
         with Path("/proc/cpuinfo").open() as lines:
             flags = next(line for line in lines if line.startswith("flags"))
@@ -69,17 +69,29 @@ class Loader:
     def address(self, spirv: bytes) -> int:
         """Load a module that `as_function` made, for the life of the process, and return its function's address."""
         key = f"{self._target} {hashlib.sha256(spirv).hexdigest()}"
-        code = disk.cached("machine-code", key, lambda: self._built(spirv))
+        code = disk.cached("machine-code", key, lambda: self._build_binary(spirv))
         binary = byref(c_size_t(len(code))), byref(ctypes.c_char_p(code))
         program = _create("clCreateProgramWithBinary", self._context, 1, byref(self._device), *binary, None)
         _call("clBuildProgram", program, 0, None, None, None, None)
+        # The module's kernel does nothing but store the address of its function.
         kernel, address = _create("clCreateKernel", program, KERNEL_NAME.encode()), c_uint64()
-        _call("clSetKernelArg", kernel, 0, WORD, byref(self._word))
+        _call("clSetKernelArg", kernel, 0, WORD, byref(self._address_buffer))
         _call("clEnqueueNDRangeKernel", self._queue, kernel, 1, None, byref(c_size_t(1)), None, 0, None, None)
-        _call("clEnqueueReadBuffer", self._queue, self._word, True, c_size_t(0), WORD, byref(address), 0, None, None)
+        _call(
+            "clEnqueueReadBuffer",
+            self._queue,
+            self._address_buffer,
+            True,
+            c_size_t(0),
+            WORD,
+            byref(address),
+            0,
+            None,
+            None,
+        )
         return address.value
 
-    def _built(self, spirv: bytes) -> bytes:
+    def _build_binary(self, spirv: bytes) -> bytes:
         program, size = _create("clCreateProgramWithIL", self._context, spirv, c_size_t(len(spirv))), c_size_t()
         _call("clBuildProgram", program, 0, None, None, None, None)
         _call("clGetProgramInfo", program, PROGRAM_BINARY_SIZES, WORD, byref(size), None)

@@ -29,19 +29,23 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def block_size(nbytes: int) -> int:
-    """Four sizes to each doubling, so that near sizes share blocks."""
+    """Round up to a size class. There are four per power of two, so that similar sizes share blocks."""
     step = max(1 << max(nbytes.bit_length() - 3, 0), 256)
     return max(-(-nbytes // step), 1) * step
 
 
 class Lease(dpnp.memory.MemoryUSMDevice):  # type: ignore[misc]
-    """A pool's block as arrays see it. For `array.data`, dpnp wraps a lease in another, which must keep it in use."""
+    """A pool's block as arrays see it. The block is in use while anything but the pool refers to its lease.
+
+    For `array.data`, dpnp wraps a lease in another one, which must keep the first alive.
+    """
 
     def __init__(self, block: Memory) -> None:
         self.block = block
 
 
 def _references_when_idle() -> int:
+    """Measure the reference count that `Pool._idle` sees for a lease that only the pool's list holds."""
     for lease in [object()]:
         count = sys.getrefcount(lease)
     return count
@@ -51,7 +55,7 @@ _IDLE = _references_when_idle()
 
 
 class Pool:
-    """It needs no lock: a thread holds a reference to a lease while it counts them, so two never take the same."""
+    """The pool needs no lock: a thread refers to a lease while it reads the count, so no other thread sees it idle."""
 
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         self._queue, self._device = queue, queue.sycl_device
@@ -70,7 +74,8 @@ class Pool:
 
     def _take_another(self, size: int) -> Lease:
         if size >= LARGE:
-            # A block of up to twice the size will do, and a new one replaces a smaller, so changing shapes leave few.
+            # Reuse an idle block of up to twice the size. Failing that, drop idle ones that are a little too small, so
+            # that blocks do not pile up when shapes keep changing.
             sizes = sorted(self._leases)
             for other in sizes:
                 if size < other <= 2 * size and (larger := self._idle(other)):
@@ -78,7 +83,7 @@ class Pool:
             for other in sizes:
                 if size <= 2 * other < 2 * size and (smaller := self._idle(other)):
                     self._leases[other] = [each for each in self._leases[other] if each is not smaller]
-            smaller = None
+            smaller = None  # this reference would keep a dropped block allocated
             self._make_room(size)
         lease = Lease(self.allocate(size))
         if size <= self._limit:
@@ -86,7 +91,7 @@ class Pool:
         return lease
 
     def _make_room(self, size: int) -> None:
-        """A block that the pool forgets is freed when its last array is dropped."""
+        """Empty the pool if `size` more bytes would exceed its limit. Blocks in use are freed with their last array."""
         held = sum(each * len(leases) for each, leases in self._leases.copy().items() if each >= LARGE)
         if size <= self._limit < held + size:
             self.clear()

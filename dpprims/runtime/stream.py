@@ -46,7 +46,7 @@ class CommandList(ABC):
 
     @abstractmethod
     def actions(self, bindings: Bindings) -> list[Action]:
-        """What runs the launches once, after all earlier work on the queue and before all later work.
+        """Return the actions that run the launches once, after all earlier work on the queue and before all later work.
 
         `bindings` has the remaining slots, and must stay alive until the actions have been called.
         """
@@ -75,7 +75,7 @@ class Stream(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Until all work on the queue has finished, dpnp's included."""
+        """Wait until all work on the queue has finished, including dpnp's."""
 
     @abstractmethod
     def upload(self, host: Host, memory: Memory) -> None:
@@ -83,7 +83,7 @@ class Stream(ABC):
 
     @abstractmethod
     def download(self, array: dpnp.ndarray) -> Host:
-        """A row-major copy, made once earlier work has finished."""
+        """Return a row-major copy on the host, made once earlier work has finished."""
 
     def kernel(self, key: KernelKey) -> Any:
         with self._building:

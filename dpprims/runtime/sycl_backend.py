@@ -62,11 +62,12 @@ class SyclStream(Stream):
         return dpctl.SyclQueue(self.queue.sycl_context, self.queue.sycl_device, property="in_order")
 
     def submit_actions(self, submissions: Sequence[Submission]) -> list[Action]:
-        """Several launches go to an in-order queue, which needs no events between them."""
+        """Return the actions that submit the launches. Several go to an in-order queue, so they need no events."""
         if not submissions:
             return []
         self._release_finished()
         (first, *rest), earlier, done = submissions, self.order.unfinished(), list[dpctl.SyclEvent]()
+        # `map` and `starmap` are lazy, so they submit only when their action runs, and without running Python code.
         if rest:
             queue, last = self._in_order_queue, list[dpctl.SyclEvent]()
             launching = [

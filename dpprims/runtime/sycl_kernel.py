@@ -32,7 +32,10 @@ def c_type(dtype: DType) -> Any:
 
 
 def _argument(source: Source, bound: Any) -> Any:
-    """dpctl checks no argument: one of the wrong type is reinterpreted, and a missing one keeps its last value."""
+    """Convert a binding to the exact type that the kernel takes.
+
+    dpctl checks no argument: one of the wrong type is reinterpreted, and a missing one keeps its last value.
+    """
     if source.kind == "number":
         return c_type(source.dtype)(bound)
     if source.kind == "offset":

@@ -43,11 +43,11 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores, of each cgroup that has one. A container sees its own cgroup as the top one."""
+    """Yield the CPU quota, in cores, of each enclosing cgroup that has one. A container sees its own as the root."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers:
+        if not controllers:  # cgroup v2
             top, files = root / "sys/fs/cgroup", ["cpu.max"]
         elif "cpu" in controllers.split(","):
             top, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]

@@ -58,6 +58,7 @@ def _view_chain(value: TracedArray) -> list[Node]:
 
 
 def _to_root(chain: Iterable[Node], gradient: TracedArray) -> TracedArray:
+    """Turn the gradient of a view into the gradient of its root."""
     for node in chain:
         gradient = _view_gradient(node, gradient)
     return gradient
@@ -105,7 +106,8 @@ class _Accumulator:
         if value is None:
             return None
         if parts := self._slice_sums.pop(value, None):
-            together = all(map(all, parts)) and _are_disjoint(parts)
+            none_is_empty = all(map(all, parts))
+            together = none_is_empty and _are_disjoint(parts)
             for cuts in [tuple(parts)] if together else [(each,) for each in parts]:
                 operands = tuple(parts[each].astype(value.dtype, copy=False) for each in cuts)
                 self.add(value, apply(_SLICE_GRAD, operands, (value.shape, value.tensor.order, cuts)))
@@ -129,7 +131,10 @@ def _recognise_layers(tracer: Tracer, parameters: Iterable[TracedArray]) -> int:
 
 
 def _wanted_gradients(nodes: Sequence[Node], parameters: Iterable[TracedArray]) -> dict[Node, tuple[bool, ...]]:
-    """For each assignment, and each node that reads a value that depends on the parameters: which operands do."""
+    """Return, by node, a flag for each operand that says whether it depends on the parameters.
+
+    Nodes with no such operand are left out, except for assignments.
+    """
     dependent, wanted = set(parameters), dict[Node, tuple[bool, ...]]()
 
     def depends(operand: object) -> bool:
@@ -158,12 +163,12 @@ class _ReverseSweep:
 
     def visit(self, node: Node, wanted: tuple[bool, ...] | None) -> None:
         if wanted and node.op is ASSIGN:
-            self._through_assignment(node, *wanted)
+            self._differentiate_assignment(node, *wanted)
         elif wanted:
-            self._through_call(node, wanted)
+            self._differentiate_call(node, wanted)
         self._overwritten.update(each.root for each in node.writes)
 
-    def _through_assignment(self, node: Node, wants_old_contents: bool, wants_source: bool) -> None:
+    def _differentiate_assignment(self, node: Node, wants_old_contents: bool, wants_source: bool) -> None:
         target, source = node.operands
         if (whole := self.sums.pop(target.root)) is None:
             return
@@ -172,12 +177,13 @@ class _ReverseSweep:
             assert isinstance(view.op, views.ViewOp)
             part = part.view(view.op, view.arguments.option)
         if wants_old_contents:
+            # Ones in the shape of the target, mapped back to the root, mark the elements that were overwritten.
             is_written = _to_root(chain, (part < part).astype(part.dtype) + 1) > 0
             self.sums.add(target.root, where(is_written, 0, whole))
         if wants_source:
             self.sums.add(source, summed_to(part, source))
 
-    def _through_call(self, node: Node, wanted: tuple[bool, ...]) -> None:
+    def _differentiate_call(self, node: Node, wanted: tuple[bool, ...]) -> None:
         op, caller = node.op, self._tracer.caller
         dy, *others = map(self.sums.pop, node.results or [None])
         if any(each is not None for each in others):
@@ -205,7 +211,10 @@ class _ReverseSweep:
                 self.sums.add(node.operands[slot], gradients[slot])
 
     def _saved(self, value: object, node: Node) -> object:
-        """An operand or result of `node` as it was then. The copy is a dead node unless a gradient rule reads it."""
+        """Return an operand or result of `node`, or a copy taken straight after `node` if it is overwritten later.
+
+        The copy is a dead node unless a gradient rule reads it.
+        """
         if not isinstance(value, TracedArray) or value.root not in self._overwritten:
             return value
         copy = value.copy()
@@ -232,13 +241,16 @@ def backward(
     forward, sweep = graph.nodes[start:], _ReverseSweep(tracer)
     wanted = _wanted_gradients(forward, parameters)
     if all(each.op is not views.STOP for each in _view_chain(loss)):
-        zero = (loss < loss).astype(loss.tensor.dtype.compute_type)  # even where the loss is NaN
+        zero = (loss < loss).astype(
+            loss.tensor.dtype.compute_type
+        )  # unlike loss * 0, this is 0 even if the loss is NaN
         sweep.sums.add(loss, zero + seed)
     for node in reversed(forward):
         sweep.visit(node, wanted.get(node))
     graph.nodes[start : start + len(forward)] = [x for node in forward for x in (node, *sweep.saves.get(node, ()))]
     gradients = {each: sweep.sums.pop(each) for each in dict.fromkeys(parameters)}
-    return [
-        None if (gradient := gradients[each]) is None else gradient.astype(each.dtype, copy=False)
-        for each in parameters
-    ]
+    results: list[TracedArray | None] = []
+    for parameter in parameters:
+        gradient = gradients[parameter]
+        results.append(None if gradient is None else gradient.astype(parameter.dtype, copy=False))
+    return results

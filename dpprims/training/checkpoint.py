@@ -38,6 +38,7 @@ class _Writer:
         self.parameters: dict[Any, tuple[str, Array]] = {}
 
     def add(self, name: str, array: Array) -> str:
+        """Store a tensor, and return its name, which gets primes added until it is unique."""
         while name in self.tensors or name == "__metadata__":
             name += "'"
         self.tensors[name] = downloaded(array)
@@ -144,9 +145,9 @@ def load(path: str | os.PathLike[str], optimizer: Optimizer | None = None, *, de
     path.open("rb").close()  # for the usual errors of a missing file or a folder
     try:
         with safetensors.safe_open(path, "np") as file:
-            reader, plain = _Reader(file, device), [[name, {"tensor": name, "order": None}] for name in file.keys()]  # noqa: SIM118
+            reader, flat_tree = _Reader(file, device), [[name, {"tensor": name, "order": None}] for name in file.keys()]  # noqa: SIM118
             stored = (file.metadata() or {}).get("dpprims")
-            record: Any = json.loads(stored) if stored else {"format": FORMAT, "tree": {"dict": plain}}
+            record: Any = json.loads(stored) if stored else {"format": FORMAT, "tree": {"dict": flat_tree}}
             if record["format"] not in (FORMAT, FORMAT_WITH_STORAGES):
                 raise ValueError(f"its format is {record['format']}, which needs a newer dpprims")
             kind = record.get("optimizer", {}).get("kind")

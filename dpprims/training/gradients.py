@@ -40,14 +40,14 @@ def check_parameters(caller: str, leaves: Sequence[Any]) -> None:
 
 
 def is_learnable(leaf: Any) -> bool:
-    """Once its function is traced. What that writes to, such as running statistics, is state."""
+    """Whether a parameter gets a gradient. Ask after tracing: what the function writes to is state instead."""
     return (
         isinstance(leaf, TracedArray) and leaf.dtype.kind == "f" and not leaf.tensor.packed and not leaf.root.volatile
     )
 
 
 def _stand_in(parameter: Any) -> Any:
-    """A value of its own, which tells a parameter from the same array where that is also used as data.
+    """Return a distinct value for a parameter, so that uses of the same array as data get no gradient.
 
     One that was written earlier in the trace is copied, so that only a write by the function itself makes it state.
     """
@@ -71,18 +71,19 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         leaves, structure = trees.flatten(params)
         check_parameters("value_and_grad", leaves)
         given = list(map(tracer.value_of, leaves))
-        own = list(map(_stand_in, given))
-        with trees.unchanged("value_and_grad", tree := structure.unflatten(own)):
+        stand_ins = list(map(_stand_in, given))
+        with trees.unchanged("value_and_grad", tree := structure.unflatten(stand_ins)):
             result = fn(tree, *args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("value_and_grad: with has_aux, fn must return (loss, aux)")
-        learned = list(filter(is_learnable, own))
+        learned = list(filter(is_learnable, stand_ins))
         found = dict(zip(learned, backward(tracer, result[0] if has_aux else result, learned), strict=True))
-        for parameter, stand_in in zip(given, own, strict=True):
+        for parameter, stand_in in zip(given, stand_ins, strict=True):
             if isinstance(stand_in, TracedArray) and stand_in.volatile:  # a copy that `fn` has written to
                 parameter[...] = stand_in
+        # An unused parameter gets zeros, which x < x gives even where x is NaN.
         gradients = {x: (x < x).astype(x.dtype) if gradient is None else gradient for x, gradient in found.items()}
-        return result, structure.unflatten(gradients[each] if is_learnable(each) else None for each in own)
+        return result, structure.unflatten(gradients[each] if is_learnable(each) else None for each in stand_ins)
 
     def eagerly(args: Any, kwargs: Any) -> Any:
         tracer = Tracer("value_and_grad", is_replayed=False)

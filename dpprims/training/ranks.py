@@ -25,7 +25,7 @@ class Ranks:
         self._comm, self.rank = comm, comm.Get_rank()
 
     def start_alike(self, arrays: Sequence[Array]) -> None:
-        """Every rank takes rank 0's values."""
+        """Broadcast rank 0's values of `arrays` to all ranks."""
         if len(set(self._comm.allgather(str([(array.shape, array.dtype) for array in arrays])))) > 1:
             raise ValueError("train_step: the ranks must all have parameters of the same shapes and types")
         for array in arrays:
@@ -36,22 +36,29 @@ class Ranks:
                 reorder(uploaded(host, stream_of(array.sycl_queue)), out=array)
 
     def summed(self, share: float, compute: Callable[[], tuple[Array, str]], queue: Any) -> tuple[Array, str, float]:
-        """The sum over the ranks of what `compute` gives, its layout, and the sum of the shares. One of 0 sits out."""
+        """All-reduce the flat array from `compute`. Return the sum, the string that came with it and the total share.
+
+        `share` is this rank's number of samples. A rank with none does not call `compute`, and contributes zeros.
+        """
         try:
-            flat, roles = compute() if share else (None, "")
+            flat, part_kinds = compute() if share else (None, "")
         except Exception as error:
             self._comm.allgather((share, None, f"rank {self.rank} failed: {error}"))
             raise
         shares, layouts, failures = zip(
-            *self._comm.allgather((share, flat is not None and (roles, flat.size, flat.dtype), "")), strict=True
+            *self._comm.allgather((share, flat is not None and (part_kinds, flat.size, flat.dtype), "")), strict=True
         )
         if failure := next(filter(None, failures), None):
             raise RuntimeError(f"train_step: nothing was changed, as {failure}")
-        if len(kinds := set(filter(None, layouts))) != 1:
-            cause = "the ranks have gradients for different parameters" if kinds else "every rank's batch is empty"
+        if len(distinct_layouts := set(filter(None, layouts))) != 1:
+            cause = (
+                "the ranks have gradients for different parameters"
+                if distinct_layouts
+                else "every rank's batch is empty"
+            )
             raise ValueError(f"train_step: {cause}")
-        ((roles, size, dtype),), stream = kinds, stream_of(queue)
-        mine, total = np.zeros(size, dtype) if flat is None else downloaded(flat), np.empty(size, dtype)
-        for part, summed in zip(_messages(mine), _messages(total), strict=True):
+        ((part_kinds, size, dtype),), stream = distinct_layouts, stream_of(queue)
+        local, total = np.zeros(size, dtype) if flat is None else downloaded(flat), np.empty(size, dtype)
+        for part, summed in zip(_messages(local), _messages(total), strict=True):
             self._comm.Allreduce(part, summed)
-        return uploaded(total, stream, temporary=True), roles, sum(shares)
+        return uploaded(total, stream, temporary=True), part_kinds, sum(shares)

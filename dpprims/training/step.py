@@ -34,7 +34,8 @@ from dpprims.training.ranks import Ranks
 
 FIRST_SCALE, MAX_SCALE, MIN_SCALE = 2.0**16, 2.0**24, 2.0**-14
 STEPS_TO_GROW = 2000  # without an overflow, after which the scale doubles
-GRADIENT, STATE, UNTOUCHED = "g", "s", "-"  # what a step has for each array
+# What the flat array between the two graphs holds for a parameter: its gradient, its new value, or nothing.
+GRADIENT, STATE, UNTOUCHED = "g", "s", "-"
 
 
 class TrainStep:
@@ -45,7 +46,7 @@ class TrainStep:
     ) -> None:
         self._fn, self._params, self._optimizer, self._first_scale = fn, params, optimizer, scale
         self._ranks = None if comm is None else Ranks(comm)
-        self._share = self._total = 1.0  # this rank's samples, and all ranks'
+        self._local_samples = self._total_samples = 1.0  # this rank's samples, and all ranks'
         self.skipped = False
         self._adopt(*trees.flatten(params))
         if self._ranks:
@@ -59,9 +60,13 @@ class TrainStep:
         if not self._arrays:
             raise ValueError("train_step: params holds no dpnp array")
         used = {getattr(self._fn, "__name__", "fn"): self._fn, "params": tuple(leaves)}
-        self._whole, self._gradients, self._update = (
+        self._whole_step, self._gradients, self._update = (
             Compiled(function, new_tracer=self._new_tracer, reads=reads)
-            for function, reads in ((self._trace_whole, used), (self._trace_gradients, used), (self._trace_update, {}))
+            for function, reads in (
+                (self._trace_whole_step, used),
+                (self._trace_gradients, used),
+                (self._trace_update, {}),
+            )
         )
 
     def _new_tracer(self) -> Tracer:
@@ -72,58 +77,63 @@ class TrainStep:
 
     @property
     def loss_scale(self) -> float | None:
-        """The one that the next step will use."""
+        """The loss scale that the next step will use, or None without loss scaling."""
         return self._first_scale and (self._optimizer.progress.loss_scale or self._first_scale)
 
     def _differentiate(
-        self, own: list[TracedArray], args: Any, kwargs: Any, seed: Any = 1.0
+        self, traced: list[TracedArray], args: Any, kwargs: Any, seed: Any = 1.0
     ) -> tuple[Any, dict[TracedArray, Any]]:
-        """`own` stand for the arrays."""
-        by_identity = dict(zip(map(identity_of, self._arrays), own, strict=True))
+        """Trace the function and its backward pass. Return the loss, and the gradients by parameter.
+
+        `traced` holds the traced value of each of `self._arrays`.
+        """
+        by_identity = dict(zip(map(identity_of, self._arrays), traced, strict=True))
         leaves = (by_identity[identity_of(each)] if isinstance(each, dpnp.ndarray) else each for each in self._leaves)
         with trees.unchanged("train_step", params := self._structure.unflatten(leaves)):
             loss = self._fn(params, *args, **kwargs)
-        learned = list(filter(is_learnable, own))
+        learned = list(filter(is_learnable, traced))
         found = zip(learned, backward(current_mode.get().tracer, loss, learned, seed), strict=True)
         if not (gradients := {value: gradient for value, gradient in found if gradient is not None}):
             raise ValueError("train_step: the loss depends on none of the parameters")
         return loss, gradients
 
-    def _trace_whole(self, *args: Any, **kwargs: Any) -> Any:
+    def _trace_whole_step(self, *args: Any, **kwargs: Any) -> Any:
         loss, gradients = self._differentiate(list(map(current_mode.get().tracer.value_of, self._arrays)), args, kwargs)
         self._optimizer.step(list(gradients), list(gradients.values()))
-        current_mode.get().tracer.feeds.append(CommitFeed(self._counting))
+        current_mode.get().tracer.feeds.append(CommitFeed(self._progress_actions))
         return loss
 
     def _trace_gradients(self, *args: Any, **kwargs: Any) -> Any:
-        """The loss, the gradients and the new state in one array, weighted by this rank's share. Writes nothing."""
-        tracer = current_mode.get().tracer
-        scale, share, unscaled = tracer.numbers(
-            lambda: (self.loss_scale or 1.0, self._share, self._share / (self.loss_scale or 1.0))
-        )
-        own = [tracer.value_of(array).copy() for array in self._arrays]  # the copies that are not written fold away
-        loss, gradients = self._differentiate(own, args, kwargs, scale)
-        roles = "".join(GRADIENT if x in gradients else STATE if x.volatile else UNTOUCHED for x in own)
-        parts = [
-            (loss, share),
-            *((gradients[x], unscaled) if x in gradients else (x, share) for x in own if x in gradients or x.volatile),
-        ]
-        dtype = DType.FLOAT64 if any(part.dtype == DType.FLOAT64 for part, _ in parts) else DType.FLOAT32
-        return concatenate([part.reshape(-1).astype(dtype, copy=False) * weight for part, weight in parts]), roles
+        """Return one flat array of the loss, the gradients and the new state, weighted by this rank's sample count.
 
-    def _trace_update(self, flat: Any, roles: str) -> Any:
-        (weight,) = current_mode.get().tracer.numbers(lambda: (1 / self._total,))
-        changed = [(array, role) for array, role in zip(self._arrays, roles, strict=True) if role != UNTOUCHED]
-        starts = itertools.accumulate((array.size for array, _ in changed), initial=1)
-        for (array, role), start in zip(changed, starts, strict=False):
+        With it comes a string of GRADIENT, STATE or UNTOUCHED for each array. The parameters are not written.
+        """
+        tracer = current_mode.get().tracer
+        scale, share, gradient_weight = tracer.numbers(
+            lambda: (self.loss_scale or 1.0, self._local_samples, self._local_samples / (self.loss_scale or 1.0))
+        )
+        traced = [tracer.value_of(array).copy() for array in self._arrays]  # the copies that are not written fold away
+        loss, gradients = self._differentiate(traced, args, kwargs, scale)
+        part_kinds = "".join(GRADIENT if x in gradients else STATE if x.volatile else UNTOUCHED for x in traced)
+        changed = [x for x in traced if x in gradients or x.volatile]
+        parts = [(loss, share), *((gradients[x], gradient_weight) if x in gradients else (x, share) for x in changed)]
+        dtype = DType.FLOAT64 if any(part.dtype == DType.FLOAT64 for part, _ in parts) else DType.FLOAT32
+        return concatenate([part.reshape(-1).astype(dtype, copy=False) * weight for part, weight in parts]), part_kinds
+
+    def _trace_update(self, flat: TracedArray, part_kinds: str) -> Any:
+        """Divide `flat` by the total sample count, apply it to the parameters, and return the mean loss."""
+        (weight,) = current_mode.get().tracer.numbers(lambda: (1 / self._total_samples,))
+        changed = [(array, kind) for array, kind in zip(self._arrays, part_kinds, strict=True) if kind != UNTOUCHED]
+        starts = itertools.accumulate((array.size for array, _ in changed), initial=1)  # the loss comes first
+        for (array, kind), start in zip(changed, starts, strict=False):
             mean = flat[start : start + array.size].reshape(array.shape) * weight
-            if role == GRADIENT:
+            if kind == GRADIENT:
                 self._optimizer.step(
                     array, mean.astype(DType.FLOAT64 if array.dtype == DType.FLOAT64 else DType.FLOAT32, copy=False)
                 )
             else:
                 reorder(mean, out=array)
-        current_mode.get().tracer.feeds.append(CommitFeed(self._counting))
+        current_mode.get().tracer.feeds.append(CommitFeed(self._progress_actions))
         return flat[0] * weight
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
@@ -133,10 +143,12 @@ class TrainStep:
         if structure != self._structure or not all(map(operator.is_, leaves, self._leaves)):
             self._adopt(leaves, structure)
             gc.collect()  # the old graphs hold the old arrays, which would hide from the optimizer that they are gone
-        return self._in_two_parts(args, kwargs) if self._ranks or self._first_scale else self._whole(*args, **kwargs)
+        if self._ranks or self._first_scale:
+            return self._run_two_graphs(args, kwargs)
+        return self._whole_step(*args, **kwargs)
 
-    def _counting(self) -> list[Action]:
-        """What records a step, in the same atomic run as its update."""
+    def _progress_actions(self) -> list[Action]:
+        """Return the actions that count a step and adjust the loss scale. They run atomically with the update."""
         progress = self._optimizer.progress
         changes: dict[str, Any] = {"steps": progress.steps + 1}
         if scale := self.loss_scale:
@@ -148,29 +160,30 @@ class TrainStep:
             }
         return [(vars(progress).update, changes)]
 
-    def _in_two_parts(self, args: Any, kwargs: Any) -> Array:
+    def _run_two_graphs(self, args: Any, kwargs: Any) -> Array:
         if self._ranks:
-            self._share = float(_samples(args, kwargs))
-            flat, roles, self._total = self._ranks.summed(
-                self._share, lambda: self._gradients(*args, **kwargs), self._arrays[0].sycl_queue
+            self._local_samples = float(_batch_size(args, kwargs))
+            flat, part_kinds, self._total_samples = self._ranks.summed(
+                self._local_samples, lambda: self._gradients(*args, **kwargs), self._arrays[0].sycl_queue
             )
         else:
-            flat, roles = self._gradients(*args, **kwargs)
+            flat, part_kinds = self._gradients(*args, **kwargs)
         self.skipped = bool(self.loss_scale) and math.isnan(downloaded(_zero_if_finite(flat)))
         if not self.skipped:
-            return self._update(flat, roles)
-        run_atomically(self._counting())
-        return flat[0] / self._total
+            return self._update(flat, part_kinds)
+        run_atomically(self._progress_actions())
+        return flat[0] / self._total_samples
 
     def explain(self, *args: Any, **kwargs: Any) -> GraphExplanation:
         """The kernels and fusions of a step; under `comm` or loss scaling, of all but its update. Runs nothing."""
-        return (self._gradients if self._ranks or self._first_scale else self._whole).explain(*args, **kwargs)
+        return (self._gradients if self._ranks or self._first_scale else self._whole_step).explain(*args, **kwargs)
 
 
 _zero_if_finite = Compiled(lambda flat: (flat * 0).sum())
 
 
-def _samples(args: Any, kwargs: Any) -> int:
+def _batch_size(args: Any, kwargs: Any) -> int:
+    """Return the length of the first argument that has an axis, or 1 if there is none."""
     arrays = (each for each in optree.tree_leaves((args, kwargs)) if getattr(each, "ndim", 0))
     return next((len(each) for each in arrays), 1)
 

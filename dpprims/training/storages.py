@@ -23,7 +23,7 @@ def _overlapping_sets(arrays: Mapping[str, Array]) -> list[list[str]]:
 
 
 def describe_storages(arrays: Mapping[str, Array]) -> list[Any]:
-    """The "storages" of a checkpoint."""
+    """Return the "storages" entry of a checkpoint's metadata, whose format `checkpoint.py` describes."""
     storages = []
     for names in _overlapping_sets(arrays):
         views = {name: numpy_view(arrays[name].get_array()) for name in names}

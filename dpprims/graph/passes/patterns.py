@@ -65,7 +65,7 @@ def _is_square(value: Operand, x: TracedArray) -> bool:
 
 
 def recognise_layer_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
-    """Without gamma and beta, which are later fused like any other elementwise arithmetic."""
+    """Match (x - mean) / sqrt(var + eps). Gamma and beta are later fused like any other elementwise arithmetic."""
     centred, deviation = binary(value, "div") or (None, None)
     x, mean = binary(centred, "sub") or (None, None)
     source, axes = _reduced_axes(mean, "mean")
@@ -79,7 +79,7 @@ def recognise_layer_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
 
 
 def recognise_log_softmax(value: TracedArray, uses: Uses) -> TracedArray | None:
-    """Only the form that subtracts the maximum first. Without that, exp can overflow where log_softmax does not."""
+    """Match only the form that subtracts the maximum first. Otherwise exp can overflow where log_softmax does not."""
     shifted, logarithm = binary(value, "sub") or (None, None)
     x, maximum = binary(shifted, "sub") or (None, None)
     source, axes = _reduced_axes(maximum, "max")

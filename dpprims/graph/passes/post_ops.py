@@ -7,7 +7,7 @@ from dpprims.graph.graph import Graph
 
 
 def restore_post_ops(graph: Graph) -> None:
-    """The call without the activation stays only if a gradient reads its result."""
+    """Merge each float16 call with its activation. The call without it is kept only if a gradient reads its result."""
     inputs = set()
     for node in (each for each in graph.nodes if each.is_post_op):
         x, *parameters = node.operands

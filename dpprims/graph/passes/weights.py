@@ -59,6 +59,7 @@ def _batch_norm_updates(node: Node) -> list[_Update]:
     given = node.arguments
     mean, var, gamma, beta = (_flattened(each, given.x) for each in (given.mean, given.var, given.gamma, given.beta))
     zeros = (mean < mean).astype(mean.dtype)
+    # A batch norm of ones with a mean of zero gives gamma / sqrt(var + eps).
     factor = batch_norm(zeros[None] + 1, zeros, var, gamma, eps=given.eps)[0]
     return [_Update("sub", mean), _Update("mul", factor), *([] if beta is None else [_Update("add", beta)])]
 
@@ -97,7 +98,7 @@ def _is_per_feature(operand: Operand, y: TracedArray) -> bool:
 
 
 def _layer_and_updates(value: TracedArray, uses: Uses) -> tuple[Node, list[_Update]] | None:
-    """`value` as a layer's result after per-feature arithmetic."""
+    """If `value` is a layer's result after per-feature arithmetic, return the layer and that arithmetic."""
     if (node := _constant_batch_norm(value)) and (layer := _foldable_layer(node.arguments.x, uses)):
         return layer, _batch_norm_updates(node)
     candidates: list[tuple[Operand, list[_Update]]] = []
@@ -136,25 +137,25 @@ def _keeps_results(layer: Node, updates: list[_Update]) -> bool:
 
     It does not if a factor is extreme: (3 - 1) / 0 is infinite, but 3 / 0 - 1 / 0 is NaN.
     """
-    at_risk = [layer.arguments.bias]
+    must_be_bounded = [layer.arguments.bias]
     for mode, operand in updates:
         if mode in ("add", "sub"):
-            at_risk.append(operand)
+            must_be_bounded.append(operand)
             continue
         with np.errstate(all="ignore"):
             factors = np.abs(_contents(operand)).astype(np.float64) ** (1 if mode == "mul" else -1)
         if not is_movable(factors.min()) or not is_movable(factors.max()):
             return False
         if factors.max() > 1:
-            at_risk.append(layer.arguments.weights)
-    return all(map(_is_bounded, at_risk))
+            must_be_bounded.append(layer.arguments.weights)
+    return all(map(_is_bounded, must_be_bounded))
 
 
 def fold_into_weights(value: TracedArray, uses: Uses) -> TracedArray | None:
     if not (found := _layer_and_updates(value, uses)) or not _keeps_results(*found):
         return None
     layer, updates = found
-    x, weights, bias, *absent = layer.operands
+    x, weights, bias, *other_operands = layer.operands
     for mode, operand in updates:
         if mode in ("mul", "div"):
             factor = _along_features(operand, weights, OUTPUT_AXIS[layer.op.name])
@@ -165,4 +166,4 @@ def fold_into_weights(value: TracedArray, uses: Uses) -> TracedArray | None:
             return None  # a bias must be an array, and the epilogue adds a number at no cost
         elif mode in ("add", "sub"):
             bias = (operand if mode == "add" else -operand).broadcast_to(value.shape[1:2])
-    return apply(PRIMITIVES[layer.op.name], (x, weights, bias, *absent), layer.options)  # type: ignore[no-any-return]
+    return apply(PRIMITIVES[layer.op.name], (x, weights, bias, *other_operands), layer.options)  # type: ignore[no-any-return]

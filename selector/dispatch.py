@@ -5,7 +5,7 @@ from dpprims.selector.plan import Dispatch
 
 MAX_ITEMS = (1 << 31) - (1 << 16)  # A launch must have under 2**31 work-items; kernels loop over the rest.
 GROUP_SIZE = 256  # work-items; every GPU allows this many, and larger work-groups only lower the occupancy
-BYTES_A_CORE = 48 << 10  # With less work than this for each core, waking another costs more than it saves.
+BYTES_PER_CORE = 48 << 10  # With less work than this for each core, waking another costs more than it saves.
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -35,4 +35,4 @@ def group_each(device: Device, count: int, items: int) -> Dispatch:
 
 def core_each(device: Device, tasks: int, nbytes: int) -> Dispatch:
     """Launch a work-item for each CPU core that is worth waking. The kernel loops over `share(tasks)`."""
-    return Dispatch(min(tasks, device.compute_units, 1 + nbytes // BYTES_A_CORE), on_cores=True)
+    return Dispatch(min(tasks, device.compute_units, 1 + nbytes // BYTES_PER_CORE), on_cores=True)

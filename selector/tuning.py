@@ -16,7 +16,7 @@ FORMAT = 1
 
 def problem_name(params: Params[Work], device: Device) -> str:
     """Return the key of a tuning record. Stored records depend on this exact text."""
-    return f"{device.name}, {device.compute_units} units of {device.lanes} lanes: {params}"
+    return f"{device.name}, {device.compute_units + device.withheld_units} units of {device.lanes} lanes: {params}"
 
 
 @dataclass(frozen=True)

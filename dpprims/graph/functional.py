@@ -11,7 +11,7 @@ import numpy as np
 
 from dpprims.core.apply import COPY
 from dpprims.graph import views
-from dpprims.graph.graph import Graph, Node, TracedArray
+from dpprims.graph.graph import Graph, Node, TracedArray, view_nodes
 from dpprims.graph.tracer import ASSIGN, Tracer
 
 
@@ -29,21 +29,12 @@ def functionalise(tracer: Tracer, results: Sequence[TracedArray], keeps_writes: 
         return list(map(rewriter.read, results))
 
 
-def _view_nodes(value: TracedArray) -> list[Node]:
-    """The views that lead from a value's root to the value."""
-    nodes = []
-    while value.node and value.root is not value:
-        nodes.append(value.node)
-        (value,) = value.node.inputs
-    return nodes[::-1]
-
-
 def _assigned_whole(graph: Graph) -> set[TracedArray]:
     """The intermediate results that are only ever assigned whole. Replacing a slice would copy the whole array."""
     found, excluded = set[TracedArray](), set[TracedArray]()
     for node in graph.nodes:
         for target in node.writes:
-            is_whole = all(each.op in (views.RESHAPE, views.TRANSPOSE) for each in _view_nodes(target))
+            is_whole = all(each.op in (views.RESHAPE, views.TRANSPOSE) for each in view_nodes(target))
             (found if node.op is ASSIGN and is_whole and target.root.node else excluded).add(target.root)
     return found - excluded
 
@@ -81,14 +72,14 @@ class _Rewriter:
         if not isinstance(operand, TracedArray) or operand.root not in self._roots:
             return operand
         contents = self._contents[operand.root]
-        for node in _view_nodes(operand):
+        for node in view_nodes(operand):
             (base,), (view,) = node.inputs, node.outputs
             if view not in contents and isinstance(node.op, views.ViewOp):
                 contents[view] = contents[base].view(node.op, node.arguments.option)
         return contents[operand]
 
     def _write(self, target: TracedArray, new: TracedArray) -> None:
-        for node in reversed(_view_nodes(target)):
+        for node in reversed(view_nodes(target)):
             if node.op is views.TRANSPOSE:
                 new = new.transpose(np.argsort(node.arguments.option).tolist())
             new = new.reshape(node.arguments.x.shape)

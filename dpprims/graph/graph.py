@@ -118,3 +118,12 @@ def ancestors(values: Iterable[TracedArray]) -> list[Node]:
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def view_nodes(value: TracedArray) -> list[Node]:
+    """The views that lead from a value's root to the value."""
+    nodes = []
+    while value.node and value.root is not value:
+        nodes.append(value.node)
+        (value,) = value.node.inputs
+    return nodes[::-1]

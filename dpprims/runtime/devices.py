@@ -87,10 +87,12 @@ def describe(device: dpctl.SyclDevice) -> Device:
     ):
         if present:
             capabilities |= capability
+    units = min(device.max_compute_units, usable_cores()) if device.is_cpu else device.max_compute_units
     return Device(
         name=device.name.strip(),
         capabilities=capabilities,
-        compute_units=min(device.max_compute_units, usable_cores()) if device.is_cpu else device.max_compute_units,
+        compute_units=units,
+        withheld_units=device.max_compute_units - units,
         max_work_group_size=device.max_work_group_size,
         sub_group_sizes=tuple(device.sub_group_sizes),
         local_memory_bytes=device.local_mem_size,

@@ -14,7 +14,7 @@ from dpprims.core.apply import apply
 from dpprims.core.primitive import Call, Forward, Primitive
 from dpprims.graph import views
 from dpprims.graph.functional import functionalise
-from dpprims.graph.graph import Node, Scalar, TracedArray
+from dpprims.graph.graph import Node, Scalar, TracedArray, view_nodes
 from dpprims.graph.passes import PATTERNS
 from dpprims.graph.passes.rewrite import rewrite
 from dpprims.graph.tracer import ASSIGN, Tracer
@@ -50,11 +50,7 @@ def _view_gradient(node: Node, dy: TracedArray) -> TracedArray:
 
 def _view_chain(value: TracedArray) -> list[Node]:
     """The views that lead from `value` back to its root, if that is written in place; otherwise none."""
-    chain = []
-    while value.root.volatile and value is not value.root and value.node:
-        chain.append(value.node)
-        (value,) = value.node.inputs
-    return chain
+    return view_nodes(value)[::-1] if value.root.volatile else []
 
 
 def _to_root(chain: Iterable[Node], gradient: TracedArray) -> TracedArray:

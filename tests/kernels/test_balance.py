@@ -26,7 +26,7 @@ from dpprims.kernels.language.functions import Function
 from dpprims.kernels.matmul.matrices import MULTIPLY_ADDS_PER_BYTE
 from dpprims.runtime.streams import stream_on
 from dpprims.selector import Product, Tensor, ceil_div
-from dpprims.selector.dispatch import BYTES_A_CORE
+from dpprims.selector.dispatch import BYTES_PER_CORE
 from dpprims.selector.window import Convolution
 from tests.kernels.lowering import lowered_by
 from tests.kernels.problems import Forward, Matmul
@@ -149,15 +149,15 @@ def lowered(name):
 @pytest.mark.parametrize("cpu", [RYZEN_8, XEON_32, EPYC_96], ids=lambda cpu: f"{cpu.compute_units} cores")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_busiest_core_has_nearly_an_even_share(name, cpu):
-    """A core is worth waking for `BYTES_A_CORE` of work, so a layer is large if it has that much for every core.
+    """A core is worth waking for `BYTES_PER_CORE` of work, so a layer is large if it has that much for every core.
 
     The bound holds for the large layers alone. It also holds for all layers, where the even share of a small one is
-    `BYTES_A_CORE`.
+    `BYTES_PER_CORE`.
     """
     layers, cores = layers_on(cpu, name), cpu.compute_units
-    large = [layer for layer in layers if layer.cost >= cores * BYTES_A_CORE]
+    large = [layer for layer in layers if layer.cost >= cores * BYTES_PER_CORE]
     for chosen in (large, layers):
-        even = sum(max(layer.cost / cores, min(layer.cost, BYTES_A_CORE)) for layer in chosen)
+        even = sum(max(layer.cost / cores, min(layer.cost, BYTES_PER_CORE)) for layer in chosen)
         assert sum(layer.busiest for layer in chosen) <= MAX_IMBALANCE * even
 
 

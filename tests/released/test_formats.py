@@ -5,6 +5,7 @@ from pathlib import Path
 
 import dpnp
 import numpy as np
+import pytest
 
 import dpprims as dp
 from dpprims.optimizers.optimizer import Progress
@@ -28,13 +29,15 @@ def test_a_checkpoint_of_format_1():
         assert_close(state[name], np.ones((2, 3)))
 
 
-def test_tuning_records_of_format_1(monkeypatch):
+@pytest.mark.parametrize("quota", [4, 3])
+def test_tuning_records_of_format_1(monkeypatch, quota):
     def ones(*shape, dtype="float32"):
         return dpnp.ones(shape, dtype=dtype)
 
     q, weights = ones(1, 2, 5, 4), dp.pack(ones(16, 16, 3, 3))
     monkeypatch.setenv("DPPRIMS_CACHE_DIR", str(FOLDER))
-    with described_as(lambda cpu: dataclasses.replace(cpu, name="Recorded CPU", compute_units=4, lanes=16)):
+    recorded = {"name": "Recorded CPU", "compute_units": quota, "withheld_units": 4 - quota, "lanes": 16}
+    with described_as(lambda cpu: dataclasses.replace(cpu, **recorded)):
         explanations = {
             "cpu_tile": dp.explain("fully_connected", ones(2, 256), ones(8, 256), ones(8), activation="relu"),
             "cpu_winograd_2x2": dp.explain("convolution", ones(1, 16, 12, 12), weights, padding=1),

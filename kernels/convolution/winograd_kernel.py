@@ -69,8 +69,9 @@ def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, x_poi
         image, row, column = unravel(task.first_tile + t, task.tile_grid)
         target = split_into_vectors(select(x_points, 1, t), c.register_tile.lanes)
         top, left = row * size - padding.top, column * size - padding.left
-        measure_windows(c, Patch(at(x, (task.group, image)), top, left), at(records, (t,)))
         transform_patch(c.transform, at(x, (task.group, image)), top, left, target)
+        # This comes second because the transform hides the cache misses behind its arithmetic, and this would not.
+        measure_windows(c, Patch(at(x, (task.group, image)), top, left), at(records, (t,)))
 
 
 @inline

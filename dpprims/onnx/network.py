@@ -151,7 +151,7 @@ class Network:
             outputs = list(map(on_device, interpreter.trace(self._model.body, arrays, tracer)))
             if self._stream.device.prefers_wide_storage:
                 outputs = store_in_compute_types(tracer, first_node, outputs)
-            outputs = [each.flatten().reshape(each.shape) for each in outputs]
+            outputs = [each.reshape(-1).reshape(each.shape) for each in outputs]
         tracer.label = label
         return outputs
 

@@ -20,7 +20,7 @@ ELEMENTS_PER_ITEM = 16  # the minimum, below which the partial results would cos
 MIN_PARTS = 4  # with fewer, the extra launches cost more than the idle units
 SAMPLE_COST = SAMPLE_FRACTION // 4  # A sampling pass is split as if it read 1 / SAMPLE_COST of the elements.
 # The operations on totals that are worth doing once per segment, rather than once per element.
-ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg", "log", "log1p"})
+ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg", "log", "log1p", "where"})
 
 
 def _kernel_for(loop: Loop, device: Device) -> ModuleType:

@@ -140,3 +140,12 @@ def test_the_nvidia_tool_exports_a_plan(tmp_path):
     plan = Bundle(tmp_path).case(CASES["layer norm 65536x768"])
     (launch,) = plan["launches"]
     assert all(word in (tmp_path / launch["kernel"]).read_text() for word in ("ld.global.v4", "shfl.sync", "bar.sync"))
+
+
+def test_a_split_batch_norm_takes_its_root_once_for_each_feature():
+    x = dpnp.empty((64, 8, 56, 56), dtype="float32")
+    with described_as(lambda _: ARC):
+        explanation = dp.explain("batch_norm_train", x)
+    assert explanation.chosen == "gpu_split"
+    per_element = explanation.plan.launches[-1].arguments[0].program
+    assert {"sqrt", "div"}.isdisjoint(each.op for each in per_element.instructions)

@@ -30,7 +30,7 @@ class Device:
     lanes: int  # float32 values in one vector register of a CPU
     cache_bytes: int  # on a CPU, the largest cache that a core has to itself
     item_registers: int = ITEM_REGISTERS  # floats that a GPU's work-item can hold without spilling
-    withheld_units: int = 0  # cores that the driver reports besides, but that a container's quota withholds
+    withheld_units: int = 0  # cores that the driver reports besides, but that a quota or affinity mask withholds
 
     @property
     def prefers_wide_storage(self) -> bool:

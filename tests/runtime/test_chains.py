@@ -83,7 +83,8 @@ def test_the_number_of_threads_follows_the_affinity_mask():
     code = """
         import os, dpnp, dpprims as dp
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        assert ", 1 units of" in dp.explain("softmax", dpnp.ones(3, dtype="float32")).problem
+        (launch,) = dp.explain("activation", dpnp.empty(1 << 20, dtype="float32"), "relu").plan.launches
+        assert launch.dispatch.groups == 1
     """
     python(code)
 

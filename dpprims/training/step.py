@@ -128,9 +128,7 @@ class TrainStep:
         for (array, kind), start in zip(changed, starts, strict=False):
             mean = flat[start : start + array.size].reshape(array.shape) * weight
             if kind == GRADIENT:
-                self._optimizer.step(
-                    array, mean.astype(DType.FLOAT64 if array.dtype == DType.FLOAT64 else DType.FLOAT32, copy=False)
-                )
+                self._optimizer.step(array, mean.astype(DType(array.dtype.name).compute_type, copy=False))
             else:
                 reorder(mean, out=array)
         current_mode.get().tracer.feeds.append(CommitFeed(self._progress_actions))

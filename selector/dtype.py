@@ -21,12 +21,16 @@ class DType(StrEnum):
 
     # Each member gives its name, kind and bits, and then the type that kernels compute in, if that differs.
     BOOL = "bool", Kind.BOOL, 8
+    UINT8 = "uint8", Kind.UNSIGNED, 8, "int32"
+    INT8 = "int8", Kind.SIGNED, 8, "int32"
+    INT16 = "int16", Kind.SIGNED, 16, "int32"
     INT32 = "int32", Kind.SIGNED, 32
     INT64 = "int64", Kind.SIGNED, 64
     # An index tensor: it has no memory, and each element's value is its own offset.
     POSITION = "position", Kind.SIGNED, 0, "int64"
     WEAK_FLOAT = "weak_float", Kind.FLOAT, 0  # a Python float, which takes the compute type of the work that uses it
     FLOAT16 = "float16", Kind.FLOAT, 16, "float32"
+    BFLOAT16 = "bfloat16", Kind.FLOAT, 16, "float32"  # dpnp has no arrays of it
     FLOAT32 = "float32", Kind.FLOAT, 32
     FLOAT64 = "float64", Kind.FLOAT, 64
 
@@ -58,8 +62,14 @@ class DType(StrEnum):
         return DType(self._compute)
 
     @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and the highest value of an integer type."""
+        lowest = -(1 << self.bits - 1) if self.kind is Kind.SIGNED else 0
+        return lowest, lowest + (1 << self.bits) - 1
+
+    @property
     def struct_format(self) -> str:
-        """The `struct` module's code for one element."""
+        """The `struct` module's code for one element of an array."""
         codes = {Kind.BOOL: "?", Kind.UNSIGNED: "BHIQ", Kind.SIGNED: "bhiq", Kind.FLOAT: " efd"}[self.kind]
         # The codes are listed for 1, 2, 4 and 8 bytes.
         return codes[self.nbytes().bit_length() - 1]
@@ -70,7 +80,13 @@ class DType(StrEnum):
 
 def promote(dtypes: Iterable[DType]) -> DType:
     """Return the type of a result, as in PyTorch: the highest kind, and the widest type of that kind."""
-    return max(dtypes, key=lambda dtype: dtype._promotion, default=DType.BOOL)
+    present = set(dtypes)
+    highest = max(present, key=lambda dtype: dtype._promotion, default=DType.BOOL)
+    # Of two types of one width, neither holds all values of the other.
+    if highest is DType.INT8 and DType.UINT8 in present:
+        return DType.INT16
+    return DType.FLOAT32 if highest is DType.BFLOAT16 and DType.FLOAT16 in present else highest
 
 
-ARRAY_TYPES = tuple(dtype for dtype in DType if dtype.bits)
+STORED_TYPES = tuple(dtype for dtype in DType if dtype.bits)
+ARRAY_TYPES = tuple(dtype for dtype in STORED_TYPES if dtype is not DType.BFLOAT16)  # those of users' arrays

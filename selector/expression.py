@@ -61,7 +61,7 @@ class Symbol:
         return self.apply("not", self)
 
     def to(self, dtype: DType) -> Self:
-        """Cast to `dtype`. A cast to a type that exists only in memory, such as float16, rounds to it."""
+        """Cast to `dtype`. A cast to a type that exists only in memory, such as float16 or int8, rounds or wraps."""
         return self.apply(f"to_{dtype}", self)
 
     __hash__ = object.__hash__

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from enum import Flag
 
 from dpprims.selector.device import Capability, Device
-from dpprims.selector.dtype import ARRAY_TYPES, DType
+from dpprims.selector.dtype import STORED_TYPES, DType
 from dpprims.selector.params import Feature, Params
 from dpprims.selector.tensor import Tensor
 from dpprims.selector.work import Work
 
-ALL_TYPES = frozenset(ARRAY_TYPES)
+ALL_TYPES = frozenset(STORED_TYPES)
 NARROW_TYPES = ALL_TYPES - {DType.FLOAT64}
 
 

@@ -1,4 +1,4 @@
-"""Loads and stores of each element type: scalar, vector, masked, and converted to and from float16."""
+"""Loads and stores of each element type: scalar, vector, masked, and converted to and from the compute type."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +12,20 @@ from dpprims.kernels.language.values import (
     Value,
     as_value,
     call,
-    from_half,
+    from_stored,
     lane_numbers,
-    to_half,
+    to_stored,
     vector_type,
 )
-from dpprims.selector.dtype import ARRAY_TYPES, DType
+from dpprims.selector.dtype import STORED_TYPES, DType
 from dpprims.selector.expression import minimum
 
 PRIVATE, GLOBAL, LOCAL = 0, 1, 3  # SPIR's address spaces
-# The LLVM type of each type in memory. numba has no pointer to float16, and SPIR-V has none to bool, so those are
+# The LLVM type of each type in memory. numba has no pointer to 16-bit floats, and SPIR-V has none to bool, so those are
 # stored as integers of the same width.
-STORED = {dtype: TYPES[dtype] if dtype.is_float and dtype in TYPES else ir.IntType(dtype.bits) for dtype in ARRAY_TYPES}
+STORED = {
+    dtype: TYPES[dtype] if dtype.is_float and dtype in TYPES else ir.IntType(dtype.bits) for dtype in STORED_TYPES
+}
 CACHE_LINE = 64
 
 
@@ -69,11 +71,7 @@ def read(
     else:
         name = _masked("load", address)
         stored = call(name, vector, address, I32(dtype.nbytes()), first_lanes(count, lanes).ir, vector(None))
-    if dtype == DType.FLOAT16:
-        return from_half(builder().bitcast(stored, vector_type(ir.HalfType(), lanes)))
-    if dtype == DType.BOOL:
-        stored = builder().icmp_unsigned("!=", stored, vector(None))
-    return Value(stored)
+    return from_stored(stored, DType(dtype))
 
 
 def write(
@@ -86,13 +84,7 @@ def write(
 ) -> None:
     """Store `value`, or its first `count` lanes. A `streaming` store is non-temporal, and must be aligned."""
     address = pointer.to_vector(value.lanes)
-    vector, emit = address.type.pointee, builder()
-    if dtype == DType.FLOAT16:
-        stored = emit.bitcast(to_half(value), vector)
-    elif dtype == DType.BOOL:
-        stored = emit.trunc(value.to(DType.BOOL).to(DType.INT32).ir, vector)
-    else:
-        stored = value.to(dtype).ir
+    stored, emit = to_stored(value, DType(dtype)), builder()
     if count is not None:
         mask = first_lanes(count, value.lanes).ir
         call(_masked("store", address), ir.VoidType(), stored, address, I32(dtype.nbytes()), mask)

@@ -12,7 +12,7 @@ from typing import Any, Self
 from llvmlite import ir
 
 from dpprims.kernels.language.functions import builder
-from dpprims.selector.dtype import ARRAY_TYPES, DType, promote
+from dpprims.selector.dtype import STORED_TYPES, DType, Kind, promote
 from dpprims.selector.expression import Symbol, where
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -24,7 +24,7 @@ def _register_type(dtype: DType) -> ir.Type:
 
 
 # The LLVM type of each type that kernels compute in. The others, such as float16, exist only in memory.
-TYPES = {dtype: _register_type(dtype) for dtype in ARRAY_TYPES if dtype.compute_type is dtype}
+TYPES = {dtype: _register_type(dtype) for dtype in STORED_TYPES if dtype.compute_type is dtype}
 _NAMES = {str(llvm_type): name for name, llvm_type in TYPES.items()}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
@@ -163,22 +163,52 @@ def _convert(op: str, source: Value | float) -> Value:
     return Value(convert(x.ir, target))
 
 
-@implements("to_float16")
-def _round_to_half(op: str, source: Value | float) -> Value:
-    """Round to float16, and return the result as a float32."""
-    return from_half(to_half(as_value(source)))
+@implements(*(f"to_{dtype}" for dtype in STORED_TYPES if dtype not in TYPES))
+def _narrow(op: str, source: Value | float) -> Value:
+    """Round or wrap to a type that exists only in memory, and return the result in that type's compute type."""
+    dtype, x = DType(op.removeprefix("to_")), as_value(source)
+    if dtype is DType.BFLOAT16:
+        return (_rounded_to_bfloat16(x) & -0x10000).bits_as(DType.FLOAT32)
+    return from_stored(to_stored(x, dtype), dtype)
 
 
-def to_half(value: Value) -> ir.Value:
-    return builder().fptrunc(_rounded_to_odd(value).ir, vector_type(ir.HalfType(), value.lanes))
+def to_stored(value: Value, dtype: DType) -> ir.Value:
+    """Convert to the form that `dtype` has in memory. Floats round to nearest even, and integers wrap."""
+    emit, bits = builder(), vector_type(ir.IntType(dtype.bits), value.lanes)
+    if dtype is DType.FLOAT16:
+        return emit.bitcast(emit.fptrunc(_rounded_to_odd(value).ir, vector_type(ir.HalfType(), value.lanes)), bits)
+    if dtype is DType.BFLOAT16:
+        return emit.trunc(Value.apply("lshr", _rounded_to_bfloat16(value), 16).ir, bits)
+    if dtype.bits < 32:
+        return emit.trunc(value.to(dtype.compute_type).to(DType.INT32).ir, bits)
+    return value.to(dtype).ir
 
 
-def from_half(half: ir.Value) -> Value:
-    return Value(builder().fpext(half, vector_type(TYPES[DType.FLOAT32], getattr(half.type, "count", 1))))
+def from_stored(stored: ir.Value, dtype: DType) -> Value:
+    """Convert from the form that `dtype` has in memory to its compute type."""
+    emit, lanes = builder(), getattr(stored.type, "count", 1)
+    if dtype is DType.FLOAT16:
+        half = emit.bitcast(stored, vector_type(ir.HalfType(), lanes))
+        return Value(emit.fpext(half, vector_type(TYPES[DType.FLOAT32], lanes)))
+    if dtype is DType.BFLOAT16:
+        return (Value(emit.zext(stored, vector_type(I32, lanes))) << 16).bits_as(DType.FLOAT32)
+    if dtype is DType.BOOL:
+        return Value(emit.icmp_unsigned("!=", stored, stored.type(None)))
+    if dtype.bits < 32:
+        return Value((emit.sext if dtype.kind is Kind.SIGNED else emit.zext)(stored, vector_type(I32, lanes)))
+    return Value(stored)
+
+
+def _rounded_to_bfloat16(value: Value) -> Value:
+    """Return an int32 whose high half is the nearest bfloat16, or the even one on a tie."""
+    single = _rounded_to_odd(value)
+    bits = single.bits_as(DType.INT32)
+    # A NaN's mantissa could carry into its sign, or lie wholly in the low half.
+    return where(single != single, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))  # type: ignore[no-any-return]
 
 
 def _rounded_to_odd(value: Value) -> Value:
-    """Convert to float32 with round-to-odd, so that a further conversion to float16 is correctly rounded."""
+    """Convert to float32 with round-to-odd, so that a further conversion to 16 bits is correctly rounded."""
     narrow = value.to(DType.FLOAT32)
     if value.dtype != DType.FLOAT64:
         return narrow

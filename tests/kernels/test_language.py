@@ -3,12 +3,13 @@
 import dpnp
 import numpy as np
 import pytest
+import torch
 
 import dpprims as dp
-from dpprims.kernels.language import View, item_id, kernel, load, store
+from dpprims.kernels.language import View, inline, item_id, kernel, load, store
 from dpprims.runtime.executable import Executable
 from dpprims.runtime.streams import stream_of
-from dpprims.selector import Dispatch, Launch, Plan, Tensor
+from dpprims.selector import Constants, Dispatch, DType, Launch, Plan, Tensor
 from tests.support import python
 
 
@@ -45,6 +46,33 @@ def test_branches_on_an_index_build():
             store(y, (item_id(),), 9)
 
     assert launched(branch, 10, 20) == [7, 29, 9, -1, 7, 29, -1, -1]
+
+
+@inline
+def convert(c, x, narrow, loaded, cast):
+    value = load(x, (0,), c.lanes)
+    store(narrow, (0,), value, c.lanes)
+    store(loaded, (0,), load(narrow, (0,), c.lanes), c.lanes)
+    store(cast, (0,), value.to(narrow.kind.dtype), c.lanes)
+
+
+@pytest.mark.parametrize("dtype", [DType.BFLOAT16, DType.INT8, DType.UINT8, DType.INT16])
+def test_narrow_types_round_and_wrap_as_in_pytorch(dtype):
+    def conversions(c: Constants, x: View, narrow: View, loaded: View, cast: View):
+        convert(c, x, narrow, loaded, cast)
+
+    # Two ties, a value just above one, the largest float32, -0, a denormal, and NaNs at both ends of their range.
+    bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x80000000, 0x00018000, 0x7F800001, 0xFFFFFFFF]
+    integers = np.array([-32769, -129, -1, 127, 128, 255, 256, 40000], "int32")
+    x = np.array(bits, "uint32").view("float32") if dtype.is_float else integers
+    arrays = [dpnp.asarray(x) for _ in range(4)]
+    tensors = [Tensor(slot, (8,), (1,), dtype if slot == 1 else dtype.compute_type) for slot in range(4)]
+    launch = Launch("test", kernel(conversions), (Constants(lanes=8), *tensors), Dispatch(1, 1))
+    bindings = {slot: each.get_array().usm_data for slot, each in enumerate(arrays)}
+    Executable(Plan((launch,)), stream_of(arrays[0].sycl_queue)).run(bindings)
+    expected = torch.from_numpy(x).to(getattr(torch, dtype)).to(getattr(torch, dtype.compute_type)).numpy()
+    for got in arrays[2:]:
+        np.testing.assert_array_equal(got.asnumpy(), expected)
 
 
 def test_an_argument_of_no_known_kind_is_refused():

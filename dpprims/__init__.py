@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from dpprims.control import autotune, explain, force_kernel, profile, register_variant, variants
+from dpprims.control import autotune, explain, force_kernel, precision, profile, register_variant, variants
 from dpprims.core.activations import Activation
 from dpprims.core.operands import Packed
 from dpprims.graph.compiled import compile
@@ -102,6 +102,7 @@ __all__ = [
     "pad_grad",
     "pooling",
     "pooling_grad",
+    "precision",
     "profile",
     "reduce",
     "reduce_grad",

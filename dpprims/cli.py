@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
             "-i", "--input", action="append", default=[], dest="more_inputs", metavar="INPUT", help="the same as INPUT"
         )
         command.add_argument("--device", help="such as cpu, gpu or level_zero:gpu:0")
+        command.add_argument("--precision", choices=("float32", "bfloat16"), help="bfloat16 permits 16-bit products")
         if function is not models.run:
             command.add_argument(
                 "--shape",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpprims.core.apply import Explained
-from dpprims.core.modes import changed_mode
+from dpprims.core.modes import at_precision, changed_mode, checked_precision
 from dpprims.core.prepared import PreparedCall, forget_choices
 from dpprims.core.primitive import primitive_named
 from dpprims.selector import Launch, Plan, Variant
@@ -37,6 +37,15 @@ def force_kernel(primitive: PrimitiveName, variant: str) -> AbstractContextManag
     if variant not in variants(name):
         raise ValueError(f"force_kernel: {name} has no variant {variant!r}: choose from {', '.join(variants(name))}")
     return changed_mode(lambda mode: {"forced": (*mode.forced, (name, variant))})
+
+
+def precision(name: str) -> AbstractContextManager[None]:
+    """In this thread, "bfloat16" permits 16-bit factors in products, convolutions and attention; "float32" does not.
+
+    Sums, and the arrays that calls take and return, stay float32. In a trace, it applies to the calls that are made
+    in the block, and to their gradients.
+    """
+    return at_precision(checked_precision("precision", name))
 
 
 def autotune() -> AbstractContextManager[None]:

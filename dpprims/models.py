@@ -7,11 +7,14 @@ if TYPE_CHECKING:
     from dpprims.onnx.reading import ModelSource
 
 
-def load_onnx(path_or_model: "ModelSource", *, device: Any = None, optimize: bool = True) -> "Network":
+def load_onnx(
+    path_or_model: "ModelSource", *, device: Any = None, optimize: bool = True, precision: str | None = None
+) -> "Network":
     """An ONNX model from a path, a file's bytes or an `onnx.ModelProto`, on any `device` that dpnp takes.
 
-    `optimize=False` turns off fusion and the other graph optimisations, for comparison.
+    `optimize=False` turns off fusion and the other graph optimisations, for comparison. `precision` is as
+    `dp.precision` around each run.
     """
     from dpprims.onnx import Network
 
-    return Network(path_or_model, device, optimize)
+    return Network(path_or_model, device, optimize, precision)

@@ -62,6 +62,8 @@ class Params(Generic[W_co]):
     options: Mapping[str, Any] = field(default_factory=dict)
     features: Feature = Feature.NONE  # from `call_features`; `needs` adds those of the tensors' geometry
     windowed: bool = False  # each output reads a small window of an input, as in pooling, resampling and gathers
+    # The narrowest type that the factors of products may be rounded to. It permits that, and never forces it.
+    precision: DType = DType.FLOAT32
 
     @property
     def weights(self) -> list[Tensor]:
@@ -103,4 +105,5 @@ class Params(Generic[W_co]):
     def __str__(self) -> str:
         operands = [f"{name}: {each}" for name, each in self.operands.items() if isinstance(each, Tensor)]
         options = [f"{name}={value}" for name, value in self.options.items() if value is not None]
-        return f"{self.primitive}({', '.join(operands + options)})"
+        precision = [] if self.precision == DType.FLOAT32 else [f"precision={self.precision}"]
+        return f"{self.primitive}({', '.join(operands + options + precision)})"

@@ -94,6 +94,7 @@ class Planner:
         self._reorders: list[Reorder] = []
         self._notes: list[str] = []
         self._variant = ""
+        self.precision = DType.FLOAT32  # that of the problem being planned, which included works inherit
 
     def launch(self, kernel: Callable[..., None], dispatch: Dispatch, *arguments: object) -> None:
         if dispatch.group_size > self.device.max_work_group_size:
@@ -124,12 +125,13 @@ class Planner:
     def run(self, variant: Variant, params: Params[Work], **tuning: int) -> None:
         outer = self._variant
         self._variant = outer or variant.name  # nested launches are reported under the outermost variant's name
+        self.precision = self.precision if outer else params.precision
         variant.plan(params, self, **tuning)
         self._variant = outer
 
     def include(self, work: Work, variants: Sequence[Variant], windowed: bool = False) -> None:
         """Add the launches of `work`, as planned by the best of `variants`."""
-        params = Params("step", work, windowed=windowed)
+        params = Params("step", work, windowed=windowed, precision=self.precision)
         self.run(select_variant(variants, params, self.device), params)
 
     def reordered(

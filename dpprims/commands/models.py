@@ -36,7 +36,7 @@ class _Layer(NamedTuple):
 
 def _load_with_inputs(arguments: Namespace) -> tuple[Network, Arrays]:
     """Generates the inputs that have no file. A size of 1 suits a batch but seldom an image, so others are reported."""
-    network = load_onnx(arguments.model, device=arguments.device)
+    network = load_onnx(arguments.model, device=arguments.device, precision=arguments.precision)
     inputs, guessed = generate_inputs(network.inputs, arguments.shape, read_inputs(network, arguments.inputs))
     if guessed:
         port = guessed[0]
@@ -67,7 +67,7 @@ def _latencies(network: Network, inputs: Arrays, seconds: float) -> list[float]:
 
 def run(arguments: Namespace) -> None:
     """run a model on arrays from files"""
-    network = load_onnx(arguments.model, device=arguments.device)
+    network = load_onnx(arguments.model, device=arguments.device, precision=arguments.precision)
     if arguments.output:
         check_output(arguments.output, len(network.outputs))
     outputs = _outputs(network, read_inputs(network, arguments.inputs))

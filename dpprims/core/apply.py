@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import dpnp
 
-from dpprims.core.modes import PLAIN, current_mode
+from dpprims.core.modes import PLAIN, current_mode, current_precision
 from dpprims.core.operands import Array, signature_of
 from dpprims.core.prepared import PreparedCall, forget_choices, prepare
 from dpprims.core.primitive import Call, Forward, Gradient, Primitive, Range, hashable_options
@@ -52,7 +52,7 @@ def apply(
     operands += (out,)
     signatures = signature_of(operands, bindings)
     try:
-        prepared = prepare(primitive, options, forced, *signatures)
+        prepared = prepare(primitive, options, forced, current_precision.get(), *signatures)
     except TypeError:
         with hashable_options(primitive.name):
             raise
@@ -72,7 +72,7 @@ def apply(
         if mode.tuning and not (forced or prepared.selection.tuned):
             prepared.selection.remember(fastest(prepared, operands))
             forget_choices()
-            prepared = prepare(primitive, options, forced, *signatures)
+            prepared = prepare(primitive, options, forced, current_precision.get(), *signatures)
         if mode.observers:
             observer = functools.partial(_report, mode.observers, primitive.name)
     executable = prepared.executable

@@ -14,17 +14,19 @@ from dpprims.runtime.internals import address_of
 from dpprims.runtime.log import log
 from dpprims.runtime.stream import Bindings
 from dpprims.runtime.streams import stream_of
-from dpprims.selector import Tensor
+from dpprims.selector import DType, Tensor
 from dpprims.selector.tuning import Choice
 
 
 class PreparedCall:
-    def __init__(self, primitive: Primitive, options: tuple[Any, ...], forced: str | None, *signatures: Any) -> None:
+    def __init__(
+        self, primitive: Primitive, options: tuple[Any, ...], forced: str | None, precision: DType, *signatures: Any
+    ) -> None:
         """The last of `signatures` is that of `out`."""
         self.name = primitive.name
         self.names = [primitive.operand_name(slot, len(signatures) - 1) for slot in range(len(signatures))]
         operands, out = describe_all(primitive, signatures)
-        self.call = primitive.check(operands, options, out)
+        self.call = primitive.check(operands, options, out, precision=precision)
         self.stream = stream_of(self._common_queue(signatures))
         self.selection = Selection(primitive.variants, self.call.params, self.stream.device, forced)
 

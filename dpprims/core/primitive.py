@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from dpprims.selector import Device, DType, Number, Params, Plan, Planner, Shape, Tensor, Variant
+from dpprims.selector import Device, DType, Loop, Number, Params, Plan, Planner, Shape, Tensor, Variant
 from dpprims.selector.params import call_features
 from dpprims.selector.tensor import Slots
 from dpprims.selector.tuning import Choice
@@ -149,7 +149,12 @@ class Primitive:
         return self._names[slot] if slot < len(self._names) else f"{self._variadic_name}[{slot - len(self._names)}]"
 
     def check(
-        self, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None, taken: int = 0
+        self,
+        operands: Sequence[Description],
+        options: Sequence[Any],
+        out: Tensor | None = None,
+        taken: int = 0,
+        precision: DType = DType.FLOAT32,
     ) -> Call:
         """Run `infer` on the descriptions, and return the finished `Call`.
 
@@ -167,8 +172,15 @@ class Primitive:
             raise type(error)(f"{self.name}: {error}") from None
         parameters = () if (at := self._parameters_at) is None else operands[at : at + 2]
         features = call_features(arguments, call.results, settings, parameters)
-        call.params = Params(self.name, work, named, tuple(call.results), settings, features, self.windowed)
+        if not any(map(_may_narrow, (work, *(follower for follower, _ in call.followers)))):
+            precision = DType.FLOAT32  # so it is one problem, with one tuning record, at every precision
+        call.params = Params(self.name, work, named, tuple(call.results), settings, features, self.windowed, precision)
         return call
+
+
+def _may_narrow(work: Work) -> bool:
+    """Elementwise work, reductions and float64 ignore the precision."""
+    return type(work) is not Loop and work.accumulator_type == DType.FLOAT32
 
 
 def check_limits(name: str, operand: Tensor | Number) -> None:

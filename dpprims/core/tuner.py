@@ -11,6 +11,7 @@ from dpprims.core.prepared import PreparedCall
 from dpprims.runtime.internals import element_offset
 from dpprims.runtime.log import log
 from dpprims.runtime.stream import Bindings, Host
+from dpprims.selector import DType
 from dpprims.selector.tuning import Choice, choices
 
 ROUNDS = 7
@@ -18,6 +19,7 @@ GIVE_UP_RATIO = 4  # a choice that takes this many times as long as the best so 
 WINNING_RATIO = 0.97  # a choice must take less than this fraction of the best time; a closer result is noise
 WARM_UP_SECONDS = 0.05  # allowed for a first run's page faults and reorders
 TOLERANCE = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # the relative L2 error allowed, by element size in bytes
+BFLOAT16_TOLERANCE = 1e-2  # rounding both factors gives 2.4e-3, and attention chains two products
 
 
 def fastest(prepared: PreparedCall, operands: tuple[Any, ...]) -> Choice:
@@ -27,7 +29,7 @@ def fastest(prepared: PreparedCall, operands: tuple[Any, ...]) -> Choice:
     expected, best_seconds = _trial(prepared, best, operands, give_up_seconds=0.0)
     for choice in [each for each in candidates if each is not best]:
         results, seconds = _trial(prepared, choice, operands, GIVE_UP_RATIO * best_seconds)
-        agrees = all(map(_agree, results, expected))
+        agrees = all(_agree(*pair, prepared.call.params.precision) for pair in zip(results, expected, strict=True))
         log.info(
             "timed %s %s: %.1f us%s", choice.variant.name, choice.tuning, 1e6 * seconds, "" if agrees else ", wrong"
         )
@@ -72,10 +74,11 @@ def _strided_copy(array: Array) -> Array:
     return copy
 
 
-def _agree(got: Host, expected: Host) -> bool:
+def _agree(got: Host, expected: Host, precision: DType) -> bool:
     if got.dtype.kind != "f":
         return bool(np.array_equal(got, expected))
     finite = np.isfinite(expected)
     error = np.linalg.norm(got[finite].astype("f8") - expected[finite])
     norm = np.linalg.norm(expected[finite].astype("f8"))
-    return np.array_equal(got[~finite], expected[~finite], equal_nan=True) and error <= TOLERANCE[got.itemsize] * norm
+    tolerance = BFLOAT16_TOLERANCE if precision == DType.BFLOAT16 else TOLERANCE[got.itemsize]
+    return np.array_equal(got[~finite], expected[~finite], equal_nan=True) and error <= tolerance * norm

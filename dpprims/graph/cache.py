@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dpprims.core.modes import PLAIN, changed_mode, current_mode
+from dpprims.core.modes import PLAIN, changed_mode, current_mode, current_precision
 from dpprims.core.selection import Selection
 from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.constants import ConstantPool
@@ -71,7 +71,7 @@ class GraphCache:
 
     def get(self, signature: Any, arrays: Sequence[Any], trace: Callable[[], Trace]) -> Entry:
         mode = current_mode.get()
-        key = signature, mode.forced, mode.tuning, Selection.changes
+        key = signature, mode.forced, mode.tuning, current_precision.get(), Selection.changes
         if entry := self._find(key, arrays):
             return entry
         with self._building:

@@ -8,7 +8,7 @@ from typing import Any
 import dpnp
 import numpy as np
 
-from dpprims.core.modes import current_mode
+from dpprims.core.modes import at_precision, checked_precision, current_mode
 from dpprims.core.operands import identity_of, not_an_array, signature_of
 from dpprims.graph import trees
 from dpprims.graph.cache import Entry, GraphCache, Trace
@@ -19,6 +19,7 @@ from dpprims.graph.guards import Guard, Guards, plain_key
 from dpprims.graph.reachable import Reachable
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime import fork
+from dpprims.selector import DType
 
 _ONLY_ARRAYS = {dpnp.ndarray}
 
@@ -83,9 +84,10 @@ class Compiled:
         optimize: bool = True,
         new_tracer: Callable[[], Tracer] = lambda: Tracer("compile"),
         reads: Mapping[str, Any] | None = None,
+        precision: DType | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._new_tracer = function, new_tracer
+        self._function, self._new_tracer = at_precision(precision)(function) if precision else function, new_tracer
         self._reads = {getattr(function, "__name__", "fn"): function} if reads is None else reads
         self._graphs = GraphCache(freeze, optimize)
 
@@ -139,14 +141,16 @@ class Compiled:
         return GraphExplanation.of(entry.graph)
 
 
-def compile(fn: Callable[..., Any], *, freeze: bool = False, optimize: bool = True) -> Compiled:
+def compile(
+    fn: Callable[..., Any], *, freeze: bool = False, optimize: bool = True, precision: str | None = None
+) -> Compiled:
     """`fn`, traced once for each signature of its arguments, then optimised as a whole and replayed.
 
     Arrays may be nested in lists, tuples and dicts. Other arguments are part of the signature. `fn` is traced again
     when a variable or attribute that it reads has been rebound. Changes in place to the arrays that it captures are
     seen at every call, unless `freeze` takes snapshots of them at the first, which can then be folded and packed.
-    Without `optimize`, each primitive keeps its own launches.
+    Without `optimize`, each primitive keeps its own launches. `precision` is as `dp.precision` around `fn`.
     """
     if not callable(fn):
         raise TypeError(f"compile: fn must be a function, got {type(fn).__name__}")
-    return Compiled(fn, freeze, optimize)
+    return Compiled(fn, freeze, optimize, precision=checked_precision("compile", precision))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dpprims.core.apply import COPY, apply
-from dpprims.core.modes import untraced
+from dpprims.core.modes import at_precision, untraced
 from dpprims.core.operands import array_on, description_of
 from dpprims.graph.graph import Node, Scalar, TracedArray, ancestors
 from dpprims.graph.views import ViewOp
@@ -38,7 +38,8 @@ def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[
             if isinstance(node.op, ViewOp):
                 results = _viewed(node.op, operands[0], *node.options)
             else:
-                results = apply(node.op, operands, node.options)
+                with at_precision(node.precision):
+                    results = apply(node.op, operands, node.options)
             arrays = results if isinstance(results, tuple) else (results,)
             known.update(
                 (v, array) for v, array in zip(node.results, arrays, strict=False) if v is not None and uses[v]

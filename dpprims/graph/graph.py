@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from dpprims.core.modes import current_precision
 from dpprims.core.primitive import Primitive
 from dpprims.graph.array_methods import ArrayMethods
 from dpprims.graph.views import ViewOp
@@ -51,6 +52,7 @@ class Node:
     writes: tuple[TracedArray, ...] = ()  # the operands that it changes
     label: str = ""  # from a model's file
     is_post_op: bool = False  # it is another call's `activation=`, whose input a plain call does not round
+    precision: DType = field(default_factory=current_precision.get)
 
     @property
     def arguments(self) -> SimpleNamespace:
@@ -82,7 +84,7 @@ class Node:
     def key(self) -> tuple[Any, ...]:
         """A key that is equal for pure nodes with the same result. It uses `repr`, since 1 == 1.0 and 0.0 == -0.0."""
         operands = (id(each) if isinstance(each, TracedArray | Scalar) else repr(each) for each in self.operands)
-        return self.op, self.options, *operands
+        return self.op, self.options, self.precision, *operands
 
 
 @dataclass(eq=False)

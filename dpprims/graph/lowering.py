@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dpprims.core.apply import COPY, COUNT_OUTSIDE, check_range
-from dpprims.core.modes import untraced
+from dpprims.core.modes import at_precision, current_precision, untraced
 from dpprims.core.operands import description_of, signature_of
 from dpprims.core.primitive import Call, Description, Primitive, Range
 from dpprims.graph.evaluate import evaluate
@@ -86,7 +86,7 @@ class _Lowering:
     def infer(
         self, primitive: Primitive, operands: Sequence[Description], options: Sequence[Any], out: Tensor | None = None
     ) -> Call:
-        return primitive.check(operands, options, out, self.lowered.slots.count)
+        return primitive.check(operands, options, out, self.lowered.slots.count, current_precision.get())
 
     def add_steps(self, primitive: Primitive, call: Call, node: Node) -> None:
         slots = self.lowered.slots
@@ -95,7 +95,10 @@ class _Lowering:
         for limits in call.ranges:
             self.add_bounds_check(limits, node)
         steps = [Step(call.params.work, primitive.variants, (node,), call.params)]
-        steps += [Step(work, variants, (node,), windowed=primitive.windowed) for work, variants in call.followers]
+        steps += [
+            Step(work, variants, (node,), windowed=primitive.windowed, precision=call.params.precision)
+            for work, variants in call.followers
+        ]
         self.lowered.steps += [step for step in steps if not _copies_to_itself(step.work)]
 
     def add_bounds_check(self, limits: Range, node: Node) -> None:
@@ -197,6 +200,7 @@ def lower(graph: Graph, wanted: Sequence[Tensor], arranges: bool = True) -> Lowe
         if isinstance(node.op, ViewOp):
             lowering.lower_view(node.op, node)
         else:
-            lowering.lower_call(node.op, node)
+            with at_precision(node.precision):
+                lowering.lower_call(node.op, node)
     lowering.add_outputs(graph.outputs, wanted)
     return lowering.lowered

@@ -50,7 +50,11 @@ def plan_steps(lowered: Lowered, device: Device, forced: Mapping[str, str]) -> l
     planned, taken = [], lowered.slots.count
     for step in lowered.steps:
         selection, planner = selection_for(step, device, forced), Planner(device, taken)
-        params = selection.params if selection else Params("step", step.work, windowed=step.windowed)
+        params = (
+            selection.params
+            if selection
+            else Params("step", step.work, windowed=step.windowed, precision=step.precision)
+        )
         choice = selection.choice if selection else Choice(select_variant(step.variants, params, device), {})
         planner.run(choice.variant, params, **choice.tuning)
         planned.append(Planned(step, choice.variant.name, planner.finish()))

@@ -10,7 +10,7 @@ from typing import Any
 
 from dpprims.core.primitive import Range
 from dpprims.graph.graph import Node
-from dpprims.selector import Params, Tensor, Variant, Work
+from dpprims.selector import DType, Params, Tensor, Variant, Work
 from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT, Slots
 
@@ -24,6 +24,7 @@ class Step:
     nodes: tuple[Node, ...]  # the node that it comes from, and then those that were fused into it
     params: Params[Work] | None = None  # the call's, if this is the main work of a call
     windowed: bool = False  # as in `Params`
+    precision: DType = DType.FLOAT32  # likewise
 
     @cached_property
     def reads(self) -> set[int]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dpprims.core.apply import apply
+from dpprims.core.modes import at_precision
 from dpprims.core.operands import Array, Packed, array_on
 from dpprims.core.primitive import Primitive
 from dpprims.core.transfers import uploaded
@@ -39,4 +40,5 @@ def tune(lowered: Lowered, stream: Stream) -> None:
         # Numbers get an arbitrary value, and absent operands stay None.
         operands = tuple(_random_array(each, stream) if isinstance(each, Tensor) else each and 0.5 for each in given)
         out = params.results[0] if len(params.results) == 1 else None
-        apply(node.op, operands, node.options, out and _random_array(out, stream))
+        with at_precision(params.precision):
+            apply(node.op, operands, node.options, out and _random_array(out, stream))

@@ -8,7 +8,7 @@ import dpnp
 import numpy as np
 
 from dpprims.core import checks
-from dpprims.core.modes import current_mode
+from dpprims.core.modes import at_precision, checked_precision, current_mode
 from dpprims.core.operands import Array, ArraySignature, description_of, signature_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import row_major
@@ -38,7 +38,10 @@ class Network:
     An optional input is an initializer that the model also lists as an input. It can be given by name.
     """
 
-    def __init__(self, source: ModelSource, device: Any = None, optimize: bool = True) -> None:
+    def __init__(
+        self, source: ModelSource, device: Any = None, optimize: bool = True, precision: str | None = None
+    ) -> None:
+        self._precision = checked_precision("load_onnx", precision)
         self._stream, self._optimize = stream_on(device), optimize
         try:
             proto, path = read_model(source)
@@ -147,7 +150,7 @@ class Network:
         """Adds the model to a trace, and returns its outputs in row-major order."""
         arrays = {self._model.inputs[name]: x for name, x in zip(self._input_names, inputs, strict=True)}
         first_node, label = len(tracer.graph.nodes), tracer.label
-        with tracer.active(), uploading_to(self._graphs.constants, self._stream):
+        with tracer.active(), uploading_to(self._graphs.constants, self._stream), at_precision(self._precision):
             outputs = list(map(on_device, interpreter.trace(self._model.body, arrays, tracer)))
             if self._stream.device.prefers_wide_storage:
                 outputs = store_in_compute_types(tracer, first_node, outputs)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from dpprims.core.apply import apply
+from dpprims.core.modes import at_precision
 from dpprims.core.primitive import Call, Forward, Primitive
 from dpprims.graph import views
 from dpprims.graph.functional import functionalise
@@ -161,7 +162,8 @@ class _ReverseSweep:
         if wanted and node.op is ASSIGN:
             self._differentiate_assignment(node, *wanted)
         elif wanted:
-            self._differentiate_call(node, wanted)
+            with at_precision(node.precision):
+                self._differentiate_call(node, wanted)
         self._overwritten.update(each.root for each in node.writes)
 
     def _differentiate_assignment(self, node: Node, wants_old_contents: bool, wants_source: bool) -> None:

@@ -14,7 +14,7 @@ import dpnp
 import optree
 
 from dpprims.core import checks
-from dpprims.core.modes import current_mode
+from dpprims.core.modes import at_precision, checked_precision, current_mode
 from dpprims.core.operands import Array, identity_of
 from dpprims.core.transfers import downloaded
 from dpprims.graph import trees
@@ -42,8 +42,15 @@ class TrainStep:
     """Made by `train_step`. `skipped` says whether the last call met an overflow."""
 
     def __init__(
-        self, fn: Callable[..., Any], params: Any, optimizer: Optimizer, scale: float | None, comm: Any
+        self,
+        fn: Callable[..., Any],
+        params: Any,
+        optimizer: Optimizer,
+        scale: float | None,
+        comm: Any,
+        precision: DType | None,
     ) -> None:
+        self._precision = precision
         self._fn, self._params, self._optimizer, self._first_scale = fn, params, optimizer, scale
         self._ranks = None if comm is None else Ranks(comm)
         self._local_samples = self._total_samples = 1.0  # this rank's samples, and all ranks'
@@ -89,7 +96,7 @@ class TrainStep:
         """
         by_identity = dict(zip(map(identity_of, self._arrays), traced, strict=True))
         leaves = (by_identity[identity_of(each)] if isinstance(each, dpnp.ndarray) else each for each in self._leaves)
-        with trees.unchanged("train_step", params := self._structure.unflatten(leaves)):
+        with trees.unchanged("train_step", params := self._structure.unflatten(leaves)), at_precision(self._precision):
             loss = self._fn(params, *args, **kwargs)
         learned = list(filter(is_learnable, traced))
         found = zip(learned, backward(current_mode.get().tracer, loss, learned, seed), strict=True)
@@ -193,12 +200,14 @@ def train_step(
     *,
     loss_scale: float | str | None = None,
     comm: Any = None,
+    precision: str | None = None,
 ) -> TrainStep:
     """`step(*args)` returns `fn(params, *args)`, and moves the arrays of `params` in place down its gradient.
 
     An entry that `fn` writes to is state, and one that the loss does not depend on is left alone. `loss_scale` is the
     scale to start from, or "dynamic" for 2**16; a step that overflows changes nothing and halves it. `comm` is an
     mpi4py communicator, over which the gradients are averaged by the length of each rank's first array.
+    `precision` is as `dp.precision` around `fn`.
     """
     if not callable(fn):
         raise TypeError(f"train_step: fn must be a function, got {type(fn).__name__}")
@@ -209,4 +218,4 @@ def train_step(
     scale = FIRST_SCALE if loss_scale == "dynamic" or loss_scale is True else loss_scale
     if scale is not None:
         scale = checks.number("train_step", "loss_scale", scale, low=MIN_SCALE)
-    return TrainStep(fn, params, optimizer, scale, comm)
+    return TrainStep(fn, params, optimizer, scale, comm, checked_precision("train_step", precision))

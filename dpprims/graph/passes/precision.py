@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dpprims.core.apply import apply
+from dpprims.core.modes import at_precision
 from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.graph.views import ViewOp
@@ -23,7 +24,8 @@ def _recorded_again(node: Node, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         return (operands[0].view(node.op, *node.options),)
     if node.op.name == "reorder" and node.options == (None, DType(operands[0].dtype.name)):
         return operands  # a cast whose operand has the wanted type already
-    results = apply(node.op, operands, node.options)
+    with at_precision(node.precision):
+        results = apply(node.op, operands, node.options)
     return results if isinstance(results, tuple) else (results,)
 
 

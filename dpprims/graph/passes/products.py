@@ -18,6 +18,7 @@ class _Projection(NamedTuple):
     x: TracedArray
     matrix: TracedArray
     bias: TracedArray
+    precision: DType
 
 
 def _projection(value: TracedArray, uses: Uses) -> _Projection | None:
@@ -26,16 +27,16 @@ def _projection(value: TracedArray, uses: Uses) -> _Projection | None:
         if node and uses[product] == 1 and isinstance(bias, TracedArray) and bias.constant:
             x, matrix = node.arguments.a, node.arguments.b
             if matrix.constant and matrix.ndim == 2 and bias.shape == matrix.shape[1:] and bias.dtype == matrix.dtype:
-                return _Projection(x, matrix, bias)
+                return _Projection(x, matrix, bias, node.precision)
     return None
 
 
 def merge_projections(tracer: Tracer) -> None:
     uses = tracer.graph.uses()
-    by_input = defaultdict[tuple[TracedArray, DType], dict[TracedArray, _Projection]](dict)
+    by_input = defaultdict[tuple[TracedArray, DType, DType], dict[TracedArray, _Projection]](dict)
     for value in (each for node in tracer.graph.nodes for each in node.outputs):
         if found := _projection(value, uses):
-            by_input[found.x, found.matrix.tensor.dtype][value] = found
+            by_input[found.x, found.matrix.tensor.dtype, found.precision][value] = found
     siblings_of = {value: siblings for siblings in by_input.values() if len(siblings) > 1 for value in siblings}
     columns_of: dict[TracedArray, tuple[TracedArray, slice]] = {}
 

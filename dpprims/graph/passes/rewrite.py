@@ -11,10 +11,28 @@ from typing import Any, TypeAlias, TypeGuard
 from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.kernels.activations import FORMULAS
+from dpprims.selector.dtype import promote
 
 Operand: TypeAlias = Any  # a TracedArray, a run-time Scalar, a Python number or None
 Uses = Counter[TracedArray]
 Rule = Callable[[TracedArray, Uses], TracedArray | None]
+# The primitives that rules replace or make, and whose results depend on the precision.
+_PRODUCTS = frozenset({"attention", "convolution", "deconvolution", "fully_connected", "gemm"})
+
+
+def _inherit_precision(old: Node, added: Sequence[Node]) -> None:
+    """Give the nodes that replace `old` the widest precision of the products that they replace."""
+    if not any(node.op.name in _PRODUCTS for node in added):
+        return
+    kept = {each.node for node in added for each in node.inputs}
+    replaced = [old]
+    for node in replaced:
+        earlier = {each.node for each in node.inputs if each.node} - kept
+        kept |= earlier
+        replaced += earlier
+    precision = promote(node.precision for node in replaced if node.op.name in _PRODUCTS)
+    for node in added:
+        node.precision = precision if precision.is_float else old.precision
 
 
 def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> None:
@@ -31,6 +49,7 @@ def rewrite(tracer: Tracer, rules: Sequence[Rule]) -> None:
                 graph.nodes.append(node)
                 continue
             assert (new.shape, new.dtype) == (old.shape, old.dtype), f"{old} was rewritten to {new}"
+            _inherit_precision(node, graph.nodes[count:])
             if len(graph.nodes) > count and new.node is graph.nodes[-1]:
                 # The new node takes over the old value, which a function that is still being traced may hold.
                 old.node, new.node.results = new.node, (old,)

@@ -3,7 +3,7 @@
 from dpprims.selector.device import Capability, Device
 from dpprims.selector.dispatch import ceil_div, core_each, group_each, item_each, round_up
 from dpprims.selector.dtype import DType
-from dpprims.selector.key import ALL_TYPES, EVERYTHING, FOR_GPU, ON_CPU, ParamsKey
+from dpprims.selector.key import ALL_TYPES, EVERYTHING, FLOATS_ON_CPU, FOR_GPU, ON_CPU, ParamsKey
 from dpprims.selector.loop import Loop, Product
 from dpprims.selector.params import Feature, Params
 from dpprims.selector.plan import Constants, Dispatch, Launch, LocalMemory, Plan
@@ -18,6 +18,7 @@ __all__ = [
     "EVERYTHING",
     "FAIR",
     "FALLBACK",
+    "FLOATS_ON_CPU",
     "FOR_GPU",
     "GOOD",
     "ON_CPU",

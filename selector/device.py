@@ -16,7 +16,10 @@ class Capability(Flag):
     FLOAT64 = auto()
     # Instruction sets, for the key of a variant that is written for one.
     AVX2 = auto()
-    AVX512 = auto()
+    AVX512 = auto()  # with AVX512-BW
+    AVX_VNNI = auto()
+    AVX512_VNNI = auto()
+    AVX512_BF16 = auto()
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ quotient = operation("quotient")  # integer division of non-negative operands
 reduce_sum, reduce_prod, reduce_max, reduce_min = map(
     operation, ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
 )
+reduce_int32_sum = operation("reduce_int32_sum")  # of integers, in int32, whatever the loop's compute type
 reduce_fmax = operation("reduce_fmax")  # may drop a NaN, and so takes one instruction instead of four
 # The mean of a sixteenth of the elements. It lies within four standard deviations of the true mean whatever the
 # data, so sums of squares about it do not cancel, and the variance takes one full pass instead of two.
@@ -97,6 +98,7 @@ sample_mean = operation("sample_mean")
 SAMPLE_FRACTION = 16
 REDUCTIONS = {  # each reduction, and the binary operation that combines its terms
     "reduce_sum": "add",
+    "reduce_int32_sum": "add",
     "reduce_prod": "mul",
     "sample_mean": "add",
     "reduce_max": "max",
@@ -110,7 +112,7 @@ _PREDICATES = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "not"})
 _LOWEST_TYPE = {
     **dict.fromkeys(("and", "or", "xor", "where", "max", "min", "fmax", "quotient"), DType.BOOL),
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "pow", "shl", "ashr", "lshr"), DType.INT32),
-    **dict.fromkeys(("fmod", "remainder", "trunc_div"), DType.INT32),
+    **dict.fromkeys(("fmod", "remainder", "trunc_div", "reduce_int32_sum"), DType.INT32),
 }
 
 # The tracer of a function with branches sets this, to decide which way each `if` goes.
@@ -256,3 +258,4 @@ def frontier(roots: Iterable[Expr], inside: Container[Expr]) -> list[Expr]:
 
 
 SUM = variable("sum")  # in an epilogue, the result of the main computation
+INTEGER_SUM = SUM.to(DType.INT32)  # the same in an integer work, where it is exact

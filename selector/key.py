@@ -1,7 +1,7 @@
 """`ParamsKey`: the coarse filter that says which problems a variant takes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag
 
 from dpprims.selector.device import Capability, Device
@@ -66,4 +66,5 @@ def _names(flags: Flag) -> str:
 
 EVERYTHING = ParamsKey(ALL_TYPES, ALL_TYPES, ALL_TYPES)
 ON_CPU = ParamsKey(requires=Capability.CPU)
+FLOATS_ON_CPU = replace(ON_CPU, accumulator_types=frozenset({DType.FLOAT32}))
 FOR_GPU = ParamsKey(on_request_with=Capability.CPU)  # portable code whose launches are shaped for a GPU

@@ -9,10 +9,20 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 from dpprims.selector.dtype import DType, promote
-from dpprims.selector.expression import REDUCTIONS, SUM, Expr, lift, reduce_sum, substitute, tensors_in, walk
+from dpprims.selector.expression import (
+    REDUCTIONS,
+    SUM,
+    Expr,
+    lift,
+    reduce_int32_sum,
+    reduce_sum,
+    substitute,
+    tensors_in,
+    walk,
+)
 from dpprims.selector.program import Operands, Program, Store
 from dpprims.selector.tensor import LAYOUTS, NO_SLOT, Number, Shape, Tensor
-from dpprims.selector.work import Work
+from dpprims.selector.work import Work, are_8_bit
 
 Factor = Tensor | Expr  # of a matrix product
 
@@ -47,7 +57,7 @@ class Loop(Work):
     def _default_compute_type(self) -> DType:
         """Return int64 for a reduction of integers, to keep it exact. Otherwise return float32, or a wider float."""
         widest = promote(tensor.dtype for tensor in self.tensors)
-        if not widest.is_float and self.reductions:
+        if not widest.is_float and self.reductions and not self.is_integer:
             return DType.INT64
         return promote([DType.FLOAT32, widest])
 
@@ -107,8 +117,12 @@ class Loop(Work):
         return sum(tensor.nbytes for tensor in self.tensors)
 
     @property
+    def is_integer(self) -> bool:
+        return any(node.op == "reduce_int32_sum" for node in self.nodes)
+
+    @property
     def accumulator_type(self) -> DType:
-        return self.compute_type
+        return DType.INT32 if self.is_integer else self.compute_type
 
     @property
     def main_sources(self) -> list[Tensor]:
@@ -229,7 +243,7 @@ def lead_of(factor: Factor) -> Tensor:
 
 
 def dot(a: Factor, b: Factor) -> Expr:
-    return reduce_sum(lift(a) * lift(b))  # type: ignore[no-any-return]
+    return (reduce_int32_sum if are_8_bit(a, b) else reduce_sum)(lift(a) * lift(b))  # type: ignore[no-any-return]
 
 
 def restride(stores: Iterable[Store], view: Callable[[Tensor], Tensor]) -> tuple[Store, ...]:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from dpprims.selector.dtype import DType
 from dpprims.selector.expression import Expr, affine, maximum, quotient, runtime_scalar, within
 from dpprims.selector.loop import Loop
-from dpprims.selector.tensor import Shape, Tensor
-from dpprims.selector.work import Work
+from dpprims.selector.tensor import NO_SLOT, Number, Shape, Tensor
+from dpprims.selector.work import Work, are_8_bit
 
 FIRST_SPATIAL_AXIS = 3  # the height axis of a convolution's input, weights and result
 
@@ -66,6 +67,9 @@ class Convolution(Work):
     `x` has the axes (batch, group, input channel, height, width), and `weights` has (group, output channel, input
     channel, height, width). `result` is the epilogue, over (batch, group, output channel, height, width). If
     `transposed`, the windows slide over the result instead of over `x`.
+
+    In a forward integer convolution, a tap outside the image reads `padding_value`, which has one element: the
+    input's zero point. Otherwise it adds nothing.
     """
 
     x: Tensor
@@ -73,12 +77,23 @@ class Convolution(Work):
     window_axes: tuple[WindowAxis, ...]
     result: Loop
     transposed: bool = False
+    padding_value: Tensor | Number | None = None
 
     is_worth_tuning: ClassVar[bool] = True
 
     @property
     def main_sources(self) -> list[Tensor]:
-        return [self.x, self.weights]
+        return [each for each in (self.x, self.weights, self.padding_value) if isinstance(each, Tensor)]
+
+    @property
+    def is_integer(self) -> bool:
+        return are_8_bit(self.x, self.weights)
+
+    @property
+    def padding(self) -> Tensor | Number:
+        """The value of the padding, as a kernel takes it: a number, or a tensor of rank 0."""
+        value = self.padding_value
+        return value.view((), ()) if isinstance(value, Tensor) else value or Number(NO_SLOT, DType.INT32, 0)
 
     @property
     def epilogue(self) -> Loop:
@@ -110,7 +125,7 @@ class Convolution(Work):
                 *self.window_axes[spatial + 1 :],
             )
             result = self.result.viewed(functools.partial(_strided_slice, axis, first, step))
-            yield Convolution(_strided_slice(axis, remainder, step, self.x), self.weights, window_axes, result)
+            yield replace(self, x=_strided_slice(axis, remainder, step, self.x), window_axes=window_axes, result=result)
 
     def _phases_along(self, spatial: int) -> list[Convolution]:
         window_axis, axis, phases = self.window_axes[spatial], FIRST_SPATIAL_AXIS + spatial, []

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from dpprims.selector.loop import Loop
 
 
+def are_8_bit(*factors: object) -> bool:
+    """Whether all the factors are plain int8 or uint8 tensors, whose products are summed exactly, in int32."""
+    return all(isinstance(each, Tensor) and each.dtype in (DType.INT8, DType.UINT8) for each in factors)
+
+
 class Work(Protocol):
     """A computation, described without saying how it runs. Each family of variants takes one subclass.
 
@@ -58,7 +63,14 @@ class Work(Protocol):
     @property
     def accumulator_type(self) -> DType:
         """The type in which the main computation keeps its sums."""
+        if self.is_integer:
+            return DType.INT32
         return promote([DType.FLOAT32, *(tensor.dtype for tensor in self.main_sources)])
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether this is a product or a convolution of 8-bit factors. Its epilogue reads `INTEGER_SUM`."""
+        return False
 
     @property
     def overwritable(self) -> list[Tensor]:

@@ -32,12 +32,12 @@ def has_adjacent_features(tensor: Tensor) -> bool:
     return features is not None and (features.strides == (1,) or features.size == 1)
 
 
-def with_features_adjacent(x: Tensor, planner: Planner) -> Tensor:
+def with_features_adjacent(x: Tensor, planner: Planner, keeps_type: bool = False) -> Tensor:
     """Return `x`, or a channels-last copy of it.
 
-    On a CPU the result is also float32. A GPU keeps the type, since it converts as it fills local memory.
+    On a CPU the result is also float32, unless `keeps_type`. A GPU always keeps it, as it converts into local memory.
     """
-    dtype = FLOAT32_FMA.a_type if planner.device.is_cpu else x.dtype
+    dtype = FLOAT32_FMA.a_type if planner.device.is_cpu and not keeps_type else x.dtype
     if has_adjacent_features(x) and x.dtype == dtype:
         return x
     planner.note(f"reorders a {x.dtype} input to byxf")
@@ -94,11 +94,11 @@ def in_phases(work: Convolution, planner: Planner, run: Callable[[Convolution], 
     """
     result = work.result
     if work.transposed:
-        work = replace(work, x=with_features_adjacent(work.x, planner))
+        work = replace(work, x=with_features_adjacent(work.x, planner, work.is_integer))
     is_fused = all(has_adjacent_features(t) for t in result.tensors if t in result.targets or is_streamed(t, result))
     if not is_fused:
         planner.note("reorders the result from byxf")
-        sums = planner.scratch(result.shape, order=CHANNELS_LAST)
+        sums = planner.scratch(result.shape, work.accumulator_type, CHANNELS_LAST)
         work = replace(work, result=Loop(result.shape, ((sums, SUM),)))
     for phase in work.phases():
         if phase.weights.size:

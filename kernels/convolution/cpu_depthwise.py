@@ -15,7 +15,7 @@ from dpprims.kernels.matmul.packing import packed_as
 from dpprims.selector import (
     BEST,
     FAIR,
-    ON_CPU,
+    FLOATS_ON_CPU,
     Constants,
     Device,
     DType,
@@ -143,5 +143,5 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     planner.include(over_cores.replaced({SUM: sums}), reduction.VARIANTS)
 
 
-VARIANT = Variant("cpu_depthwise", ON_CPU, plan, priority, validate)
-WEIGHTS_VARIANT = Variant("cpu_depthwise", ON_CPU, plan_weights, BEST, validate)
+VARIANT = Variant("cpu_depthwise", FLOATS_ON_CPU, plan, priority, validate)
+WEIGHTS_VARIANT = Variant("cpu_depthwise", FLOATS_ON_CPU, plan_weights, BEST, validate)

@@ -20,7 +20,7 @@ from dpprims.kernels.convolution.gathered import (
 from dpprims.kernels.matmul import cpu_tile
 from dpprims.kernels.matmul.matrices import Axes, epilogue_of, mergeable_runs
 from dpprims.kernels.matmul.prologue import Matrix
-from dpprims.selector import FAIR, ON_CPU, Loop, Params, Planner, Product, Shape, Tensor, Variant
+from dpprims.selector import FAIR, FLOATS_ON_CPU, Loop, Params, Planner, Product, Shape, Tensor, Variant
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
@@ -64,5 +64,5 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     )
 
 
-VARIANT = Variant("cpu_direct", ON_CPU, plan, FAIR, not_empty)
-WEIGHTS_VARIANT = Variant("cpu_direct", ON_CPU, plan_weights, FAIR, not_empty)
+VARIANT = Variant("cpu_direct", FLOATS_ON_CPU, plan, FAIR, not_empty)
+WEIGHTS_VARIANT = Variant("cpu_direct", FLOATS_ON_CPU, plan_weights, FAIR, not_empty)

@@ -3,7 +3,7 @@
 from dpprims.kernels.convolution.channels_last import has_adjacent_features, not_empty
 from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OF_OUTPUT, OUTPUT, PIXELS, X, Y
 from dpprims.kernels.matmul import cpu_tile
-from dpprims.selector import BEST, FAIR, ON_CPU, Device, Params, Planner, Product, Shape, Variant
+from dpprims.selector import BEST, FAIR, FLOATS_ON_CPU, Device, Params, Planner, Product, Shape, Variant
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution
 
@@ -40,4 +40,4 @@ def plan(params: Params[Convolution], planner: Planner) -> None:
     cpu_tile.plan(Params(params.primitive, product), planner)
 
 
-VARIANT = Variant("cpu_pointwise", ON_CPU, plan, priority, validate)
+VARIANT = Variant("cpu_pointwise", FLOATS_ON_CPU, plan, priority, validate)

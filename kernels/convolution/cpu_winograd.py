@@ -28,8 +28,8 @@ from dpprims.kernels.matmul.packing import packed_as
 from dpprims.selector import (
     BEST,
     FAIR,
+    FLOATS_ON_CPU,
     GOOD,
-    ON_CPU,
     Constants,
     Device,
     DType,
@@ -266,10 +266,15 @@ def priority_of_other_windows(params: Params[Convolution], device: Device) -> in
 
 def _variant_3x3(name: str, scheme: Scheme) -> Variant:
     priority = functools.partial(priority_3x3, scheme)
-    return Variant(name, ON_CPU, functools.partial(plan, scheme), priority, validate_3x3, TUNABLES)
+    return Variant(name, FLOATS_ON_CPU, functools.partial(plan, scheme), priority, validate_3x3, TUNABLES)
 
 
 LARGE_TILES, SMALL_TILES = _variant_3x3("cpu_winograd_4x4", F4), _variant_3x3("cpu_winograd_2x2", F2)
 OTHER_WINDOWS = Variant(
-    "cpu_winograd", ON_CPU, functools.partial(plan, None), priority_of_other_windows, validate_other_windows, TUNABLES
+    "cpu_winograd",
+    FLOATS_ON_CPU,
+    functools.partial(plan, None),
+    priority_of_other_windows,
+    validate_other_windows,
+    TUNABLES,
 )

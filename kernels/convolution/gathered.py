@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dpprims.kernels.reduction import gpu_group, ref
-from dpprims.selector import FAIR, FALLBACK, Device, Loop, Params, Planner, Shape, Tensor, Variant
-from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, take, where, within
+from dpprims.selector import FAIR, FALLBACK, Device, DType, Loop, Params, Planner, Shape, Tensor, Variant
+from dpprims.selector.expression import SUM, Expr, lift, reduce_int32_sum, reduce_sum, take, where, within
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient, sliding
 
@@ -53,12 +53,16 @@ class Terms(NamedTuple):
             shape = (*work.dy.shape, *work.result.shape[2:])
         stores = restride(work.result.stores, lambda tensor: tensor.along(kept, RANK))
         reduced = tuple(axis for axis in range(RANK) if axis not in kept)
-        return cls(Loop(shape, stores, reduced), *_input_under_taps(work, shape), factor)
+        value, is_data = _input_under_taps(work, shape)
+        if isinstance(work, Convolution) and work.padding_value and is_data is not lift(True):
+            value, is_data = where(is_data, value, lift(work.padding).to(DType.INT32)), lift(True)
+        return cls(Loop(shape, stores, reduced), value, is_data, factor)
 
 
 def as_loop(work: Convolution | WeightsGradient) -> Loop:
     terms = Terms.of(work)
-    return terms.epilogue.replaced({SUM: reduce_sum(where(terms.is_data, terms.input * terms.factor, 0.0))})
+    add_up, zero = (reduce_int32_sum, 0) if work.is_integer else (reduce_sum, 0.0)
+    return terms.epilogue.replaced({SUM: add_up(where(terms.is_data, terms.input * terms.factor, zero))})
 
 
 def not_depthwise(work: Convolution | WeightsGradient) -> str | None:

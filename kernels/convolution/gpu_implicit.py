@@ -18,7 +18,7 @@ TAPS = (TAP_Y, TAP_X, INPUT)
 
 def _readable(x: Tensor, planner: Planner) -> Tensor:
     """Return `x` as channels-last, where a vector of features shares one address, unless it has too few features."""
-    return x if x.shape[2] <= FEW_PLANES else with_features_adjacent(x, planner)
+    return x if x.shape[2] <= FEW_PLANES else with_features_adjacent(x, planner, keeps_type=True)
 
 
 def outputs_last(weights: Tensor, planner: Planner) -> Tensor:
@@ -36,7 +36,7 @@ def _multiply(work: Convolution | WeightsGradient, planner: Planner, tuning: dic
     rows, depth = (PIXELS, TAPS) if isinstance(work, Convolution) else (TAPS, PIXELS)
     axes = Axes(batch=((GROUP,),), rows=(rows,), columns=(OUTPUT,), depth=(depth,))
     a, b = gpu_tile.Element(terms.input, terms.is_data), gpu_tile.Element(lift(terms.factor))
-    gpu_tile.launch(terms.epilogue, a, b, axes, planner, **tuning)
+    gpu_tile.launch(terms.epilogue, a, b, axes, planner, work.is_integer, **tuning)
 
 
 def plan(params: Params[Convolution], planner: Planner, **tuning: int) -> None:

@@ -22,7 +22,8 @@ class MicroKernel:
         return (constant(0, self.accumulator, lanes),) * count
 
     def multiply_add(self, a: Value, b: Value, accumulator: Value) -> Value:
-        return Value.apply(self.instruction, a, b, accumulator)
+        return Value.apply(self.instruction, a, b, accumulator) if a.is_float else accumulator + a * b
 
 
 FLOAT32_FMA = MicroKernel(DType.FLOAT32, DType.FLOAT32, DType.FLOAT32, depth_per_word=1, instruction="fma")
+INT32_MULTIPLY_ADD = MicroKernel(DType.INT32, DType.INT32, DType.INT32, depth_per_word=1, instruction="")

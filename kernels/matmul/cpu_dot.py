@@ -27,7 +27,7 @@ from dpprims.kernels.matmul.prologue import FactorOperands, Matrix, prefetch_fac
 from dpprims.selector import (
     BEST,
     FAIR,
-    ON_CPU,
+    FLOATS_ON_CPU,
     Constants,
     Device,
     Params,
@@ -138,4 +138,4 @@ def plan(params: Params[Product], planner: Planner) -> None:
     epilogue.finish()
 
 
-VARIANT = Variant("cpu_dot", ON_CPU, plan, priority, validate)
+VARIANT = Variant("cpu_dot", FLOATS_ON_CPU, plan, priority, validate)

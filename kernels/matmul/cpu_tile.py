@@ -30,7 +30,18 @@ from dpprims.kernels.matmul.matrices import (
     oriented,
 )
 from dpprims.kernels.matmul.prologue import Matrix
-from dpprims.selector import ON_CPU, Constants, Params, Planner, Product, Tensor, Variant, ceil_div, core_each, round_up
+from dpprims.selector import (
+    FLOATS_ON_CPU,
+    Constants,
+    Params,
+    Planner,
+    Product,
+    Tensor,
+    Variant,
+    ceil_div,
+    core_each,
+    round_up,
+)
 from dpprims.selector.expression import tensors_in
 
 MICRO_KERNEL = FLOAT32_FMA
@@ -202,4 +213,4 @@ def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None
     launch(product, axes, a, planner, depth_step)
 
 
-VARIANT = Variant("cpu_tile", ON_CPU, plan, tunables={"depth_step": (128, 256, 512)})
+VARIANT = Variant("cpu_tile", FLOATS_ON_CPU, plan, tunables={"depth_step": (128, 256, 512)})

@@ -163,7 +163,7 @@ def _stage_slices(c: Constants, slices: _Slices, local_memory: View, buffer: int
         for (extent_offset, depth_offset), fetched in zip(
             _staged_positions(c.tile, factor, extent), vectors, strict=True
         ):
-            vector = where(fetched.is_data, fetched.vector, 0.0)
+            vector = where(fetched.is_data, fetched.vector, 0)
             if factor.along_depth:
                 for lane in range(factor.lanes):
                     store(target, (depth_offset + lane, extent_offset), vector.lane(lane))

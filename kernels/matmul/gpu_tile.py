@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dpprims.kernels import reduction
 from dpprims.kernels.elementwise.gpu_shapes import VECTOR, WITH_LOCAL_MEMORY, too_large, vector_lanes
 from dpprims.kernels.language.int32 import divisors
+from dpprims.kernels.language.micro_kernel import INT32_MULTIPLY_ADD
 from dpprims.kernels.matmul.gpu_kernel import FactorArguments, FactorProgram, GroupTile, ResultArguments, multiply_tiles
 from dpprims.kernels.matmul.matrices import Axes, Sizes, epilogue_of
 from dpprims.selector import (
@@ -139,7 +141,9 @@ def _factor(
     return program, FactorArguments(operands.arguments, *map(divisors, merging.shapes[:: 1 if along_depth else -1]))
 
 
-def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, tile: int = 0, parts: int = 0) -> None:
+def launch(
+    result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, is_integer: bool, tile: int = 0, parts: int = 0
+) -> None:
     """Plan the launch of `multiply_tiles`, and the reduction that follows a split-K.
 
     `result` is the epilogue, over the axes of both factors.
@@ -152,8 +156,10 @@ def launch(result: Loop, a: Element, b: Element, axes: Axes, planner: Planner, t
     batch_shape, sizes = result.sizes(batch), Sizes(*(math.prod(result.sizes(each)) for each in (rows, columns, depth)))
     a_program, a_arguments = _factor(a, result.shape, batch, rows, depth)
     b_program, b_arguments = _factor(b, result.shape, batch, columns, depth)
-    choices = _choices((a_program, b_program), sizes.depth, planner.device, tile, parts)
+    choices = _choices((a_program, b_program), sizes.depth, planner.device, tile, 1 if is_integer else parts)
     best = min(choices, key=lambda choice: _cost(choice, math.prod(batch_shape), sizes, planner.device))
+    if is_integer:  # it has one part, since the GPU's reductions sum only floats
+        best = best._replace(tile=replace(best.tile, micro_kernel=INT32_MULTIPLY_ADD))
     part_depth = round_up(ceil_div(sizes.depth, best.parts), best.tile.depth)
     parts = ceil_div(sizes.depth, part_depth)
 
@@ -198,7 +204,7 @@ def priority(params: Params[Product], device: Device) -> int:
 def plan(params: Params[Product], planner: Planner, **tuning: int) -> None:
     product = params.work
     a, b = (Element(lift(factor), narrow_integers=isinstance(factor, Tensor)) for factor in (product.a, product.b))
-    launch(epilogue_of(product), a, b, Axes.of(product), planner, **tuning)
+    launch(epilogue_of(product), a, b, Axes.of(product), planner, product.is_integer, **tuning)
 
 
 VARIANT = Variant("gpu_tile", WITH_LOCAL_MEMORY, plan, priority, validate, TUNABLES)

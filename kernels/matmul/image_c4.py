@@ -84,4 +84,4 @@ def plan(params: Params[Product], planner: Planner) -> None:
     epilogue.finish()
 
 
-VARIANT = Variant("image_c4", ParamsKey(), plan, ON_REQUEST)
+VARIANT = Variant("image_c4", ParamsKey(accumulator_types=frozenset({DType.FLOAT32})), plan, ON_REQUEST)

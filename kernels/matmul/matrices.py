@@ -161,7 +161,7 @@ class Epilogue:
             planner.note("reorders the result")
             order = list(itertools.chain(*axes.of_result))
             stores = epilogue_of(product).viewed(lambda tensor: tensor.transpose(order))
-            sums = planner.scratch(stores.shape)
+            sums = planner.scratch(stores.shape, product.accumulator_type)
             self._rest = stores.replaced({SUM: lift(sums)})
             fused = Loop(stores.shape, ((sums, SUM),)).merged([tuple(map(order.index, run)) for run in axes.of_result])
             assert fused is not None

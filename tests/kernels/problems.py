@@ -37,7 +37,8 @@ class Buffers:
 
     def filled(self, tensor):
         """With small integers, whose sums are exact, so that no slip can hide inside a tolerance."""
-        self[tensor][...] = self._random.integers(0 if tensor.dtype == "bool" else -2, 3, tensor.shape)
+        limits = (0, 2) if tensor.dtype == "bool" else tensor.dtype.limits if tensor.dtype.bits == 8 else (-2, 2)
+        self[tensor][...] = self._random.integers(*limits, tensor.shape, endpoint=True)
         return tensor
 
     def random(self, shape, dtype="float32", order=None, packed=False):
@@ -52,8 +53,8 @@ class Buffers:
     def exact(self, tensor):
         return self[tensor].astype("float64")
 
-    def plan(self, variant, work, device=None, **tuning):
-        params, device = Params("test", work), device or stream_on(None).device
+    def plan(self, variant, work, device=None, precision=DType.FLOAT32, **tuning):
+        params, device = Params("test", work, precision=precision), device or stream_on(None).device
         (verdict,) = rank([variant], params, device)
         assert verdict.rejection is None, verdict.rejection
         planner = Planner(device, len(self.hosts))
@@ -167,9 +168,9 @@ class Forward(Problem):
     def order(self):
         return self.image_order
 
-    def factors(self, buffers):
-        x = buffers.random(self.x_shape, order=self.image_order)
-        return x, buffers.random(self.weights_shape, packed=self.packed)
+    def factors(self, buffers, dtypes=("float32", "float32")):
+        x = buffers.random(self.x_shape, dtypes[0], self.image_order)
+        return x, buffers.random(self.weights_shape, dtypes[1], packed=self.packed)
 
     def work(self, factors, stores):
         return Convolution(*factors, self.window_axes, Loop(self.shape, tuple(stores)))
@@ -200,9 +201,9 @@ class Transposed(Forward):
 
     shape = Forward.x_shape
 
-    def factors(self, buffers):
-        dy = buffers.random(self.y_shape, order=self.image_order)
-        return dy, buffers.random(self.weights_shape, packed=self.packed)
+    def factors(self, buffers, dtypes=("float32", "float32")):
+        dy = buffers.random(self.y_shape, dtypes[0], self.image_order)
+        return dy, buffers.random(self.weights_shape, dtypes[1], packed=self.packed)
 
     def work(self, factors, stores):
         dy, weights = factors

@@ -1,6 +1,7 @@
 """Uses numba-dpex 0.23 as a compiler only. Every patch that it needs beside today's dpctl and dpnp is in this file."""
 
 import contextlib
+import functools
 import gc
 import glob
 import re
@@ -51,23 +52,30 @@ def _import_numba_dpex() -> Any:
     return numba_dpex
 
 
-_dpex = _import_numba_dpex()
+_import_numba_dpex()
 
 import dpcpp_llvm_spirv  # noqa: E402
 from numba.extending import intrinsic, typeof_impl  # noqa: E402
 from numba_dpex.core.descriptor import dpex_kernel_target  # noqa: E402
 from numba_dpex.kernel_api_impl.spirv import codegen, dispatcher, spirv_generator  # noqa: E402
+from numba_dpex.kernel_api_impl.spirv.target import CompilationMode  # noqa: E402
+
+from dpprims.kernels.language.pipeline import Pipeline  # noqa: E402
 
 target_context = dpex_kernel_target.target_context
 data_models = target_context.data_model_manager
 typing_context = dpex_kernel_target.typing_context
 spirv_intrinsic = intrinsic(target="spirv", prefer_literal=True)
 # Under Python's error model, a division by zero silently ends the work-item.
-_jit_kernel = _dpex.kernel(error_model="numpy")
-jit_device_function = _dpex.device_func(error_model="numpy")
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 _attributes = ContextVar[str]("attributes")
 # Stops the CPU driver from also vectorising across work-items, which makes its build many times longer for nothing.
 _SINGLE_ITEM_ATTRIBUTES = "!reqd_work_group_size !{i32 1, i32 1, i32 1} !vec_type_hint !{<16 x float> undef, i32 0}"
+
+
+def jit(function: Callable[..., Any], mode: Any = CompilationMode.DEVICE_FUNC) -> Any:
+    """Do what numba-dpex's `device_func` or `kernel` does. Those cannot be given a pipeline."""
+    return dispatcher.SPIRVKernelDispatcher(function, None, _OPTIONS | {"_compilation_mode": mode}, Pipeline)
 
 
 @contextlib.contextmanager
@@ -87,19 +95,17 @@ def _collector_paused() -> Iterator[None]:
 def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> str:
     """Return the LLVM IR of a kernel that takes one tuple. If `alone`, each work-group has a single work-item."""
     _attributes.set(_SINGLE_ITEM_ATTRIBUTES if alone else "")
-    # The patches skip needless work: numba pretty-prints its flags before every pass, and emits reference counting
-    # for tuples that hold no references.
-    with (
-        global_compiler_lock,
-        _collector_paused(),
-        mock.patch("numba.core.compiler_machinery.pformat", lambda _: ""),
-        mock.patch("numba.core.runtime.context.NRTContext._call_incref_decref", lambda *_: None),
-    ):
-        result = _jit_kernel(function).get_compile_result(numba.void(parameters))
+    with global_compiler_lock, _collector_paused():
+        result = jit(function, CompilationMode.KERNEL).get_compile_result(numba.void(parameters))
     return bytes(result.kernel_device_ir_module.kernel_bitcode).decode()
 
 
-def _simplify(library: Any) -> None:
+# CPython keeps frames in 16 KiB chunks, and maps and unmaps one at each call that crosses their boundary, which deep
+# recursion does all the time. A frame of over 512 KiB gets a chunk of 1 MiB, whose other half holds all its callees.
+compile_kernel.__code__ = compile_kernel.__code__.replace(co_stacksize=1 << 16)
+
+
+def _simplify(module: Any) -> None:
     """Only inline and clean up, as the driver optimises anyway, for its own hardware."""
     passes = llvm.ModulePassManager()
     passes.add_function_inlining_pass(1 << 30)
@@ -111,7 +117,7 @@ def _simplify(library: Any) -> None:
         passes.add_aggressive_dead_code_elimination_pass()
     passes.add_lower_switch_pass()  # cases that share a block would give its phi two entries for one edge
     passes.add_global_dce_pass()
-    passes.run(library.final_module)
+    passes.run(module)
 
 
 # Before version 1.4, a SPIR-V select between vectors needs a vector condition, so scalar conditions are splatted.
@@ -123,11 +129,9 @@ _VECTOR_SELECT = r"""  %"\2.one" = insertelement <\5 x i1> undef, i1 \3, i32 0
 
 def _finish(context: Any, module: Any, bitcode: bytes) -> bytes:
     """Stand in for numba-dpex's translation to SPIR-V: repair the module, and return it as LLVM text."""
+    _simplify(module)
     text = re.sub(r"^@\S*(NumbaEnv|\.const).*$", "", str(module), flags=re.M)  # private globals are illegal in SPIR-V
     text = re.sub(r"(spir_kernel void @)\S+?(\(.*) {$", rf"\1{KERNEL_NAME}\2 {_attributes.get()} {{", text, flags=re.M)
-    # Inlining names blocks after mangled functions. LLVM's parser truncates long names, which would then collide.
-    labels: dict[str, str] = {}
-    text = re.sub(r"_ZN[\w.$]{200,}", lambda name: labels.setdefault(name[0], f"inlined.{len(labels)}"), text)
     return text.encode()
 
 
@@ -149,9 +153,36 @@ def to_spirv(text: str) -> bytes:
     return bytes(done.stdout)
 
 
+def _remember_typing() -> None:
+    """Type inference asks the same questions in each of its rounds, and in each specialisation of a function."""
+    resolve_call = typing_context.resolve_function_type
+    remembered = functools.cache(lambda callee, args, keywords: resolve_call(callee, args, dict(keywords)))
+
+    def resolve(callee: Any, args: Any, keywords: Any) -> Any:
+        if isinstance(callee, str):  # a static index, which is a value and not a type
+            return resolve_call(callee, args, keywords)
+        return remembered(callee, tuple(args), tuple(dict(keywords or ()).items()))
+
+    typing_context.resolve_function_type = resolve
+    typing_context.resolve_getattr = functools.cache(typing_context.resolve_getattr)
+
+
+def _hash_once(numba_type: Any) -> int:
+    """numba would hash all the types inside a tuple's type again at every look-up."""
+    try:
+        return numba_type.cached_hash  # type: ignore[no-any-return]
+    except AttributeError:
+        numba_type.cached_hash = hash(numba_type.key)
+        return hash(numba_type)
+
+
+_remember_typing()
+# numba formats its flags and its IR for logs that nobody reads.
+numba.core.compiler_machinery.pformat = numba.core.ssa.pformat = numba.core.ir.FunctionIR.dump_to_string = lambda _: ""
+numba.types.BaseTuple.__hash__ = _hash_once
 # Without the native widths LLVM emits integers such as i2 or i63, and the driver's build crashes.
 codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
-codegen.SPIRVCodeLibrary._optimize_final_module = _simplify
+codegen.SPIRVCodeLibrary._optimize_final_module = lambda self: None  # `_finish` does it once, for the whole kernel
 spirv_generator.llvm_to_spirv = _finish
 # This runs at every refresh, and would add the maths functions again each time, which makes each compile slower.
 type(target_context).load_additional_registries = lambda self: list(map(self.install_registry, self._registries))

@@ -156,7 +156,7 @@ def _function_type(function: DeviceFunction | InlineFunction) -> Any:
 @functools.cache  # also keeps it alive: numba holds only a weak reference
 def _numba_function(function: DeviceFunction | InlineFunction) -> Any:
     if isinstance(function, DeviceFunction):
-        return adapter.jit_device_function(function.source)
+        return adapter.jit(function.source)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
         emitting, (arg_types,) = _Emitter(context, builder, infers_types=False), signature.args
@@ -165,7 +165,8 @@ def _numba_function(function: DeviceFunction | InlineFunction) -> Any:
         )
 
     def resolve(typing_context: Any, *arg_types: Any) -> Any:
-        return _result_type(function, arg_types)(types.StarArgTuple.from_types(arg_types)), emit
+        # numba files an implementation under itself, and searches all the signatures that share one.
+        return _result_type(function, arg_types)(types.StarArgTuple.from_types(arg_types)), lambda *args: emit(*args)
 
     resolve.__name__ = function.__name__.strip("<>")
     intrinsic = adapter.spirv_intrinsic(resolve)

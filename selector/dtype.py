@@ -62,6 +62,16 @@ class DType(StrEnum):
         return DType(self._compute)
 
     @property
+    def is_narrow_float(self) -> bool:
+        """Whether it is a 16-bit float, which is rounded each time that it is stored."""
+        return self.is_float and self.bits == 16
+
+    @property
+    def is_narrow_integer(self) -> bool:
+        """Whether it is an 8- or 16-bit integer, which wraps each time that it is stored."""
+        return self.is_integer and 0 < self.bits < 32
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The lowest and the highest value of an integer type."""
         lowest = -(1 << self.bits - 1) if self.kind is Kind.SIGNED else 0

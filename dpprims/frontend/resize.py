@@ -17,7 +17,7 @@ from dpprims.frontend.indexing import take
 from dpprims.frontend.shapes import iota
 from dpprims.frontend.values import HostArray, on_device
 from dpprims.graph.graph import TracedArray
-from dpprims.primitives.eltwise import where
+from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.gather import gather
 from dpprims.primitives.upsample import MAX_SCALE, upsample
 from dpprims.selector import DType
@@ -160,11 +160,14 @@ def resize(x: TracedArray, axes: Mapping[int, ResizedAxis], filter: Filter) -> A
     dtype, axes = x.dtype, {number: axis for number, axis in axes.items() if not axis.is_unchanged}
     if _is_whole_upsampling(x, axes, filter):
         return upsample(x, (axes[2].scale, axes[3].scale), filter.mode)
-    real = np.float32 if DType(dtype.name).compute_type == DType.FLOAT32 else np.float64
+    element = DType(dtype.name)
+    real = np.float32 if element.compute_type == DType.FLOAT32 or element.is_narrow_integer else np.float64
     for number, axis in axes.items():
         x = _resample(x, number, axis.taps(filter, real))
     if filter.transform == "tf_crop_and_resize":
         fill = np.array(filter.extrapolation_value).astype(dtype).item()
         for number, axis in axes.items():
             x = where(on_device(axis.outside().reshape(-1, *(1,) * (x.ndim - 1 - number))), fill, x)
+    if element.is_narrow_integer and filter.mode == "cubic":  # which overshoots
+        x = eltwise("min", eltwise("max", x, element.limits[0]), element.limits[1])
     return x.astype(dtype, copy=False)

@@ -160,6 +160,8 @@ class ArrayMethods(Symbolic):
         return self * -1
 
     def __abs__(self) -> Any:
+        if self.dtype.kind == "u":
+            return self.copy()
         return activation(self, "abs") if self.dtype.kind == "f" else eltwise("max", self, -self)
 
     def __matmul__(self, other: Any) -> Any:

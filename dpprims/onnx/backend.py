@@ -11,18 +11,29 @@ from dpprims.core.transfers import downloaded
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.network import Network
 
+_BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+
+
+def _widened(x: Any) -> Any:
+    """A network takes and gives float32 in place of bfloat16."""
+    return x.astype("float32") if getattr(x, "dtype", None) == _BFLOAT16 else x
+
 
 class PreparedModel(base.BackendRep):
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.network = Network(model)
+        self._output_types = [info.type.tensor_type.elem_type for info in model.graph.output]
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """`inputs` are one array, a list of them or a dict. The outputs can be looked up by position and by name."""
         if isinstance(inputs, Mapping):
-            results = self.network(**inputs)
+            results = self.network(**{name: _widened(x) for name, x in inputs.items()})
         else:
-            results = self.network(*(inputs if isinstance(inputs, list | tuple) else [inputs]))
+            results = self.network(*map(_widened, inputs if isinstance(inputs, list | tuple) else [inputs]))
         arrays = [downloaded(each) for each in (results if isinstance(results, tuple) else [results])]
+        for number, declared in enumerate(self._output_types):
+            if declared == onnx.TensorProto.BFLOAT16:
+                arrays[number] = arrays[number].astype(_BFLOAT16)
         return base.namedtupledict("Outputs", [port.name for port in self.network.outputs])(*arrays)
 
 
@@ -43,7 +54,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
         if not cls.supports_device(device):
             raise UnsupportedModelError(f'the backend has only the device "CPU", got {device!r}')
-        return PreparedModel(Network(model))
+        return PreparedModel(model)
 
     @classmethod
     def run_node(

@@ -243,6 +243,8 @@ class Parser:
         if operation.op_type == "Constant":
             (contents,) = OPERATORS["Constant"](operation, ())
             first.type, first.contents = Edge.of_constant(contents).type, contents
+            if "value" in attributes:  # the contents of a bfloat16 tensor are float32
+                first.type.tensor_type.elem_type = attributes["value"].proto.t.data_type
         elif operation.op_type == "Identity" and (source := operation.input(0)):
             first.type, first.contents = source.type, source.contents
         elif operation.branches:

@@ -17,7 +17,7 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 MAX_FILE_BYTES = 1 << 31  # protobuf's limit; larger models keep their weights in other files
 DTYPES: dict[int, np.dtype[Any]] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name) for name in ARRAY_TYPES
-}
+} | {onnx.TensorProto.BFLOAT16: np.dtype("float32")}  # dpnp has no arrays of bfloat16
 
 
 class Port(NamedTuple):
@@ -112,12 +112,14 @@ def _external_bytes(tensor: onnx.TensorProto, nbytes: int, path: Path | None) ->
 
 
 def read_tensor(tensor: onnx.TensorProto, path: Path | None) -> np.ndarray[Any, Any]:
-    dtype, shape = DTYPES[tensor.data_type], tuple(tensor.dims)
+    stored, shape = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
     try:
         if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
             raise ValueError("no size may be negative, and there may be at most 2**40 elements")
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return onnx.numpy_helper.to_array(tensor)
-        return _external_bytes(tensor, math.prod(shape) * dtype.itemsize, path).view(dtype).reshape(shape)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            array = _external_bytes(tensor, math.prod(shape) * stored.itemsize, path).view(stored).reshape(shape)
+        else:
+            array = onnx.numpy_helper.to_array(tensor)
+        return array.astype(DTYPES[tensor.data_type], copy=False)
     except ValueError as error:
         raise ValueError(f"the tensor {tensor.name!r} of shape {shape} cannot be read: {error}") from None

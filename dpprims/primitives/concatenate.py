@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, reduction
 from dpprims.primitives.eltwise import converted
-from dpprims.selector import DType, Loop, Number, Shape, Tensor
+from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.expression import Expr, lift, reduce_sum
 
@@ -133,8 +134,6 @@ def _pad(call: Call, x: Description, value: Description, *, widths: Widths, mode
     x = checks.array("x", x)
     if not isinstance(value, Number):
         raise TypeError("value must be a number")
-    if mode == "constant" and (x.dtype, value.dtype) == (DType.INT32, DType.INT64):
-        raise ValueError("value does not fit in the type of x, int32")
     padding, fill = _Padding(x, widths, mode), converted(value, x.dtype)
     y = call.result(padding.shape, x.dtype, x.order)
     borders = ((border, fill if mode == "constant" else source) for _, border, source in padding.borders(y))
@@ -143,10 +142,12 @@ def _pad(call: Call, x: Description, value: Description, *, widths: Widths, mode
 
 def pad(x: Array, widths: Widths, mode: str = "constant", value: float = 0, *, out: Array | None = None) -> Array:
     """As NumPy's pad: `widths` is (before, after) for each axis, and `mode` is "constant", "reflect" or "edge"."""
-    if mode == "constant" and isinstance(value, float | np.floating) and getattr(x, "dtype", None) in INTEGER_TYPES:
-        if not math.isfinite(value):
+    if mode == "constant" and isinstance(value, numbers.Real) and getattr(x, "dtype", None) in INTEGER_TYPES:
+        if not abs(value) < math.inf:
             raise ValueError(f"pad: value must be finite for x of type {x.dtype}, got {value}")
         value = int(value)  # a kernel would take it as a float32, which holds only 24 bits
+        if not np.iinfo(x.dtype).min <= value <= np.iinfo(x.dtype).max:
+            raise ValueError(f"pad: value does not fit in the type of x, {x.dtype}, got {value}")
     return apply(_pad, (x, value), (*windows.hashable("pad", widths=widths), mode), out)
 
 

@@ -5,15 +5,13 @@ from dpprims.core.apply import apply
 from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import scan
-from dpprims.selector import DType
+from dpprims.primitives.reduce import sum_type
 
 
 @primitive(scan.VARIANTS)
 def _cumsum(call: Call, x: Description, *, axis: int, reverse: bool) -> scan.Scan:
     x = checks.array("x", x)
-    return scan.Scan(
-        x, call.result_like(x, DType.INT64 if x.dtype == DType.BOOL else None), checks.axis_of(axis, x.rank), reverse
-    )
+    return scan.Scan(x, call.result_like(x, sum_type(x.dtype)), checks.axis_of(axis, x.rank), reverse)
 
 
 def cumsum(x: Array, axis: int = -1, *, reverse: bool = False, out: Array | None = None) -> Array:

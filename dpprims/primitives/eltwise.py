@@ -44,8 +44,8 @@ def _common_type(mode: str, inputs: Sequence[Description]) -> DType:
         return dtype
     if DType.WEAK_FLOAT in kinds or mode == "div":
         return DType.FLOAT32
-    if dtype == DType.INT32 and DType.INT64 in kinds and mode in ARITHMETIC:
-        raise ValueError("a number does not fit in the arrays' type, int32")
+    if dtype.is_integer and dtype != DType.INT64 and DType.INT64 in kinds and mode in ARITHMETIC:
+        raise ValueError(f"a number does not fit in the arrays' type, {dtype}")
     return DType.INT64 if DType.INT64 in kinds or (dtype == DType.BOOL and DType.INT32 in kinds) else dtype
 
 
@@ -66,7 +66,9 @@ def _eltwise(
     dtype = _common_type(mode, inputs)
     if dtype == DType.BOOL and mode in ("sub", "pow", "mod", "remainder", "trunc_div"):
         raise TypeError(f"{mode} needs numbers, got only bool")
-    input_type = DType.BOOL if mode in ("and", "or") else dtype.compute_type if mode in UNROUNDED else dtype
+    # Only an integer result wraps, and not the numbers that it comes from: every uint8 is less than 256.
+    is_widened = mode in UNROUNDED or dtype.is_integer
+    input_type = DType.BOOL if mode in ("and", "or") else dtype.compute_type if is_widened else dtype
     terms = (converted(each, input_type) for each in inputs if each)
     value = functools.reduce(operation("fmod" if mode == "mod" else mode), terms)
     y = call.result(shape, dtype if mode in ARITHMETIC else DType.BOOL, order)

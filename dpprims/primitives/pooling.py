@@ -9,6 +9,7 @@ from dpprims.core.operands import Array
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
 from dpprims.selector import DType, Loop, Shape, Tensor, ceil_div
+from dpprims.selector.dtype import promote
 from dpprims.selector.expression import (
     Expr,
     affine,
@@ -109,7 +110,9 @@ class _Pool:
 
 @primitive(reduction.VARIANTS, windowed=True)
 def _pooling(call: Call, x: Description, *, mode: str, geometry: Any, ceil_mode: bool, count_include_pad: bool) -> Loop:
-    x = checks.floats("x", x)
+    x = checks.array("x", x)
+    if not (mode == "max" and x.dtype.is_narrow_integer):
+        checks.floats("x", x)
     pool = _Pool(x, mode, geometry, ceil_mode, count_include_pad)
     value, inside = pool.taps()
     if pool.is_max:
@@ -118,7 +121,8 @@ def _pooling(call: Call, x: Description, *, mode: str, geometry: Any, ceil_mode:
         value = reduce_sum(value) * runtime_scalar(1 / pool.tap_count)
     else:
         value = reduce_sum(where(inside, value, 0.0)) * pool.weight([affine(pool.shape, {axis: 1}) for axis in SPATIAL])
-    return Loop(pool.shape, ((_in_loop_axes(call.result(pool.y_shape, x.dtype, x.order)), value),), TAPS)
+    y = _in_loop_axes(call.result(pool.y_shape, x.dtype, x.order))
+    return Loop(pool.shape, ((y, value),), TAPS, promote([DType.FLOAT32, x.dtype]))  # it holds narrow integers exactly
 
 
 def _options(caller: str, mode: str, size: Any, stride: Any, padding: Any, *flags: bool) -> tuple[Any, ...]:

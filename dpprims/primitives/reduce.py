@@ -27,6 +27,11 @@ MAX_ARGMAX_LENGTH = 1 << 24  # indices are reduced as float32, which holds large
 MODES = {"sum": reduce_sum, "mean": reduce_sum, "prod": reduce_prod, "max": reduce_max, "min": reduce_min}
 
 
+def sum_type(dtype: DType) -> DType:
+    """The type of a sum or a product. As in PyTorch, the types that would overflow at once give int64."""
+    return DType.INT64 if dtype == DType.BOOL or dtype.is_narrow_integer else dtype
+
+
 class _Reduction:
     """The checked axes of a reduction, and the shape and layout of its result."""
 
@@ -50,7 +55,7 @@ class _Reduction:
 def _reduce(call: Call, x: Description, *, mode: str, axis: Axes, keepdims: bool) -> Loop:
     x = checks.floats("x", x) if mode == "mean" else checks.array("x", x)
     spec = _Reduction(x, mode, axis, keepdims)
-    dtype = DType.INT64 if x.dtype == DType.BOOL and mode in ("sum", "prod") else x.dtype
+    dtype = sum_type(x.dtype) if mode in ("sum", "prod") else x.dtype
     y, value = call.result(spec.shape, dtype, spec.order).along(spec.kept, x.rank), MODES[mode](checks.as_float(x))
     return Loop(x.shape, ((y, value * spec.reciprocal_count if mode == "mean" else value),), spec.axes)
 

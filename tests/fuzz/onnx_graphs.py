@@ -18,7 +18,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from tests.fuzz.onnx_recipes import RECIPES, Piece, Unsuitable
 
 OPSETS = (7, 9, 10, 11, 12, 13, 14, 16, 17, 18, 19, 20, 21, 22, 23, 24)
-TYPES = ("float32",) * 6 + ("float16", "float64", "int32", "int64", "int64", "bool")
+TYPES = ("float32",) * 7 + ("uint8", "int8", "int16", "float16", "float64", "int32", "int64", "int64", "bool")
 ROUNDING_NOISE = {"float16": 2e-3, "float32": 2e-6, "float64": 1e-12}  # of one operator, relative
 MAX_NOISE = 0.02  # accumulated, relative to the largest element
 NOISE_MARGIN = 4

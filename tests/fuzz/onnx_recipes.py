@@ -7,7 +7,7 @@ what that computes against the specification; a comment says so at each such pla
 import typing
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from dpprims.frontend.resize import Rounding, Transform
 from dpprims.onnx.operators.arithmetic import ACTIVATIONS, ELTWISE_MODES
@@ -39,7 +39,7 @@ class Piece:
     def flag(self):
         return self.randint(0, 1)
 
-    def tensor(self, kinds="fib", ranks=range(7), fits=lambda tensor: True):
+    def tensor(self, kinds="fiub", ranks=range(7), fits=lambda tensor: True):
         """Recent tensors are preferred, which makes graphs deep."""
         found = [x for x in self._generator.tensors if x.dtype.kind in kinds and x.rank in ranks and fits(x)]
         if not found:
@@ -63,7 +63,7 @@ class Piece:
         ]
 
     def constant(self, values, dtype="int64"):
-        tensor = numpy_helper.from_array(np.asarray(values, dtype), f"{self._prefix}c{len(self.constants)}")
+        tensor = numpy_helper.from_array(np.asarray(values).astype(dtype), f"{self._prefix}c{len(self.constants)}")
         if self.randint(0, 4) == 0:
             return self.node("Constant", value=tensor)
         self.constants.append(tensor)
@@ -188,7 +188,10 @@ def clip(g):
 @recipe(3, exact=True)
 def cast(g):
     if g.flag():
-        g.node("Cast", g.tensor(), to=g.choice(list(DTYPES)))
+        to = g.choice(list(DTYPES))
+        converted = g.node("Cast", g.tensor(), to=to)
+        if to == TensorProto.BFLOAT16:  # which ONNX Runtime cannot return
+            g.node("Cast", converted, to=TensorProto.FLOAT)
     else:
         g.node("CastLike", g.tensor(), g.tensor())
 
@@ -205,7 +208,7 @@ def reduction(g):
 
 @recipe(2)
 def arg_extreme(g):
-    x = g.tensor("fi", range(1, 7))
+    x = g.tensor("fiu", range(1, 7))
     g.needs_elements = True  # as for the reductions
     g.node(
         g.choice(["ArgMax", "ArgMin"]), x, axis=g.axis(x), keepdims=g.flag(), select_last_index=g.since(12, g.flag())
@@ -452,7 +455,7 @@ def convolution(g):
 
 @recipe(4)
 def pooling(g):
-    x, name = g.tensor("f", [3, 4]), g.choice(["MaxPool", "AveragePool"])
+    x, name = g.tensor("fiu", [3, 4]), g.choice(["MaxPool", "AveragePool"])
     attributes = window(g, x.rank - 2, dilates=False)
     # ONNX Runtime applies ceil_mode under auto_pad, and rounds a negative output size towards zero.
     ceil_mode = g.since(10, g.flag()) if "pads" in attributes else None

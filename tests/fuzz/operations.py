@@ -8,7 +8,7 @@ import numpy as np
 
 from dpprims.kernels.activations import FORMULAS
 from dpprims.primitives.eltwise import ARITHMETIC, MODES
-from tests.fuzz.programs import ALL_TYPES, FLOATS, INTEGERS, Builder, Unsuitable, Value, call_text
+from tests.fuzz.programs import ALL_TYPES, FLOATS, INTEGERS, NARROW_INTEGERS, Builder, Unsuitable, Value, call_text
 
 OPERATIONS = {}  # by the name of the public function that each is for, or else by its own name
 WEIGHTS = {}  # how often each is drawn
@@ -128,7 +128,7 @@ def eltwise(b):
     mode = b.choice(["add", "sub", "mul"] if b.chance(0.5) else MODES)
     x = b.pick(types=ALL_TYPES if b.chance(0.4) else None)
     if mode == "pow":
-        inputs = [x, b.choice([1, 2, 3] if x.dtype in INTEGERS else [1, 2, 3, -1, 2.0, 0])]
+        inputs = [x, b.choice([1, 2, 3] if "int" in x.dtype else [1, 2, 3, -1, 2.0, 0])]
     else:
         dtype = b.choice([None, None, x.dtype, x.dtype, "int32", "bool"])
         others = [
@@ -156,8 +156,8 @@ def where(b):
 def reorder(b):
     x = b.pick(types=ALL_TYPES)
     layouts = {2: ["bf", "fb"], 4: ["bfyx", "byxf", "yxfb", "fyxb"]}.get(x.ndim, [])
-    dtype = b.choice([None, *b.float_types, *INTEGERS, "bool"])
-    if dtype in INTEGERS and x.dtype in FLOATS:  # converting NaN or a huge value is undefined
+    dtype = b.choice([None, *b.float_types, *INTEGERS, *NARROW_INTEGERS, "bool"])
+    if "int" in str(dtype) and x.dtype in FLOATS:  # converting NaN or a huge value is undefined
         x = b.assign(f"dp.where(dp.eltwise('lt', dp.activation({x}, 'abs'), 100), {x}, 0)")
     b.assign(call_text("reorder", x, b.choice([None, *layouts]), dtype=dtype))
 
@@ -377,7 +377,7 @@ def reduce(b, types=None):
 
 @operation(2)
 def reduce_integers(b):
-    args, kwargs = reduce(b, (*INTEGERS, "bool"))
+    args, kwargs = reduce(b, (*INTEGERS, *NARROW_INTEGERS, "bool"))
     b.call("reduce", *args, **kwargs)
 
 
@@ -388,8 +388,16 @@ def large_integers(b):
 
 
 @operation(2)
+def narrow_integers(b):
+    """Arithmetic that wraps, on any mix of 8- and 16-bit types."""
+    x = b.pick(types=NARROW_INTEGERS)
+    other = b.broadcasting_to(x.shape, b.choice(NARROW_INTEGERS)) if b.chance(0.7) else b.choice([-3, 2, 100])
+    b.call("eltwise", b.choice(["add", "sub", "mul", "max", "min", "lt"]), *b.shuffled([x, other]))
+
+
+@operation(2)
 def argmax(b):
-    x = nonempty(b.pick(range(1, 5), (*FLOATS, *INTEGERS)))
+    x = nonempty(b.pick(range(1, 5), (*FLOATS, *INTEGERS, *NARROW_INTEGERS)))
     b.call("argmax", x, b.axis(x), keepdims=b.chance(0.5), smallest=b.chance(0.5))
 
 
@@ -490,7 +498,7 @@ def assignment(b):
 
 @operation(2)
 def move_integers(b):
-    x = b.pick(range(1, 5), (*INTEGERS, "bool"))
+    x = b.pick(range(1, 5), (*INTEGERS, *NARROW_INTEGERS, "bool"))
     if b.chance(0.5):
         b.call("concatenate", [x, b.shaped(x.shape, x.dtype)], b.axis(x))
     else:

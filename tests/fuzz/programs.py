@@ -12,7 +12,8 @@ from dpprims.graph.tracer import Tracer
 from tests.support import FORMS, device
 
 FLOATS, INTEGERS = ("float16", "float32", "float64"), ("int32", "int64")
-ALL_TYPES = (*FLOATS, *INTEGERS, "bool")
+NARROW_INTEGERS = ("uint8", "int8", "int16")
+ALL_TYPES = (*FLOATS, *INTEGERS, *NARROW_INTEGERS, "bool")
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 8, 17)  # 17 is one more than a vector's lanes
 MAX_ELEMENTS = 4000
 
@@ -138,7 +139,9 @@ class Builder:
         """A new input of random values."""
         dtype = dtype or self.choice(self.float_types)
         host = np.asarray(self._numpy.standard_normal(shape))
-        if dtype not in FLOATS:
+        if dtype in NARROW_INTEGERS:
+            host = self._numpy.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+        elif dtype not in FLOATS:
             host = host > 0 if dtype == "bool" else np.round(host * 3)
         elif positive:
             host = np.asarray(np.abs(host) + 0.5)

@@ -16,9 +16,11 @@ import torch
 import torch.nn.functional as F
 
 import dpprims as dp
+from tests.fuzz.programs import NARROW_INTEGERS
 from tests.support import device
 
 FUNCTIONS = {}
+WIDEST = {"f": "float64", "i": "int64", "b": "bool"}
 _error = ContextVar("error")  # the function that the running program applies to floating values
 
 
@@ -68,7 +70,7 @@ class Tensor(torch.Tensor):
 
 def tensor(host):
     host = np.array(host)
-    widest = {"f": "float64", "i": "int64", "b": "bool"}[host.dtype.kind]
+    widest = host.dtype if host.dtype.name in NARROW_INTEGERS else WIDEST[host.dtype.kind]
     return torch.from_numpy(host.astype(widest)).as_subclass(Tensor).clone()  # autograd refuses some writes to a view
 
 
@@ -81,6 +83,12 @@ def promoted(inputs, floating=False):
     tensors = [each if isinstance(each, torch.Tensor) else tensor(each) for each in inputs]
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
     return [each.to(torch.float64 if floating else dtype) for each in tensors]
+
+
+def wrapped(y, inputs):
+    """An integer result in the type of the arrays among `inputs`, since a number does not widen that."""
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in inputs if isinstance(x, torch.Tensor)), torch.bool)
+    return y.to(dtype) if y.dtype == torch.int64 and dtype != torch.bool else y
 
 
 @reference
@@ -110,12 +118,13 @@ def eltwise(mode, *inputs):
         "and": torch.logical_and,
         "or": torch.logical_or,
     }
-    return functools.reduce(special.get(mode) or getattr(torch, mode), promoted(inputs, floating=mode == "div"))
+    function = special.get(mode) or getattr(torch, mode)
+    return wrapped(functools.reduce(function, promoted(inputs, floating=mode == "div")), inputs)
 
 
 @reference
 def where(condition, x, y):
-    return torch.where(condition, *promoted((x, y)))
+    return wrapped(torch.where(condition, *promoted((x, y))), (x, y))
 
 
 @reference

@@ -106,11 +106,11 @@ def test_a_models_own_functions_and_nodes_out_of_order():
 
 
 def test_one_error_lists_all_that_is_missing():
-    text = """g (uint8[2] x) => (float[2] y) {
+    text = """g (uint32[2] x) => (float[2] y) {
         a = NonZero(x)  b = own.Magic(a)  c = MaxPool<kernel_shape=[2, 2, 2]>(b)  d = Relu<shiny=1>(c)  y = Det(d) }"""
     with pytest.raises(UnsupportedModelError) as refused:
         dp.load_onnx(parsed(text, opset=6))
-    for words in ("NonZero", "own.Magic", "Det", "MaxPool over three", "'shiny'", "uint8", "opset 6"):
+    for words in ("NonZero", "own.Magic", "Det", "MaxPool over three", "'shiny'", "uint32", "opset 6"):
         assert words in str(refused.value)
 
 

@@ -1,5 +1,6 @@
 """Corners of the operators, with their right values."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -137,3 +138,13 @@ def test_an_initializer_that_is_also_an_input_can_be_given():
     net = assert_matches_onnx_runtime(model, *feeds)
     assert [[port.name for port in ports] for ports in (net.inputs, net.optional_inputs)] == [["x"], ["b", "shape"]]
     assert_close(net(x, b=np.float32([0, 0])), x.ravel())
+
+
+def test_a_bfloat16_model_takes_and_gives_float32_and_its_casts_round():
+    text = """g (bfloat16[3] x, float[3] z) => (bfloat16[3] y) {
+        half = Constant<value=bfloat16 {16128}>()  scaled = Mul(w, half)  rounded = CastLike(z, x)
+        y = Sum(x, scaled, rounded)
+    }"""
+    net = dp.load_onnx(parsed(text, w=np.array([2, 4, -8], ml_dtypes.bfloat16)))
+    y = net(np.float32([1, 2, 3]), np.float32([1 + 2**-8, 1 + 3 * 2**-8, np.nan]))
+    np.testing.assert_array_equal(y.asnumpy(), np.float32([3, 5 + 2**-6, np.nan]), strict=True)

@@ -52,7 +52,7 @@ def branches(then, otherwise="t = Identity(x)"):
         ("float[n] x", "y = Unsqueeze(x, axes)", "over 8 axes"),
         ("float[] x", "y = Range(zero, huge, one)", r"2\*\*24"),
         ("float[] x", "y = RMSNormalization<shiny=1>(x, x)", "'shiny'"),
-        ("float[] x", "y = Attention<softmax_precision=16>(x, x, x)", "bfloat16"),
+        ("float[] x", "y = Cast<to=17>(x)", "float8e4m3fn"),
         ("float[] x, bool c", f"y = {branches('i = Cast<to=6>(x)  t = MatMul(i, i)')}(c)", "MatMul of int32"),
         ("float[n, 100] x", f"m = ReduceMax(x)  c = Less(m, half)  y = {branches('t = Neg(x)')}(c)", "contents of 'x'"),
         ("int64[65] x", "n = ReduceSum(x)  y = ConstantOfShape(n)", "contents of 'x'"),

@@ -18,7 +18,7 @@ def is_movable(factor: float) -> bool:
 
 def is_stored_narrower(value: TracedArray) -> bool:
     """True for float16, whose intermediate results overflow on ordinary data where one kernel's registers do not."""
-    return value.tensor.dtype != value.tensor.dtype.compute_type
+    return value.tensor.dtype.is_narrow_float
 
 
 class Factors(NamedTuple):

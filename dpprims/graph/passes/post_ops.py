@@ -11,7 +11,7 @@ def restore_post_ops(graph: Graph) -> None:
     inputs = set()
     for node in (each for each in graph.nodes if each.is_post_op):
         x, *parameters = node.operands
-        call, is_rounded = x.node, x.tensor.dtype != x.tensor.dtype.compute_type
+        call, is_rounded = x.node, x.tensor.dtype.is_narrow_float
         if is_rounded and len(call.results) == 1 and (at := call.op.activation_at) is not None:
             node.operands = *call.operands[:at], *parameters, *call.operands[at + len(parameters) :]
             node.op, node.options, node.is_post_op = call.op, (*call.options[:-1], *node.options), False

@@ -12,11 +12,11 @@ from dpprims.selector import DType
 
 
 def _widened(x: TracedArray) -> TracedArray:
-    return x.astype(x.tensor.dtype.compute_type.value, copy=False)
+    return x.astype(x.tensor.dtype.compute_type.value) if _is_narrow(x) else x
 
 
 def _is_narrow(x: TracedArray) -> bool:
-    return x.tensor.dtype.compute_type != x.tensor.dtype
+    return x.tensor.dtype.is_narrow_float
 
 
 def _recorded_again(node: Node, operands: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from dpprims.onnx.operators.registry import OPERATORS
 
 # The parser replaces these with the simpler operators that ONNX defines them by.
 BY_DEFINITION = frozenset({
-    "Attention", "CenterCropPad", "GeGLU", "NegativeLogLikelihoodLoss", "RMSNormalization", "Shrink",
+    "Attention", "CastLike", "CenterCropPad", "GeGLU", "NegativeLogLikelihoodLoss", "RMSNormalization", "Shrink",
     "SoftmaxCrossEntropyLoss", "SwiGLU", "Swish", "ThresholdedRelu",
 })  # fmt: skip
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 import numpy as np
+import onnx
 
 from dpprims.core.activations import ActivationLike
 from dpprims.core.operands import Array
@@ -12,10 +13,12 @@ from dpprims.frontend.arithmetic import cast, combine, compute_on_host, is_float
 from dpprims.frontend.values import AnyArray, HostArray, fit_on_host, on_device
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
-from dpprims.onnx.operators.registry import Template, operator
+from dpprims.onnx.operators.registry import operator
 from dpprims.onnx.reading import DTYPES, type_name
 from dpprims.primitives.activation import activation
 from dpprims.primitives.eltwise import eltwise, where
+from dpprims.selector import DType
+from dpprims.selector.expression import Expr
 
 ACTIVATIONS: dict[str, ActivationLike] = {
     "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "Mish": "mish", "HardSwish": "hardswish",
@@ -141,15 +144,16 @@ def _unsupported_target(cast_node: Operation) -> Iterator[str]:
         yield f"to {type_name(cast_node.attributes['to'])}"
 
 
+def _rounded_to_bfloat16(x: Expr) -> Expr:
+    return x.to(DType.BFLOAT16)
+
+
 @operator("Cast", refuses=_unsupported_target)
 def _cast(x: AnyArray, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     """`saturate` and `round_mode` apply only to 8-bit floats."""
+    if to == onnx.TensorProto.BFLOAT16:  # it is rounded to that, and kept as float32
+        x = activation(on_device(x if is_float(x) else cast(x, DTYPES[to])), _rounded_to_bfloat16)
     return cast(x, DTYPES[to])
-
-
-@operator("CastLike")
-def _cast_like(x: AnyArray, like: Template, *, saturate: int = 1, round_mode: str = "up") -> Array:
-    return cast(x, like.dtype)
 
 
 def _unseeded_training(dropout: Operation) -> Iterator[str]:

@@ -27,14 +27,23 @@ from dpprims.primitives.embed import embed, embed_grad
 from dpprims.primitives.fully_connected import fully_connected, fully_connected_grad_input, fully_connected_grad_weights
 from dpprims.primitives.gather import gather, gather_grad, scatter
 from dpprims.primitives.gemm import gemm, gemm_grad
-from dpprims.primitives.layer_norm import group_norm, group_norm_grad, layer_norm, layer_norm_grad
+from dpprims.primitives.layer_norm import (
+    group_norm,
+    group_norm_grad,
+    layer_norm,
+    layer_norm_grad,
+    rms_norm,
+    rms_norm_grad,
+)
 from dpprims.primitives.lrn import lrn, lrn_grad
 from dpprims.primitives.pooling import pooling, pooling_grad
 from dpprims.primitives.reduce import argmax, reduce, reduce_grad
 from dpprims.primitives.reorder import layout_of, pack, reorder
+from dpprims.primitives.rotary import rotary, rotary_grad
 from dpprims.primitives.scale import scale, scale_grad_input, scale_grad_weights
 from dpprims.primitives.softmax import log_softmax, log_softmax_grad, normalize, normalize_grad, softmax, softmax_grad
 from dpprims.primitives.softmax_loss import softmax_loss, softmax_loss_grad
+from dpprims.primitives.update_cache import update_cache
 from dpprims.primitives.upsample import upsample, upsample_grad
 from dpprims.runtime import devices as _devices
 from dpprims.runtime.streams import release_memory, synchronize
@@ -109,6 +118,10 @@ __all__ = [
     "register_variant",
     "release_memory",
     "reorder",
+    "rms_norm",
+    "rms_norm_grad",
+    "rotary",
+    "rotary_grad",
     "save",
     "scale",
     "scale_grad_input",
@@ -121,6 +134,7 @@ __all__ = [
     "stop_gradient",
     "synchronize",
     "train_step",
+    "update_cache",
     "upsample",
     "upsample_grad",
     "value_and_grad",

@@ -1,4 +1,4 @@
-"""Layer and group normalisation. They differ only in how `x` is viewed."""
+"""Layer, RMS and group normalisation. They differ in how `x` is viewed, and in whether its mean is subtracted."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import reduction
 from dpprims.primitives.normalization import Affine, input_gradient, moments
 from dpprims.selector import Loop, Number, Shape, Tensor
-from dpprims.selector.expression import Expr, lift, reduce_sum, sample_mean, sqrt
+from dpprims.selector.expression import Expr, fma, lift, reduce_sum, runtime_scalar, sample_mean, sqrt
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class _Norm:
     @property
     def count(self) -> int:
         return math.prod(self.shape[axis] for axis in self.reduced)
+
+    @property
+    def statistics_shape(self) -> Shape:
+        return tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
 
     def statistics(self, eps: Number) -> tuple[Expr, Expr]:
         mean, var = moments(lift(self.view_data(self.x)), self.count)
@@ -50,8 +54,7 @@ class _Norm:
         dx = input_gradient(affine.gain(upstream), x, mean, inv_std, inv_std, self.count, pivot=sample_mean(x))
         stores, parameter_stores = [(self.view_data(call.result_like(dy, self.x.dtype)), dx)], []
         if isinstance(gamma, Tensor):
-            statistics_shape = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
-            means, inv_stds = (call.slots.new(statistics_shape, self.x.dtype.compute_type) for _ in range(2))
+            means, inv_stds = (call.slots.new(self.statistics_shape, self.x.dtype.compute_type) for _ in range(2))
             stores += [(means, mean), (inv_stds, inv_std)]
             parameter_stores.append(
                 (self.view_parameter("gamma", call.result_like(gamma)), reduce_sum(upstream * (x - means) * inv_stds))
@@ -122,6 +125,48 @@ def layer_norm_grad(
     return apply(_layer_norm_grad, (dy, x, gamma, beta, checks.number("layer_norm_grad", "eps", eps)), (axis,))  # type: ignore[no-any-return]
 
 
+def _inverse_rms(norm: _Norm, eps: Number) -> Expr:
+    return 1.0 / sqrt(fma(reduce_sum(lift(norm.x) ** 2), runtime_scalar(1 / max(norm.count, 1)), eps))  # type: ignore[no-any-return]
+
+
+@primitive(reduction.VARIANTS)
+def _rms_norm(call: Call, x: Description, gamma: Description, eps: Number, *, axis: int) -> Loop:
+    norm = _layer_norm_of(x, axis)
+    y = norm.affine(gamma, None)(lift(norm.x), _inverse_rms(norm, eps))
+    return Loop(norm.shape, ((call.result_like(norm.x), y),), norm.reduced)
+
+
+def rms_norm(
+    x: Array, gamma: Array | None = None, *, axis: int = -1, eps: float = 1e-6, out: Array | None = None
+) -> Array:
+    """x / sqrt(mean(x**2) + eps) * gamma over the axes from `axis` on, whose shape `gamma` has."""
+    return apply(_rms_norm, (x, gamma, checks.number("rms_norm", "eps", eps)), (axis,), out)
+
+
+@primitive(reduction.VARIANTS)
+def _rms_norm_grad(call: Call, dy: Description, x: Description, gamma: Description, eps: Number, *, axis: int) -> Loop:
+    norm = _layer_norm_of(x, axis)
+    x, dy = norm.x, checks.shaped("dy", dy, norm.shape, norm.x)
+    scaled, inverse = norm.affine(gamma, None).gain(lift(dy)), _inverse_rms(norm, eps)
+    slope = reduce_sum(scaled * x) * inverse * inverse * runtime_scalar(-1 / max(norm.count, 1))
+    stores = [(call.result_like(dy, x.dtype), fma(x, slope, scaled) * inverse)]
+    if isinstance(gamma, Tensor):
+        inverses = call.slots.new(norm.statistics_shape, x.dtype.compute_type)
+        stores.append((inverses, inverse))
+        dgamma = norm.view_parameter("gamma", call.result_like(gamma)), reduce_sum(lift(dy) * x * inverses)
+        call.then(Loop(norm.shape, (dgamma,), tuple(range(norm.reduced[0]))), reduction.VARIANTS)
+    else:
+        call.results.append(None)
+    return Loop(norm.shape, tuple(stores), norm.reduced)
+
+
+def rms_norm_grad(
+    dy: Array, x: Array, gamma: Array | None = None, *, axis: int = -1, eps: float = 1e-6
+) -> tuple[Array, Array | None]:
+    """(dx, dgamma) of `rms_norm`, with None if `gamma` is not given."""
+    return apply(_rms_norm_grad, (dy, x, gamma, checks.number("rms_norm_grad", "eps", eps)), (axis,))  # type: ignore[no-any-return]
+
+
 @primitive(reduction.VARIANTS)
 def _group_norm(call: Call, x: Description, gamma: Description, beta: Description, eps: Number, *, groups: int) -> Loop:
     return _group_norm_of(x, groups).forward(call, gamma, beta, eps)
@@ -157,4 +202,5 @@ def group_norm_grad(
 
 
 _layer_norm.differentiate_by(gradient_from(_layer_norm_grad))
+_rms_norm.differentiate_by(gradient_from(_rms_norm_grad))
 _group_norm.differentiate_by(gradient_from(_group_norm_grad))

@@ -12,7 +12,7 @@ import numpy as np
 
 from dpprims.core.apply import apply
 from dpprims.core.modes import at_precision
-from dpprims.core.primitive import Call, Forward, Primitive
+from dpprims.core.primitive import PRIMITIVES, Call, Forward, Primitive
 from dpprims.graph import views
 from dpprims.graph.functional import functionalise
 from dpprims.graph.graph import Node, Scalar, TracedArray, view_nodes
@@ -23,6 +23,7 @@ from dpprims.kernels import elementwise
 from dpprims.primitives.concatenate import copies
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.reduce import summed_to
+from dpprims.primitives.update_cache import cache_gradients
 from dpprims.selector import DType, Loop, Shape, Tensor
 
 
@@ -34,6 +35,7 @@ def _slice_grad(call: Call, *parts: Tensor, shape: Shape, order: Shape, cuts: tu
 
 
 _SLICE_GRAD = Primitive("slice_grad", _slice_grad, elementwise.VARIANTS)
+_ASSIGNMENTS = ASSIGN, PRIMITIVES["update_cache"]  # each writes its second operand to its first
 
 
 def _view_gradient(node: Node, dy: TracedArray) -> TracedArray:
@@ -141,9 +143,9 @@ def _wanted_gradients(nodes: Sequence[Node], parameters: Iterable[TracedArray]) 
         return (operand.root if chain else operand) in dependent and all(each.op is not views.STOP for each in chain)
 
     for node in nodes:
-        if node.op is ASSIGN:
-            target, source = node.operands
-            keeps_old_contents = target.root in dependent and target.size < target.root.size
+        if node.op in _ASSIGNMENTS:
+            target, source, *_ = node.operands
+            keeps_old_contents = target.root in dependent and source.size < target.root.size
             wanted[node] = keeps_old_contents, depends(source)
             (dependent.add if any(wanted[node]) else dependent.discard)(target.root)
         elif node.op is not views.STOP and any(flags := tuple(map(depends, node.operands))):
@@ -159,7 +161,7 @@ class _ReverseSweep:
         self.saves = dict[Node, list[Node]]()  # the copies that must run straight after a forward node
 
     def visit(self, node: Node, wanted: tuple[bool, ...] | None) -> None:
-        if wanted and node.op is ASSIGN:
+        if wanted and node.op in _ASSIGNMENTS:
             self._differentiate_assignment(node, *wanted)
         elif wanted:
             with at_precision(node.precision):
@@ -167,16 +169,20 @@ class _ReverseSweep:
         self._overwritten.update(each.root for each in node.writes)
 
     def _differentiate_assignment(self, node: Node, wants_old_contents: bool, wants_source: bool) -> None:
-        target, source = node.operands
+        target, source, *_ = node.operands
         if (whole := self.sums.pop(target.root)) is None:
             return
         chain, part = _view_chain(target), whole
         for view in reversed(chain):
             assert isinstance(view.op, views.ViewOp)
             part = part.view(view.op, view.arguments.option)
+        # Ones in the shape of the target, mapped back to the root, mark the elements that were overwritten.
+        marks = (part < part).astype(part.dtype) + 1
+        if node.op is not ASSIGN:
+            rows = source, self._saved(node.arguments.position, node), node.arguments.axis
+            marks, part = marks - cache_gradients(marks, *rows)[0], cache_gradients(part, *rows)[1]
         if wants_old_contents:
-            # Ones in the shape of the target, mapped back to the root, mark the elements that were overwritten.
-            is_written = _to_root(chain, (part < part).astype(part.dtype) + 1) > 0
+            is_written = _to_root(chain, marks) > 0
             self.sums.add(target.root, where(is_written, 0, whole))
         if wants_source:
             self.sums.add(source, summed_to(part, source))

@@ -1,9 +1,6 @@
 """Variants that run an `Attention`, forward or backward."""
 
-from dpprims.kernels.attention import cpu_fused, stepwise
+from dpprims.kernels.attention import cpu_decode, cpu_fused, stepwise
 
-VARIANTS = [
-    cpu_fused.VARIANT,
-    stepwise.GPU,
-    stepwise.REF,
-]
+GRADIENT_VARIANTS = [cpu_fused.VARIANT, stepwise.GPU, stepwise.REF]
+VARIANTS = [cpu_fused.VARIANT, cpu_decode.VARIANT, stepwise.GPU, stepwise.REF]

@@ -6,6 +6,17 @@ Only that block's scores exist at any time, so they stay in cache and the memory
 from typing import Generic, NamedTuple, TypeVar
 
 from dpprims.kernels.attention.formulas import Attention
+from dpprims.kernels.attention.rows import (
+    as_whole,
+    causal_constants,
+    clear_rows,
+    copy_rows,
+    key_lengths,
+    reduce_row,
+    row_step,
+    validate,
+    visible_keys,
+)
 from dpprims.kernels.language import (
     Index,
     KernelOperands,
@@ -22,7 +33,6 @@ from dpprims.kernels.language import (
     share,
     shifted,
     size_of,
-    store,
     transposed,
     unravel,
 )
@@ -30,16 +40,12 @@ from dpprims.kernels.language.tile import LINE, Prefetch, Tile, multiply, rows_o
 from dpprims.kernels.matmul.balance import coarsest
 from dpprims.kernels.matmul.matrices import MULTIPLY_ADDS_PER_BYTE
 from dpprims.kernels.matmul.panels import pack
-from dpprims.kernels.reduction.accumulators import run_stages
-from dpprims.kernels.reduction.stages import schedule
-from dpprims.kernels.reduction.sweep import sweep
+from dpprims.kernels.scatter.rows import position_of
 from dpprims.selector import (
     ON_CPU,
     Constants,
     Device,
     DType,
-    Loop,
-    Number,
     Params,
     Planner,
     Tensor,
@@ -127,39 +133,19 @@ def _store_result(c: Constants, sums: View, factors: View, operands: KernelOpera
 
 
 @device_function
-def _copy(tile: Tile, source: View, target: View, height: int, width: int) -> None:
-    for row in range(height):
-        for column in range(0, width, tile.lanes):
-            value = load(source, (row, column), tile.lanes, width - column)
-            store(target, (row, column), value, tile.lanes, width - column)
-
-
-@inline
-def _query_operands(
-    step: Constants, operands: KernelOperands, index: Index, blocks: tuple[View, ...], row: int
-) -> KernelOperands:
-    """Return one query's operands, with its row of `blocks` in place of each placeholder from `as_whole`.
-
-    `step.blocks` gives each operand's index in `blocks`, or None if it is an ordinary tensor, such as the mask.
-    """
-    pairs = zip(step.blocks, at(operands, index), strict=True)
-    return tuple(operand if block is None else at(blocks[block], (row,)) for block, operand in pairs)
-
-
-@device_function
 def _each_row(
     step: Constants, operands: KernelOperands, head: Index, top: int, blocks: tuple[View, ...], rows: int, keys: int
 ) -> None:
     """Run the reduction `step` over the first `keys` scores of each of `rows` queries, from query `top` on."""
     for row in range(rows):
-        row_operands = _query_operands(step, operands, (*head, top + row), blocks, row)
-        run(step.schedule.finish, row_operands, (), run_stages(step.schedule, step.sweep, row_operands, (keys,), None))
+        reduce_row(step, operands, (*head, top + row), blocks, row, keys)
 
 
 @kernel
 def attend(
     c: Constants,
     inputs: Heads[View],
+    lengths: View | Value,
     softmax: KernelOperands,
     result: KernelOperands,
     block_size: int,
@@ -170,29 +156,39 @@ def attend(
     `softmax` and `result` are the operands of the softmax and of the epilogue. `own` is this core's scratch.
     """
     (q, k, v), own = inputs, at(scratch, (item_id(),))
-    (batch, heads, queries, head_dim), (keys, value_dim) = q.shape, v.shape[2:]
-    grid = batch, heads, (queries + block_size - 1) // block_size
+    (batch, heads, queries, head_dim), (key_heads, capacity, value_dim) = q.shape, v.shape[1:]
+    group = heads // key_heads
+    grid = batch, key_heads, group, (queries + block_size - 1) // block_size
     first, last = share(size_of(grid))
     for number in range(first, last):
-        index = unravel(number, grid)
-        head, top = index[:2], index[2] * block_size
-        if top == 0 or number == first:
-            pack(c.key_tile, transposed(at(k, head)), own.key_panels, head_dim, keys)
-            pack(c.value_tile, at(v, head), own.value_panels, keys, value_dim)
+        item, key_head, member, block = unravel(number, grid)
+        head, top, keys = (item, key_head * group + member), block * block_size, position_of(lengths, item, capacity)
+        if member + block == 0 or number == first:
+            pack(c.key_tile, transposed(at(k, (item, key_head))), own.key_panels, head_dim, keys)
+            pack(c.value_tile, at(v, (item, key_head)), own.value_panels, keys, value_dim)
         rows = min(block_size, queries - top)
-        # A causal mask hides the keys after the block's last query, so their scores are never computed.
-        visible = min(top + rows, keys) if c.causal else keys
-        _copy(c.key_tile, shifted(at(q, head), (top,)), own.queries, rows, head_dim)
+        visible = visible_keys(c, top + rows, queries, keys)
+        copy_rows(c.key_tile, shifted(at(q, head), (top,)), own.queries, rows, head_dim)
         _product(c.key_tile, own.queries, own.key_panels, own.scores, (rows, visible, head_dim), False)
         _each_row(c.softmax, softmax, head, top, (own.scores, own.factors), rows, visible)
         _product(c.value_tile, own.scores, own.value_panels, own.sums, (rows, value_dim, visible), False)
+        clear_rows(c.key_tile, own.sums, 0 if visible else rows, value_dim)
         _store_result(c, own.sums, own.factors, shifted(at(result, head), (top,)), rows, value_dim)
+
+
+@device_function
+def _store_padded(tile: Tile, source: View, target: View, rows: int) -> None:
+    """Copy the first `rows` of the matrix `target` from `source`, and clear the others."""
+    height, width = target.shape
+    copy_rows(tile, source, target, rows, width)
+    clear_rows(tile, shifted(target, (rows,)), height - rows, width)
 
 
 @kernel
 def attend_backward(
     c: Constants,
     inputs: Heads[View],
+    lengths: View | Value,
     dy: View,
     gradients: Heads[View],
     softmax: KernelOperands,
@@ -202,41 +198,42 @@ def attend_backward(
 ) -> None:
     """Compute dq, dk and dv, recomputing the softmax for each block of queries.
 
-    A core takes whole heads, since every block of queries adds to all of dk and dv.
+    A core takes whole groups of heads, since every block of their queries adds to all of dk and dv.
     """
     (q, k, v), own = inputs, at(scratch, (item_id(),))
-    (batch, heads, queries, head_dim), (keys, value_dim) = q.shape, v.shape[2:]
-    buffers = own.scores, own.factors, own.dscores
-    first, last = share(batch * heads)
+    (batch, heads, queries, head_dim), (key_heads, capacity, value_dim) = q.shape, v.shape[1:]
+    buffers, group = (own.scores, own.factors, own.dscores), heads // key_heads
+    blocks = (queries + block_size - 1) // block_size
+    first, last = share(batch * key_heads)
     for number in range(first, last):
-        head = unravel(number, (batch, heads))
-        pack(c.key_tile, transposed(at(k, head)), own.transposed_key_panels, head_dim, keys)
-        pack(c.key_tile, transposed(at(v, head)), own.transposed_value_panels, value_dim, keys)
-        pack(c.head_tile, at(k, head), own.key_panels, keys, head_dim)
-        for top in range(0, queries, block_size):
-            rows = min(block_size, queries - top)
+        key_head = unravel(number, (batch, key_heads))
+        keys = position_of(lengths, key_head[0], capacity)
+        pack(c.key_tile, transposed(at(k, key_head)), own.transposed_key_panels, head_dim, keys)
+        pack(c.key_tile, transposed(at(v, key_head)), own.transposed_value_panels, value_dim, keys)
+        pack(c.head_tile, at(k, key_head), own.key_panels, keys, head_dim)
+        for step in range(group * blocks):
+            head, top = (key_head[0], key_head[1] * group + step // blocks), step % blocks * block_size
+            rows, adds = min(block_size, queries - top), step > 0
             q_block, dy_block = shifted(at(q, head), (top,)), shifted(at(dy, head), (top,))
-            # Whole tiles are added to dk and dv, so the causal limit is a multiple of the block size. The first block
-            # takes all the keys, because it initialises dk and dv.
-            visible = min(top + block_size, keys) if c.causal and top else keys
-            _copy(c.key_tile, q_block, own.left, rows, head_dim)
+            # Whole tiles are added to dk and dv, so the causal limit is rounded up. The first block takes all the
+            # keys, because it initialises dk and dv.
+            limit = (visible_keys(c, top + rows, queries, keys) + QUERY_STEP - 1) // QUERY_STEP * QUERY_STEP
+            visible = min(limit, keys) if adds else keys
+            copy_rows(c.key_tile, q_block, own.left, rows, head_dim)
             _product(c.key_tile, own.left, own.transposed_key_panels, own.scores, (rows, visible, head_dim), False)
-            _copy(c.key_tile, dy_block, own.left, rows, value_dim)
+            copy_rows(c.key_tile, dy_block, own.left, rows, value_dim)
             _product(c.key_tile, own.left, own.transposed_value_panels, own.dscores, (rows, visible, value_dim), False)
             _each_row(c.softmax, softmax, head, top, buffers, rows, visible)
             _each_row(c.softmax_gradient, softmax_gradient, head, top, buffers, rows, visible)
             _product(c.head_tile, own.dscores, own.key_panels, own.dq, (rows, head_dim, visible), False)
-            _copy(c.key_tile, own.dq, shifted(at(gradients.q, head), (top,)), rows, head_dim)
+            clear_rows(c.key_tile, own.dq, 0 if visible else rows, head_dim)
+            copy_rows(c.key_tile, own.dq, shifted(at(gradients.q, head), (top,)), rows, head_dim)
             pack(c.head_tile, q_block, own.query_panels, rows, head_dim)
-            _product(c.head_tile, transposed(own.dscores), own.query_panels, own.dk, (visible, head_dim, rows), top > 0)
+            _product(c.head_tile, transposed(own.dscores), own.query_panels, own.dk, (visible, head_dim, rows), adds)
             pack(c.value_tile, dy_block, own.dy_panels, rows, value_dim)
-            _product(c.value_tile, transposed(own.scores), own.dy_panels, own.dv, (visible, value_dim, rows), top > 0)
-        _copy(c.key_tile, own.dk, at(gradients.k, head), keys, head_dim)
-        _copy(c.key_tile, own.dv, at(gradients.v, head), keys, value_dim)
-
-
-def validate(params: Params[Attention], device: Device) -> str | None:
-    return "does not take empty tensors" if any(tensor.size == 0 for tensor in params.work.main_sources) else None
+            _product(c.value_tile, transposed(own.scores), own.dy_panels, own.dv, (visible, value_dim, rows), adds)
+        _store_padded(c.key_tile, own.dk, at(gradients.k, key_head), keys)
+        _store_padded(c.key_tile, own.dv, at(gradients.v, key_head), keys)
 
 
 def _block_size(work: Attention, cores: int, device: Device) -> int:
@@ -258,7 +255,9 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
     key_tile, head_tile, value_tile = (Tile.fitting(device, LARGE, columns) for columns in (LARGE, head_dim, value_dim))
     cost = size_of(work.shape) * (head_dim + value_dim) // MULTIPLY_ADDS_PER_BYTE
     block = block or _block_size(work, core_each(device, device.compute_units, cost).groups, device)
-    dispatch = core_each(device, batch * heads * (1 if work.gradients else ceil_div(queries, block)), cost)
+    dispatch = core_each(
+        device, batch * (work.k.shape[1] if work.gradients else heads * ceil_div(queries, block)), cost
+    )
     workers = max(dispatch.groups, 2)  # an axis of size 1 would have stride 0, and so need another kernel
 
     def matrix(rows: int, columns: int, tile: Tile) -> Tensor:
@@ -268,24 +267,12 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
         count = max(ceil_div(columns, tile.columns), 2)
         return planner.scratch((workers, count, tile.padded_depth(depth), tile.columns))
 
-    def as_whole(tensor: Tensor) -> Tensor:
-        """Return a placeholder that lets a core's block appear in a loop over the whole matrix of scores.
-
-        In the kernel, `_query_operands` replaces it with a row of the block.
-        """
-        return tensor.view((*work.shape[:3], max(keys, 2) if tensor.shape[2] > 1 else 1), (0, 0, 0, 1))
-
-    def row_step(loop: Loop, *blocks: Tensor) -> tuple[Constants, tuple[Tensor | Number, ...]]:
-        """Compile `loop` for `_each_row`, and return its constants and its operands."""
-        stages, operands = schedule(loop, device.lanes)
-        numbers = {tensor.slot: number for number, tensor in enumerate(blocks)}
-        block_of_operand = tuple(numbers.get(each.slot) for each in operands)
-        return Constants(schedule=stages, sweep=sweep, blocks=block_of_operand), operands
-
     scores, factors = matrix(block, keys, key_tile), planner.scratch((workers, block, 1))
-    softmax, softmax_operands = row_step(work.weights(as_whole(scores), as_whole(factors)), scores, factors)
-    inputs, left = Heads(work.q, work.k, work.v), matrix(block, max(head_dim, value_dim), key_tile)
-    common = {"key_tile": key_tile, "value_tile": value_tile, "causal": work.causal, "softmax": softmax}
+    softmax, softmax_operands = row_step(
+        work.weights(as_whole(scores, work.shape), as_whole(factors, work.shape)), device.lanes, scores, factors
+    )
+    inputs, left = (Heads(work.q, work.k, work.v), key_lengths(work)), matrix(block, max(head_dim, value_dim), key_tile)
+    common = {"key_tile": key_tile, "value_tile": value_tile, "softmax": softmax, **causal_constants(work)}
     if work.epilogue:
         epilogue, result = work.epilogue.as_program(given=[SUM])
         forward = ForwardScratch(
@@ -297,10 +284,11 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
             value_panels=panels(keys, value_dim, value_tile),
         )
         constants = Constants(**common, epilogue=epilogue)
-        planner.launch(attend, dispatch, constants, inputs, softmax_operands, result, block, forward)
+        planner.launch(attend, dispatch, constants, *inputs, softmax_operands, result, block, forward)
         return
     blocks = scores, factors, matrix(block, keys, key_tile)
-    softmax_gradient, gradient_operands = row_step(work.score_gradients(*map(as_whole, blocks)), *blocks)
+    loop = work.score_gradients(*(as_whole(each, work.shape) for each in blocks))
+    softmax_gradient, gradient_operands = row_step(loop, device.lanes, *blocks)
     backward = BackwardScratch(
         *blocks,
         left,
@@ -314,7 +302,7 @@ def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
         dy_panels=panels(block, value_dim, value_tile),
     )
     constants = Constants(**common, head_tile=head_tile, softmax_gradient=softmax_gradient)
-    tensors = inputs, work.y, Heads(*work.gradients)
+    tensors = *inputs, work.y, Heads(*work.gradients)
     planner.launch(attend_backward, dispatch, constants, *tensors, softmax_operands, gradient_operands, block, backward)
 
 

@@ -228,6 +228,13 @@ def layer_norm(b):
     return arguments(x, *affine_parameters(b, *x.shape[axis:]), axis=axis)
 
 
+@with_gradient(results=given)
+def rms_norm(b):
+    x = b.pick(range(1, 5))
+    axis = b.axis(x)
+    return arguments(x, b.maybe(b.weights, *x.shape[axis:]), axis=axis)
+
+
 @with_gradient(results=lambda x, groups, gamma, beta: given(x, gamma, beta))
 def group_norm(b):
     x = b.pick(range(2, 5))
@@ -365,7 +372,38 @@ def queries_keys_and_values(b, ranks):
 def attention(b):
     q, k, v = queries_keys_and_values(b, [4])
     mask = b.maybe(b.broadcasting_to, (*q.shape[:3], k.shape[2]), b.choice(["bool", None]))
-    return arguments(q, k, v, mask=mask, causal=b.chance(0.3))
+    if b.chance(0.4):
+        heads = b.choice([each for each in range(1, q.shape[1] + 1) if q.shape[1] % each == 0])
+        k, v = (b.shaped(resized(each.shape, 1, heads)) for each in (k, v))
+    key_length = position(b, q.shape[0], k.shape[2]) if b.chance(0.4) else None
+    return arguments(q, k, v, mask=mask, causal=b.choice([False, False, True, "end"]), key_length=key_length)
+
+
+def position(b, batch, limit):
+    return b.integer(0, limit) if b.chance(0.5) else b.indices([batch], 0, limit + 1)
+
+
+@with_gradient()
+def rotary(b):
+    x = b.pick(range(1, 5))
+    if x.shape[-1] % 2:
+        raise Unsuitable
+    leading = [1 if b.chance(0.4) else size for size in x.shape[:-1]][b.choice([0, 0, 2, 3]) :]
+    shape = (*leading, x.shape[-1] // b.integer(1, 2))
+    return arguments(x, b.shaped(shape), b.shaped(shape), interleaved=b.chance(0.4))
+
+
+@operation(3)
+def update_cache(b):
+    cache = b.pick(range(2, 5), ALL_TYPES)
+    if not b.has_writes or not cache.writable:
+        raise Unsuitable
+    axis = b.integer(1, cache.ndim - 1)
+    x = b.shaped(resized(cache.shape, axis, b.integer(0, cache.shape[axis])), cache.dtype)
+    if x.owner == cache.owner:
+        raise Unsuitable
+    start = position(b, cache.shape[0], cache.shape[axis] - x.shape[axis])
+    b.write(call_text("update_cache", cache, x, start, axis), cache)
 
 
 @with_gradient(3)

@@ -193,6 +193,28 @@ def layer_norm(x, gamma=None, beta=None, axis=-1):
 
 
 @reference
+def rms_norm(x, gamma=None, axis=-1):
+    y = inexact(x) * inexact(torch.rsqrt((x * x).mean(tuple(range(axis % x.ndim, x.ndim)), keepdim=True) + 1e-6))
+    return y * (1 if gamma is None else gamma)
+
+
+@reference
+def rotary(x, cos, sin, interleaved=False):
+    pairs = torch.arange(x.shape[-1])
+    pairs = torch.stack([pairs[::2], pairs[1::2]]) if interleaved else pairs.reshape(2, len(pairs) // 2)
+    places = pairs.flatten().argsort()
+    if cos.shape[-1] < x.shape[-1]:
+        cos, sin = (torch.cat([each, each], -1)[..., places] for each in (cos, sin))
+    return inexact(x * cos) + inexact(torch.cat([-x[..., pairs[1]], x[..., pairs[0]]], -1)[..., places] * sin)
+
+
+@reference
+def update_cache(cache, x, position, axis):
+    for item, start in enumerate(torch.as_tensor(position).expand(len(x)).tolist()):
+        cache[(item, *[slice(None)] * (axis - 1), slice(start, start + x.shape[axis]))] = x[item]
+
+
+@reference
 def group_norm(x, groups, gamma=None, beta=None):
     grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
     return affine(standardised(grouped, 2).reshape(x.shape), gamma, beta)
@@ -219,12 +241,16 @@ def pooling(x, mode, size=None, **options):
 
 
 @reference
-def attention(q, k, v, mask=None, causal=False):
+def attention(q, k, v, mask=None, causal=False, key_length=None):
+    k, v = (each.repeat_interleave(q.shape[1] // max(k.shape[1], 1), 1) for each in (k, v))
+    length = torch.as_tensor(k.shape[2] if key_length is None else key_length).reshape(-1, 1, 1, 1)
+    queries, keys = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+    k, v = (torch.where(keys[:, None] < length, each, 0) for each in (k, v))
     logits = q @ k.mT * max(q.shape[3], 1) ** -0.5
     if mask is not None:
         logits = torch.where(mask, logits, -math.inf) if mask.dtype == torch.bool else logits + mask
-    if causal:
-        logits = torch.where(torch.ones(logits.shape[2:], dtype=bool).tril(), logits, -math.inf)
+    last = {False: length, True: queries, "end": queries + length - q.shape[2]}[causal]
+    logits = torch.where((keys < length) & (keys <= last), logits, -math.inf)
     masked = (logits == -math.inf).all(-1, keepdim=True)
     return torch.where(masked, 0, softmax(torch.where(masked, 0, logits))) @ v
 
@@ -313,7 +339,7 @@ def batch_norm_grad(dy, x, mean, inv_std, gamma):
     return torch.autograd.grad(batch_norm_train(x, gamma, beta)[0], (x, gamma, beta), dy)
 
 
-for _name in ("attention", "concatenate", "deconvolution", "gemm", "group_norm", "layer_norm"):
+for _name in ("attention", "concatenate", "deconvolution", "gemm", "group_norm", "layer_norm", "rms_norm"):
     FUNCTIONS[f"{_name}_grad"] = functools.partial(gradients, _name)
 for _name in ("convolution", "fully_connected"):
     FUNCTIONS[f"{_name}_grad_input"] = functools.partial(_input_gradient, _name)
@@ -345,6 +371,7 @@ class Library:
         _error.set(error)
         self.all_finite = True
         functions = {name: functools.partial(self._call, function) for name, function in FUNCTIONS.items()}
+        functions["update_cache"] = update_cache  # it writes to its operand, and does not round
         self.namespace = {
             "dp": SimpleNamespace(**functions, stop_gradient=torch.detach),
             "broadcast": torch.broadcast_to,

@@ -120,10 +120,10 @@ def test_windows(variant):
     check("pooling", variant, ours, lambda x: F.max_pool2d(x, 2, 2, 1), [IMAGE], without)
 
 
-@pytest.mark.parametrize("variant", ["cpu_fused", *exhaustive("gpu_tile", "ref")])
+@pytest.mark.parametrize("variant", ["cpu_fused", "cpu_decode", *exhaustive("gpu_tile", "ref")])
 def test_attention(variant):
     layer = check("attention", variant, dp.attention, F.scaled_dot_product_attention, [X, KEYS, VALUES])
-    assert layer.launches == (1 if variant == "cpu_fused" else 3)
+    assert layer.launches == {"cpu_fused": 1, "cpu_decode": 2}.get(variant, 3)
 
 
 @pytest.mark.parametrize("variant", ["cpu_columns", *exhaustive("gpu_columns", "ref")])

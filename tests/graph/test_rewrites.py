@@ -41,7 +41,7 @@ def masked_attention(library, masking, fill, guarded, q, k, v, mask):
     return (library.where(weights != weights, 0.0, weights) if guarded else weights) @ v
 
 
-@pytest.mark.parametrize("variant", ["cpu_fused", pytest.param("gpu_tile", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("variant", ["cpu_fused", "cpu_decode", pytest.param("gpu_tile", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("guarded", [False, True])
 @pytest.mark.parametrize("fill", [-math.inf, LOWEST])
 @pytest.mark.parametrize("masking", ["keep", "drop", pytest.param("add", marks=pytest.mark.exhaustive)])
@@ -58,7 +58,7 @@ def test_recognised_attention_keeps_masked_rows_and_nan(masking, fill, guarded, 
         y = masked_attention(dp, masking, fill, guarded, *arrays, mask)
         return (y * y).sum(), y
 
-    with forced(variant, "attention", "attention_grad"):
+    with forced(variant, *(name for name in ("attention", "attention_grad") if variant in dp.variants(name))):
         (_, y), gradients = dp.value_and_grad(loss, has_aux=True)(list(map(device, hosts)), device(mask))
     assert_close(y, expected)
     for got, leaf in zip(gradients, leaves, strict=True):

@@ -50,7 +50,13 @@ TASK_SIZES = {
     "attend": ("_each_row", lambda step, operands, head, top, blocks, rows, keys: rows * keys),
 }
 MULTIPLYING_KERNELS = {*TASK_SIZES, "multiply_rows"}
-TASK_ARITHMETIC = {"share", "size_of", "_next_band"}  # the functions that run; all others do nothing
+TASK_ARITHMETIC = {
+    "share",
+    "size_of",
+    "_next_band",
+    "position_of",
+    "visible_keys",
+}  # the functions that run; all others do nothing
 
 
 class _Shared(Exception):

@@ -60,14 +60,14 @@ def check_attention(queries, keys, widths=(24, 70), mask=None, dtype="float32", 
     check_primitive("attention", theirs, hosts, form=form, terms=4 * max(queries, keys), mask=device(mask), **options)
 
 
-@pytest.mark.parametrize("variant", dp.variants("attention"))
+@pytest.mark.parametrize("variant", dp.variants("attention_grad"))
 def test_causal_attention_over_several_blocks(variant):
     with forced(variant, "attention", "attention_grad"):
         check_attention(201, 150, causal=True, form="byxf")
         check_attention(110, 290, causal=True, form="byxf")
 
 
-@pytest.mark.parametrize("variant", dp.variants("attention"))
+@pytest.mark.parametrize("variant", dp.variants("attention_grad"))
 def test_a_mask_that_hides_a_whole_row(variant):
     mask = random(37, 45) > 0
     mask[5] = False

@@ -1,7 +1,9 @@
 """What the selector knows of a device. A description can be recorded, so plans can be made for an absent one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Flag, auto
+from typing import Any
 
 # Intel's GPUs have 128 registers. At the narrowest sub-group size, each holds one float for every work-item.
 ITEM_REGISTERS = 128
@@ -22,6 +24,10 @@ class Capability(Flag):
     AVX512_BF16 = auto()
 
 
+def _trust(micro_kernel: object) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Device:
     name: str
@@ -34,6 +40,8 @@ class Device:
     cache_bytes: int  # on a CPU, the largest cache that a core has to itself
     item_registers: int = ITEM_REGISTERS  # floats that a GPU's work-item can hold without spilling
     withheld_units: int = 0  # cores that the driver reports besides, but that a quota or affinity mask withholds
+    # Whether a micro-kernel's instruction gives a known answer. A CPU that is present runs it when first asked.
+    passes_check: Callable[[Any], bool] = field(default=_trust, compare=False, repr=False)
 
     @property
     def prefers_wide_storage(self) -> bool:

@@ -20,6 +20,7 @@ import numpy as np
 from dpprims.kernels.language.arguments import Arguments, KernelKey
 from dpprims.runtime.chain import Chain, Function
 from dpprims.runtime.internals import Memory, new_array, numpy_view
+from dpprims.runtime.known_answer import gives_known_answer
 from dpprims.runtime.machine_code import Loader
 from dpprims.runtime.memory import HugePagePool
 from dpprims.runtime.stream import Action, Bindings, CommandList, Host, Stream, run_atomically
@@ -32,6 +33,8 @@ _cores_lock = threading.RLock()  # all CPU queues share the cores, so one runs a
 class CpuStream(Stream):
     def __init__(self, queue: dpctl.SyclQueue) -> None:
         super().__init__(queue, HugePagePool(queue), _cores_lock)
+        check = functools.cache(functools.partial(gives_known_answer, stream=self))
+        self.device = replace(self.device, passes_check=check)
 
     def load(self, launches: Sequence[Launch]) -> CommandList:
         arguments = list(map(Arguments, launches))

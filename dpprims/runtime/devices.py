@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import dpctl
@@ -16,6 +16,13 @@ from dpprims.runtime.wheels import library_in
 from dpprims.selector import Capability, Device
 
 SYSTEM_DRIVERS = "/etc/OpenCL/vendors"
+INSTRUCTION_SETS = [  # each with Linux's flag for it, and the float32 lanes of its vectors
+    (Capability.AVX2, "avx2", 8),
+    (Capability.AVX_VNNI, "avx_vnni", 8),
+    (Capability.AVX512, "avx512bw", 16),
+    (Capability.AVX512_VNNI, "avx512_vnni", 16),
+    (Capability.AVX512_BF16, "avx512_bf16", 16),
+]
 
 
 class ThreadSafeQueue(dpctl.SyclQueue):  # type: ignore[misc]
@@ -75,15 +82,29 @@ def _warm_up_dpnp() -> None:
     (empty.copy() + empty).sum(axis=1)
 
 
+def cpu_flags() -> list[str]:
+    """Return the features that both the processor and the operating system support."""
+    with Path("/proc/cpuinfo").open() as lines:
+        return next(line for line in lines if line.startswith("flags")).split()[2:]
+
+
+def instruction_sets(flags: Container[str], lanes: int) -> Capability:
+    """Return the sets that a CPU with `flags` can use in vectors of up to `lanes`, which the driver decides."""
+    found = Capability.NONE
+    for capability, flag, needed_lanes in INSTRUCTION_SETS:
+        if flag in flags and lanes >= needed_lanes:
+            found |= capability
+    # The Xeons that have AMX run vdpbf16ps slower than float32's FMA.
+    return found & ~Capability.AVX512_BF16 if "amx_bf16" in flags else found
+
+
 def describe(device: dpctl.SyclDevice) -> Device:
-    capabilities = Capability.NONE
+    capabilities = instruction_sets(cpu_flags(), device.native_vector_width_float) if device.is_cpu else Capability.NONE
     for capability, present in (
         (Capability.CPU, device.is_cpu),
         (Capability.SUB_GROUPS, device.sub_group_sizes),
         (Capability.LOCAL_MEMORY, device.local_mem_size),
         (Capability.FLOAT64, device.has_aspect_fp64),
-        (Capability.AVX2, device.is_cpu and device.native_vector_width_float >= 8),
-        (Capability.AVX512, device.is_cpu and device.native_vector_width_float >= 16),
     ):
         if present:
             capabilities |= capability

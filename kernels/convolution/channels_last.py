@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dpprims.kernels import elementwise
-from dpprims.kernels.convolution.padding import Padding, pad
+from dpprims.kernels.convolution.padding import InputForm, Padding, pad
 from dpprims.kernels.elementwise import copy
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA
 from dpprims.kernels.matmul.matrices import is_streamed
-from dpprims.selector import Device, Loop, Params, Planner, Shape, Tensor
+from dpprims.kernels.matmul.narrow import scratch_with_slack
+from dpprims.selector import Device, DType, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis, sliding
 
@@ -46,15 +47,18 @@ def with_features_adjacent(x: Tensor, planner: Planner, keeps_type: bool = False
     return reordered
 
 
-def _padded(
-    x: Tensor, window_axes: Sequence[WindowAxis], size: Sequence[int], planar: bool, planner: Planner
+def padded_copy(
+    x: Tensor, window_axes: Sequence[WindowAxis], size: Sequence[int], form: InputForm, planar: bool, planner: Planner
 ) -> Tensor:
-    """Return a zero-padded copy of `x`, of height and width `size`, that starts at the first window.
+    """Return a padded copy of `x`, of height and width `size`, that starts at the first window.
 
     Negative padding crops `x`. The copy is channels-first if `planar`, and otherwise channels-last.
     """
     planner.note("copies the input with its padding")
-    padded, starts = planner.scratch((*x.shape[:3], *size), order=None if planar else CHANNELS_LAST), []
+    padded, starts = (
+        scratch_with_slack((*x.shape[:3], *size), form.dtype, None if planar else CHANNELS_LAST, planner),
+        [],
+    )
     for axis, window in enumerate(window_axes, 3):
         starts.append(min(max(window.before, 0), padded.shape[axis]))
         count = max(min(x.shape[axis] + window.before, padded.shape[axis]) - starts[-1], 0)
@@ -63,27 +67,29 @@ def _padded(
     as_rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])
     source, target = x.merged(as_rows), padded.merged(as_rows)
     if source is None or source.strides[-1] > 1:
-        dense = planner.scratch(x.shape, order=CHANNELS_LAST)
+        dense = planner.scratch(x.shape, x.dtype if x.dtype.is_integer else DType.FLOAT32, CHANNELS_LAST)
         copy(x, dense, planner)
         source = dense.merged(as_rows)
     assert source and target
     top, left = starts
-    pad(source, target, Padding(top, left * (1 if planar else x.shape[1] * x.shape[2])), planner)
+    pad(source, target, Padding(top, left * (1 if planar else x.shape[1] * x.shape[2])), form, planner)
     return padded
 
 
-def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, planner: Planner) -> Tensor:
+def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, form: InputForm, planner: Planner) -> Tensor:
     """Return the windows as (batch, group, feature, y, x, tap y, tap x): a view of `x`, or of a padded copy.
 
     A channels-first input with few features keeps its layout. The register tile reads it one element at a time anyway,
-    so the only cost is shorter inner loops.
+    so the only cost is shorter inner loops. A 1x1 window may keep the type of `x`, which the tile's kernel converts.
     """
     size = [window.reach(count) for window, count in zip(window_axes, outputs, strict=True)]
-    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == FLOAT32_FMA.a_type
+    planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == form.dtype == DType.FLOAT32
+    members, has_taps = 32 // form.dtype.bits, any(window.size > 1 for window in window_axes)
+    lacks_words = members > 1 and has_taps and (x.dtype != form.dtype or x.shape[2] % members > 0)
     sides = zip(window_axes, size, x.shape[3:], strict=True)
-    if any(window.before > 0 or needed - window.before > present for window, needed, present in sides):
-        return sliding(_padded(x, window_axes, size, planar, planner), window_axes, outputs)
-    image, (top, left) = x if planar else with_features_adjacent(x, planner), Padding.of(window_axes)
+    if lacks_words or any(window.before > 0 or needed - window.before > present for window, needed, present in sides):
+        return sliding(padded_copy(x, window_axes, size, form, planar, planner), window_axes, outputs)
+    image, (top, left) = x if planar else with_features_adjacent(x, planner, members > 1), Padding.of(window_axes)
     return sliding(image.narrow(3, -top, size[0]).narrow(4, -left, size[1]), window_axes, outputs)
 
 

@@ -1,21 +1,30 @@
-"""Plans a depthwise convolution on a CPU, or one whose groups are so narrow that a vector holds several."""
+"""Plans a depthwise convolution on a CPU, or one whose groups are so narrow that a vector holds several.
+
+Integers are multiplied in float32 too. That is exact, since a sum of `MAX_TERMS` products of bytes is below 2**24.
+"""
 
 import math
 from collections.abc import Hashable
 from dataclasses import replace
 
 from dpprims.kernels import reduction
-from dpprims.kernels.convolution.channels_last import ImageShape, in_phases, not_empty, with_features_adjacent
+from dpprims.kernels.convolution.channels_last import (
+    ImageShape,
+    in_phases,
+    not_empty,
+    padded_copy,
+    with_features_adjacent,
+)
 from dpprims.kernels.convolution.depthwise_kernels import convolve_depthwise, sum_depthwise
 from dpprims.kernels.convolution.gathered import not_depthwise
-from dpprims.kernels.convolution.padding import Padding
+from dpprims.kernels.convolution.padding import InputForm, Padding
 from dpprims.kernels.elementwise import copy
 from dpprims.kernels.matmul.balance import balanced_blocks
 from dpprims.kernels.matmul.packing import packed_as
 from dpprims.selector import (
     BEST,
     FAIR,
-    FLOATS_ON_CPU,
+    ON_CPU,
     Constants,
     Device,
     DType,
@@ -26,6 +35,7 @@ from dpprims.selector import (
     Variant,
     ceil_div,
     core_each,
+    round_up,
 )
 from dpprims.selector.expression import SUM, reduce_sum
 from dpprims.selector.loop import restride
@@ -91,13 +101,27 @@ def _pixels_per_step(width: int, device: Device) -> int:
     return 4 if width > NARROW_IMAGE or device.registers < 32 else 7 if width % 7 == 0 else 8
 
 
+def _with_padding_written(work: Convolution, pixels: int, planner: Planner) -> Convolution:
+    """Return `work` on a copy of its input that holds the padding, and is wide enough for whole steps of `pixels`.
+
+    The kernel then masks no load but for a partial vector of features. A mask reads zeros, and is slow for bytes.
+    """
+    (vertical, horizontal), (height, width) = work.window_axes, work.result.shape[3:]
+    size = vertical.reach(height), horizontal.reach(round_up(width, pixels))
+    x = padded_copy(work.x, work.window_axes, size, InputForm(work.x.dtype, work.padding), False, planner)
+    return replace(work, x=x, window_axes=tuple(replace(window, before=0) for window in work.window_axes))
+
+
 def _launch(work: Convolution, planner: Planner) -> None:
+    pixels = _pixels_per_step(work.result.shape[-1], planner.device)
+    if work.is_integer:
+        work = _with_padding_written(work, pixels, planner)
     # The kernel takes the weights as (tap y, tap x, input, group, output), with the last two axes merged.
     device, taps, group_size = planner.device, work.weights.transpose((3, 4, 2, 0, 1)), work.weights.shape[2]
     dense = packed_as("depthwise", taps, taps.shape, DType.FLOAT32, lambda packer, to: copy(taps, to, packer), planner)
     weights = dense.merged([[0], [1], [2], [3, 4]])
     assert weights is not None
-    x, result = _as_image(with_features_adjacent(work.x, planner)), work.result.viewed(_as_image)
+    x, result = _as_image(with_features_adjacent(work.x, planner, work.is_integer)), work.result.viewed(_as_image)
     shape, (epilogue, operands) = ImageShape(*result.shape), result.as_program(given=[SUM])
     rows, vectors = shape.batch * shape.height, ceil_div(shape.features, device.lanes)
     cost = group_size * x.nbytes + result.nbytes
@@ -105,7 +129,7 @@ def _launch(work: Convolution, planner: Planner) -> None:
     planner.launch(
         convolve_depthwise,
         core_each(device, rows * feature_blocks, cost),
-        _constants(work, device, _pixels_per_step(shape.width, device), epilogue=epilogue, group_size=group_size),
+        _constants(work, device, pixels, epilogue=epilogue, group_size=group_size, is_padded=work.is_integer),
         x.with_constant_strides(2),
         weights.with_constant_strides(4),
         tuple(each.with_constant_strides(2) if isinstance(each, Tensor) else each for each in operands),
@@ -143,5 +167,5 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     planner.include(over_cores.replaced({SUM: sums}), reduction.VARIANTS)
 
 
-VARIANT = Variant("cpu_depthwise", FLOATS_ON_CPU, plan, priority, validate)
-WEIGHTS_VARIANT = Variant("cpu_depthwise", FLOATS_ON_CPU, plan_weights, BEST, validate)
+VARIANT = Variant("cpu_depthwise", ON_CPU, plan, priority, validate)
+WEIGHTS_VARIANT = Variant("cpu_depthwise", ON_CPU, plan_weights, BEST, validate)

@@ -3,6 +3,9 @@
 The adjacent taps of a row are one contiguous run of the depth, which keeps the tile busy on an image of three features.
 """
 
+import math
+from dataclasses import replace
+
 from dpprims.kernels.convolution.channels_last import in_phases, not_empty, windows, with_features_adjacent
 from dpprims.kernels.convolution.gathered import (
     BATCH,
@@ -17,25 +20,30 @@ from dpprims.kernels.convolution.gathered import (
     TAP_X,
     TAP_Y,
 )
-from dpprims.kernels.matmul import cpu_tile
-from dpprims.kernels.matmul.matrices import Axes, epilogue_of, mergeable_runs
+from dpprims.kernels.convolution.padding import InputForm
+from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MicroKernel
+from dpprims.kernels.matmul import cpu_tile, narrow
+from dpprims.kernels.matmul.matrices import Axes, Sizes, epilogue_of, has_unit_stride, mergeable_runs
 from dpprims.kernels.matmul.prologue import Matrix
-from dpprims.selector import FAIR, FLOATS_ON_CPU, Loop, Params, Planner, Product, Shape, Tensor, Variant
+from dpprims.selector import FAIR, ON_CPU, Device, DType, Loop, Params, Planner, Product, Shape, Tensor, Variant
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
 
 
-def _multiply(x_windows: Tensor, b: Tensor, result: Loop, kept: Shape, planner: Planner) -> None:
+def _multiply(
+    x_windows: Tensor, x_type: DType, b: Tensor, result: Loop, kept: Shape, micro_kernel: MicroKernel, planner: Planner
+) -> None:
     """Plan the product of `x_windows` and `b`, which is the weights or, for their gradient, dy.
 
-    `result` lies along the axes `kept`, and the output features are its columns.
+    `result` lies along the axes `kept`, and the output features are its columns. `x_type` is the input's type before
+    any conversion for the micro-kernel.
     """
     a = x_windows.along(OF_WINDOWS, RANK)
     window = (TAP_Y, TAP_X, INPUT) if a.strides[INPUT] <= 1 else (INPUT, TAP_Y, TAP_X)
     rows, depth = (PIXELS, window) if BATCH in kept else (window, PIXELS)
     shape = (*a.shape[:OUTPUT], b.shape[OUTPUT], *a.shape[OUTPUT + 1 :])
     stores = restride(result.stores, lambda tensor: tensor.along(kept, RANK))
-    product = Product.of(shape, stores, depth, a, b, rows, (OUTPUT,))
+    product = Product.of(shape, stores, depth, replace(a, dtype=x_type), b, rows, (OUTPUT,))
     a = a.broadcast_to(shape)
     # Forward, the pixel axes merge only as far as the epilogue's tensors allow, so that it stays fused. A gradient of
     # the weights whose axes cannot merge is reordered afterwards.
@@ -44,25 +52,38 @@ def _multiply(x_windows: Tensor, b: Tensor, result: Loop, kept: Shape, planner: 
         batch=((GROUP,),), rows=mergeable_runs(rows, along_rows), columns=(OUTPUT,), depth=mergeable_runs(depth, [a])
     )
     matrix = Matrix.viewing(a, axes.of_a)
+    if micro_kernel.has_words and matrix and not has_unit_stride(matrix.lead, -1):
+        axes = replace(axes, depth=tuple((axis,) for axis in depth))  # a lone input feature is then a word by itself
+        matrix = Matrix.viewing(a, axes.of_a)
     assert matrix is not None
-    cpu_tile.launch(product, axes, matrix, planner)
+    cpu_tile.launch(product, axes, matrix, micro_kernel, planner)
+
+
+def micro_kernel_for(work: Convolution, precision: DType, device: Device) -> MicroKernel:
+    """An odd number of float features stays in float32: a word's spare member could be a NaN outside the window."""
+    batch, _, outputs, height, width = work.result.shape
+    sizes = Sizes(batch * height * width, outputs, math.prod(work.weights.shape[2:]))
+    permitted = DType.FLOAT32 if work.x.shape[2] % 2 else precision
+    return narrow.micro_kernel_for(work.x, work.weights, sizes, permitted, device)
 
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def run(work: Convolution) -> None:
-        x_windows = windows(work.x, work.window_axes, work.result.shape[3:], planner)
-        _multiply(x_windows, work.weights.along(OF_WEIGHTS, RANK), work.result, OF_OUTPUT, planner)
+        micro_kernel = micro_kernel_for(work, params.precision, planner.device)
+        form = InputForm(micro_kernel.a_type, work.padding, narrow.offset_of_a(work.x, micro_kernel))
+        x_windows = windows(work.x, work.window_axes, work.result.shape[3:], form, planner)
+        weights = work.weights.along(OF_WEIGHTS, RANK)
+        _multiply(x_windows, work.x.dtype, weights, work.result, OF_OUTPUT, micro_kernel, planner)
 
     in_phases(params.work, planner, run)
 
 
 def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     work = params.work
-    x_windows = windows(work.x, work.window_axes, work.dy.shape[3:], planner)
-    _multiply(
-        x_windows, with_features_adjacent(work.dy, planner).along(OF_OUTPUT, RANK), work.result, OF_WEIGHTS, planner
-    )
+    x_windows = windows(work.x, work.window_axes, work.dy.shape[3:], InputForm(), planner)
+    dy = with_features_adjacent(work.dy, planner).along(OF_OUTPUT, RANK)
+    _multiply(x_windows, x_windows.dtype, dy, work.result, OF_WEIGHTS, FLOAT32_FMA, planner)
 
 
-VARIANT = Variant("cpu_direct", FLOATS_ON_CPU, plan, FAIR, not_empty)
-WEIGHTS_VARIANT = Variant("cpu_direct", FLOATS_ON_CPU, plan_weights, FAIR, not_empty)
+VARIANT = Variant("cpu_direct", ON_CPU, plan, FAIR, not_empty)
+WEIGHTS_VARIANT = Variant("cpu_direct", ON_CPU, plan_weights, FAIR, not_empty)

@@ -3,7 +3,7 @@
 from dpprims.kernels.convolution.channels_last import has_adjacent_features, not_empty
 from dpprims.kernels.convolution.gathered import BATCH, GROUP, INPUT, OF_OUTPUT, OUTPUT, PIXELS, X, Y
 from dpprims.kernels.matmul import cpu_tile
-from dpprims.selector import BEST, FAIR, FLOATS_ON_CPU, Device, Params, Planner, Product, Shape, Variant
+from dpprims.selector import BEST, FAIR, ON_CPU, Device, Params, Planner, Product, Shape, Variant
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution
 
@@ -37,7 +37,7 @@ def plan(params: Params[Convolution], planner: Planner) -> None:
         a, b, rows, columns = weights, x, (OUTPUT,), (Y, X)
     stores = restride(work.result.stores, lambda tensor: tensor.along(OF_OUTPUT, RANK))
     product = Product.of((*work.result.shape, x.shape[INPUT]), stores, (INPUT,), a, b, rows, columns)
-    cpu_tile.plan(Params(params.primitive, product), planner)
+    cpu_tile.plan(Params(params.primitive, product, precision=params.precision), planner)
 
 
-VARIANT = Variant("cpu_pointwise", FLOATS_ON_CPU, plan, priority, validate)
+VARIANT = Variant("cpu_pointwise", ON_CPU, plan, priority, validate)

@@ -120,7 +120,7 @@ def _sum_unmasked(c: Constants, image: View, weights: View, top: int, left: int,
 
 @device_function
 def _finish_pixel(
-    c: Constants, row: KernelOperands, value: Value, x: int, width: int, feature: int, count: int
+    c: Constants, row: KernelOperands, value: Value, x: int, width: int, feature: int, count: int | None
 ) -> None:
     if x < width:
         run(c.epilogue, row, (x, feature), (value,), c.lanes, count)
@@ -129,7 +129,7 @@ def _finish_pixel(
 @inline
 def _finish(c: Constants, row: KernelOperands, sums: Sums, x: int, width: int, feature: int, count: int | None) -> None:
     for pixel, value in enumerate(sums):
-        if count is None:
+        if count is None and not c.is_padded:
             run(c.epilogue, row, (x + pixel, feature), (value,), c.lanes)
         else:
             _finish_pixel(c, row, value, x + pixel, width, feature, count)
@@ -142,7 +142,7 @@ def _convolve_band(
     (image_height, image_width, _), width, chunk = image.shape, shape.width, 0
     for x in range(0, width, c.pixels):
         left = x * c.horizontal.stride - padding.left
-        is_inside = 0 <= left <= image_width - c.input_columns and x + c.pixels <= width
+        is_inside = 0 <= left <= image_width - c.input_columns and (c.is_padded or x + c.pixels <= width)
         for feature in range(band.first_feature, band.end_feature, c.lanes):
             count = shape.features - feature
             for y in range(band.top, band.bottom):

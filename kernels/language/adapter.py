@@ -142,7 +142,7 @@ def to_spirv(text: str) -> bytes:
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
         "--spirv-max-version=1.2",
         "--spirv-allow-unknown-intrinsics=llvm.masked.,llvm.prefetch,llvm.x86.",
-        "--spirv-ext=+SPV_INTEL_function_pointers",
+        "--spirv-ext=+SPV_INTEL_function_pointers,+SPV_INTEL_inline_assembly",
         "-o",
         "-",
     ]

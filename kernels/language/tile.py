@@ -1,6 +1,7 @@
 """The register tile: a block of a matrix product A @ B that accumulates in a CPU's vector registers.
 
-The *depth* is the K dimension, which the product sums over.
+The *depth* is the K dimension, which the product sums over. Here it counts the micro-kernel's words: a row of A views
+the first element of each word, and B's elements are whole words.
 """
 
 from __future__ import annotations
@@ -11,7 +12,18 @@ from typing import NamedTuple, TypeVar
 from dpprims.kernels.language.functions import device_function, inline
 from dpprims.kernels.language.indexing import next_index, unravel
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MicroKernel, Sums
-from dpprims.kernels.language.views import Index, KernelOperands, View, as_dense, at, load, prefetch, private_of, store
+from dpprims.kernels.language.views import (
+    Index,
+    KernelOperands,
+    View,
+    as_dense,
+    at,
+    load,
+    prefetch,
+    private_of,
+    shifted,
+    store,
+)
 from dpprims.selector import Device, DType, ceil_div, round_up
 from dpprims.selector.expression import maximum, minimum, where
 
@@ -27,6 +39,8 @@ WIDTH_DISCOUNT = 0.02  # Each vector of width lowers the cost by this share, as 
 # Each tile height compiles to a separate kernel, so shorter tiles are tried only for matrices of up to these numbers
 # of rows, where padding the last tile wastes a large share of the work.
 FEW_ROWS, SOME_ROWS = 32, 64
+# Separate additions leave a core no room to issue the loop's own instructions, so that loop is unrolled.
+UNROLL, STEPS_PER_PREFETCH = 4, 2
 
 
 @dataclass(frozen=True)
@@ -49,13 +63,18 @@ class Tile:
         return max(self.rows * self.vectors, loads, PORTS * FMA_LATENCY) / PORTS + loads * LOAD_CYCLES
 
     @property
+    def unroll(self) -> int:
+        """The steps along the depth in one pass of the loop."""
+        return UNROLL if self.micro_kernel.adds_separately and self.rows > 1 else 1
+
+    @property
     def indices(self) -> list[tuple[int, int]]:
         """The row and the first column of each accumulator."""
         return [(row, column) for row in range(self.rows) for column in range(0, self.columns, self.lanes)]
 
     def padded_depth(self, depth: int) -> int:
-        """Round `depth` up to whole vectors of words, which is the unit in which panels are packed."""
-        return round_up(depth, self.lanes * self.micro_kernel.depth_per_word)
+        """Round `depth` up to whole vectors, which is the unit in which panels are packed."""
+        return round_up(depth, self.lanes)
 
     @classmethod
     def fitting(cls, device: Device, rows: int, columns: int, micro_kernel: MicroKernel = FLOAT32_FMA) -> Tile:
@@ -129,17 +148,27 @@ def rows_of(matrix: Matrix, shape: Index, first: int, end: int, count: int) -> t
 def _add_outer_product(tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, k: int, width: int | None) -> Sums:
     starts = range(0, tile.columns, tile.lanes)
     counts = [None if width is None else maximum(width - start, 0) for start in starts]
-    b_vectors = [
-        load(b, (k, start), tile.lanes, count, ordered=True) for start, count in zip(starts, counts, strict=True)
-    ]
-    a_words, previous = (load(row, (k,), ordered=True) for row in rows), iter(sums)
-    return tuple(tile.micro_kernel.multiply_add(a, vector, next(previous)) for a in a_words for vector in b_vectors)
+    micro_kernel = tile.micro_kernel
+    b_vectors = [micro_kernel.load_b(b, (k, n), tile.lanes, count) for n, count in zip(starts, counts, strict=True)]
+    a_words, previous = (micro_kernel.load_a(row, k) for row in rows), iter(sums)
+    return tuple(micro_kernel.multiply_add(a, vector, next(previous)) for a in a_words for vector in b_vectors)
 
 
 @inline
 def _prefetch_step(prefetches: tuple[Prefetch, ...], k: int) -> None:
     for memory, stride in prefetches:
         prefetch(memory, (k * stride,))
+
+
+@inline
+def _add_unrolled(
+    tile: Tile, sums: Sums, rows: tuple[View, ...], b: View, k: int, prefetches: tuple[Prefetch, ...]
+) -> Sums:
+    rows, b = shifted(rows, (k,)), shifted(b, (k,))
+    for step in range(tile.unroll if tile.unroll > 1 else 0):
+        _prefetch_step(() if step % STEPS_PER_PREFETCH else prefetches, k + step)
+        sums = _add_outer_product(tile, sums, rows, b, step, None)
+    return sums
 
 
 @device_function
@@ -153,7 +182,10 @@ def multiply(
     prefetches: tuple[Prefetch, ...],
 ) -> Sums:
     """Return `sums + rows @ b[:depth]`. Loads of `b` are masked to `width` columns, unless that is None."""
-    for k in range(0, depth, tile.micro_kernel.depth_per_word):
+    unrolled = depth // tile.unroll * tile.unroll if tile.unroll > 1 else 0
+    for k in range(0, unrolled, tile.unroll):
+        sums = _add_unrolled(tile, sums, rows, b, k, prefetches)
+    for k in range(unrolled, depth):
         _prefetch_step(prefetches, k)
         sums = _add_outer_product(tile, sums, rows, b, k, width)
     return sums
@@ -184,6 +216,6 @@ def multiply_indirect(tile: Tile, rows: tuple[View, ...], b: View, depth: int, o
     Use this when the contiguous runs along the depth are too short for a loop each, as in a three-channel image.
     """
     sums = zero_sums(tile)
-    for k in range(0, depth, tile.micro_kernel.depth_per_word):
+    for k in range(depth):
         sums = _add_outer_product(tile, sums, _at_offset(rows, offsets, k), b, k, None)
     return sums

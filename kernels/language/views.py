@@ -164,6 +164,14 @@ def as_dense(view: View, index: Index, *shape: int) -> View:
 
 
 @inline
+def reinterpreted(view: View, index: Index, dtype: DType) -> View:
+    """View the memory from `index` on as a flat array of `dtype`."""
+    address = view.address(index).ir
+    pointer = builder().bitcast(address, memory.STORED[dtype].as_pointer(address.type.addrspace))
+    return View.of(Pointer(pointer), (0,), (1,), dtype)
+
+
+@inline
 def private_of(dtype: DType, *shape: int) -> View:
     """Allocate an uninitialised array of constant shape that belongs to the work-item."""
     strides = dense_strides(shape)

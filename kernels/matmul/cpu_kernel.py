@@ -39,7 +39,7 @@ from dpprims.kernels.matmul import panels
 from dpprims.kernels.matmul.prologue import FactorOperands, read_factor
 from dpprims.kernels.matmul.tile_epilogue import TileOutput, finish_from_memory, finish_from_registers, prefetch_output
 from dpprims.selector import Constants, Tensor
-from dpprims.selector.expression import where
+from dpprims.selector.expression import minimum, where
 
 Memory = TypeVar("Memory", Tensor, View)  # as a plan describes it, or as the kernel sees it
 
@@ -54,12 +54,16 @@ class SourceOfB(Enum):
 
 
 class Shapes(NamedTuple):
-    """The sizes of the product's batch, row (M) and depth (K) axes, and its number of columns (N)."""
+    """The sizes of the product's batch, row (M) and depth (K) axes, and its number of columns (N).
+
+    The depth counts the micro-kernel's words, and `last_axis` is the size of its last axis in elements.
+    """
 
     batch: Index
     rows: Index
     depth: Index
     width: int
+    last_axis: int
 
 
 class Blocking(NamedTuple):
@@ -74,7 +78,7 @@ class Blocking(NamedTuple):
 class Scratch(NamedTuple, Generic[Memory]):
     partial_sums: Memory
     b_panels: Memory
-    a_rows: Memory | tuple[()]  # the results of A's prologue for one tile, if it has one
+    a_rows: Memory | tuple[()]  # one tile's rows of A, if they have a prologue or have to be converted
 
 
 class Block(NamedTuple):
@@ -121,12 +125,26 @@ def _next_block_of_b(c: Constants, b: View, depth: int, columns: int) -> View:
     return as_dense(b, (Value.apply("quotient", columns - 1, c.tile.columns), depth), 1)
 
 
+@inline
+def _compute_vector(c: Constants, a: FactorOperands, k: int, count: int | None, out: View) -> None:
+    vector = read_factor(c.a_prologue, a, (k,), c.a_lanes, count)
+    store(out, (k,), vector + c.a_offset if c.a_offset else vector, c.a_lanes)
+
+
 @device_function
-def _compute_rows(c: Constants, a: FactorOperands, shape: Index, first: int, rows: int, depth: int, out: View) -> None:
+def _compute_rows(c: Constants, a: FactorOperands, shape: Index, first: int, rows: int, count: int, out: View) -> None:
+    """Write `count` elements of each row to `out`, and zeros up to a whole word.
+
+    Where no zeros are needed, the last vector overlaps the one before, since masking narrow elements is slow.
+    """
+    overlaps = count >= c.a_lanes and count % c.tile.micro_kernel.depth_per_word == 0
+    unmasked = count if overlaps else count // c.a_lanes * c.a_lanes
     for row in range(rows):
-        operands = at(a, unravel(first + row, shape))
-        for k in range(0, depth, c.tile.lanes):
-            store(out, (row, k), read_factor(c.a_prologue, operands, (k,), c.tile.lanes, depth - k), c.tile.lanes)
+        operands, target = at(a, unravel(first + row, shape)), at(out, (row,))
+        for k in range(0, unmasked, c.a_lanes):
+            _compute_vector(c, operands, min(k, unmasked - c.a_lanes), None, target)
+        if unmasked < count:
+            _compute_vector(c, operands, unmasked, count - unmasked, target)
 
 
 @inline
@@ -134,7 +152,7 @@ def _rows_of_a(
     c: Constants,
     a: FactorOperands,
     scratch: Scratch[View],
-    shape: Index,
+    shapes: Shapes,
     row: int,
     rows: int,
     end: int,
@@ -143,14 +161,15 @@ def _rows_of_a(
 ) -> tuple[View, ...]:
     """Return one tile's rows of A from `row` on, of which `rows` lie before row `end`.
 
-    If A has a prologue, the `depth` elements from `k` on are first computed into scratch.
+    If A has a prologue or another type than the micro-kernel's, the `depth` words from `k` on first go into scratch.
     """
-    if isinstance(a, View):
-        return rows_of(a, shape, row, end, c.tile.rows)
-    assert isinstance(scratch.a_rows, View)
-    _compute_rows(c, shifted(a, (*first_index(shape), k)), shape, row, rows, depth, scratch.a_rows)
-    computed: View = shifted(scratch.a_rows, (0, -k))
-    return rows_of(computed, (rows,), 0, rows, c.tile.rows)
+    out, shape, members = scratch.a_rows, shapes.rows, c.tile.micro_kernel.depth_per_word
+    if not isinstance(out, View):
+        return rows_of(cast(View, a), shape, row, end, c.tile.rows)
+    count = minimum(depth * members, shapes.last_axis - k * members)
+    _compute_rows(c, shifted(a, (*first_index(shape), k * members)), shape, row, rows, count, out)
+    words = View.of(out.origin, out.shape, (out.steps[0], members), out.kind.dtype)
+    return rows_of(shifted(words, (0, -k)), (rows,), 0, rows, c.tile.rows)
 
 
 @inline
@@ -234,7 +253,7 @@ def _multiply_block(
         start = unravel(k, shapes.depth) if depth else first_index(shapes.depth)
         for row in range(block.top, block.bottom, tile.rows):
             index, height = unravel(row, shapes.rows), min(tile.rows, block.bottom - row)
-            rows = _rows_of_a(c, a, scratch, shapes.rows, row, height, block.bottom, k, depth)
+            rows = _rows_of_a(c, a, scratch, shapes, row, height, block.bottom, k, depth)
             for column in range(0, block.columns, tile.columns):
                 stored = as_dense(scratch.partial_sums, (tiles_done * sums_stride,), tile.rows, tile.columns)
                 corner = shifted(operands, (*first_index(shapes.rows), block.first_panel * tile.columns + column))

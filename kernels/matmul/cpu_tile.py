@@ -1,12 +1,13 @@
 """Plans a product for the CPU's tiled kernel: where it finds B, the sizes of its blocks, and what it prefetches."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from dpprims.kernels.language.micro_kernel import FLOAT32_FMA
+from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MAX_LANES, MicroKernel
 from dpprims.kernels.language.tile import LINE, Tile
-from dpprims.kernels.matmul import panels
+from dpprims.kernels.matmul import narrow, panels
 from dpprims.kernels.matmul.balance import balanced_blocks, balanced_tile
 from dpprims.kernels.matmul.cpu_kernel import (
     MAX_BLOCK_TILES,
@@ -31,7 +32,7 @@ from dpprims.kernels.matmul.matrices import (
 )
 from dpprims.kernels.matmul.prologue import Matrix
 from dpprims.selector import (
-    FLOATS_ON_CPU,
+    ON_CPU,
     Constants,
     Params,
     Planner,
@@ -44,8 +45,6 @@ from dpprims.selector import (
 )
 from dpprims.selector.expression import tensors_in
 
-MICRO_KERNEL = FLOAT32_FMA
-
 # A block of B gets this share of a core's cache, because the next block and the rows of A need room too.
 BLOCK_SHARE = 1 / 4
 # The next three sizes are multiples of that block's capacity.
@@ -54,7 +53,7 @@ CACHED_A_BLOCKS = 2  # an A of this size stays in cache
 IN_PLACE_BLOCKS = 1 / 8  # a B of this size is not worth packing, unless more than `IN_PLACE_TILES` tiles read it
 IN_PLACE_TILES = 64
 
-# Block sizes and thresholds along the depth (K), in elements.
+# Block sizes and thresholds along the depth (K), in the micro-kernel's words.
 MAX_DEPTH_STEP = 4096  # bounds the number of roundings in one accumulator
 COPIED_DEPTH_STEP = 256  # for a row-major B, whose blocks are then wide enough to be copied in long runs
 STREAMED_DEPTH_STEP = 16  # for a B that one row of tiles reads in place, where each row is a stream to prefetch
@@ -74,13 +73,16 @@ class _BlockOfB(NamedTuple):
     max_panels: int
 
 
-def _block_of_b(b: Matrix, is_packed: bool, sizes: Sizes, tile: Tile, cache_bytes: int, depth_step: int) -> _BlockOfB:
+def _block_of_b(
+    b: Matrix, is_packed: bool, computes_a: bool, sizes: Sizes, tile: Tile, cache_bytes: int, depth_step: int
+) -> _BlockOfB:
     """Return where the kernel reads B from, and the depth and the most panels of one cache block of it.
 
+    If the kernel `computes_a`, it does so again for each block, so wide blocks are better.
     A nonzero `depth_step` comes from tuning, and overrides the limit on the depth.
     """
     height, width, depth = sizes
-    capacity = int(BLOCK_SHARE * cache_bytes) // tile.micro_kernel.b_type.nbytes()  # in elements
+    capacity = int(BLOCK_SHARE * cache_bytes) // tile.micro_kernel.b_word.nbytes()  # in words
     fits_one_block, all_depth = depth * width <= WHOLE_B_BLOCKS * capacity, max(depth, 1)
     if is_packed:
         source, max_depth = SourceOfB.PACKED, all_depth if fits_one_block else capacity // tile.columns
@@ -94,54 +96,69 @@ def _block_of_b(b: Matrix, is_packed: bool, sizes: Sizes, tile: Tile, cache_byte
         source, max_depth = SourceOfB.COPIED, COPIED_DEPTH_STEP
     steps = ceil_div(all_depth, depth_step or min(max_depth, MAX_DEPTH_STEP))
     step = tile.padded_depth(ceil_div(all_depth, steps))
-    if is_packed and height <= 2 * width and height * depth <= CACHED_A_BLOCKS * capacity:
+    if is_packed and not computes_a and height <= 2 * width and height * depth <= CACHED_A_BLOCKS * capacity:
         return _BlockOfB(source, step, 1)  # each core then fetches only its own panels, one ahead
     if depth <= step and fits_one_block:
         return _BlockOfB(source, step, ceil_div(width, tile.columns))
     return _BlockOfB(source, step, 1 if is_packed and depth > step else max(capacity // (step * tile.columns), 1))
 
 
-def _a_prefetch(tile_stride: int, depth_stride: int, run: int) -> tuple[int, int]:
+def _a_prefetch(tile_stride: int, depth_stride: int, run: int, members: int) -> tuple[int, int]:
     """The distance and stride that prefetch the next tile's rows of A during a loop of `run` steps.
 
     One stream covers them only if they lie end to end or side by side. Otherwise both numbers are 0.
+    All are counted in elements, of which a word has `members`.
     """
-    if tile_stride > 2 * LINE * run:
+    if tile_stride > 2 * LINE * members * run:
         return 0, 0
     return (
-        (tile_stride, min(ceil_div(tile_stride, run), LINE))
-        if depth_stride == 1
+        (tile_stride, min(ceil_div(tile_stride, run), LINE * members))
+        if depth_stride == members
         else (LINE + tile_stride, depth_stride)
     )
 
 
-def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step: int = 0) -> None:
-    """Plan the launch of `multiply_blocks`. `a` is the product's first factor, with the axes `axes.of_a`."""
-    device, sizes, cost = planner.device, Sizes.of(product), cost_in_bytes(product)
-    (height, width, depth), first_row_axis, first_depth_axis = sizes, len(axes.batch), a.lead.rank - len(axes.depth)
-    a_shape, a_strides = a.lead.shape, a.lead.strides
+def launch(
+    product: Product, axes: Axes, a: Matrix, micro_kernel: MicroKernel, planner: Planner, depth_step: int = 0
+) -> None:
+    """Plan the launch of `multiply_blocks`. `a` is the product's first factor, with the axes `axes.of_a`.
+
+    If its depth has several axes, it must have the micro-kernel's type, with a last word that is safe to read.
+    """
+    device, cost, members = planner.device, cost_in_bytes(product), micro_kernel.depth_per_word
+    first_row_axis, first_depth_axis, last_axis = len(axes.batch), a.lead.rank - len(axes.depth), a.lead.shape[-1]
+    converts_a = len(axes.depth) == 1 and (a.lead.dtype != micro_kernel.a_type or last_axis % members > 0)
+    computes_a, offset = bool(a.prologue) or converts_a, narrow.offset_of_a(product.a, micro_kernel)
+    words = narrow.in_words(a.lead, micro_kernel) if micro_kernel.has_words else a.lead
+    a_shape, a_strides = words.shape, words.strides
     shapes = Shapes(
         batch=a_shape[:first_row_axis],
         rows=a_shape[first_row_axis:first_depth_axis],
         depth=a_shape[first_depth_axis:],
-        width=width,
+        width=Sizes.of(product).width,
+        last_axis=last_axis,
     )
-    matrices, epilogue = math.prod(shapes.batch), Epilogue(product, axes, planner)
+    height, width, depth = sizes = Sizes(math.prod(shapes.rows), shapes.width, math.prod(shapes.depth))
+    matrices = math.prod(shapes.batch)
     if matrices * height * width == 0:
         return
-    tile = Tile.fitting(device, height, width, MICRO_KERNEL)
+    epilogue = Epilogue(narrow.corrected(product, offset, planner) if offset else product, axes, planner)
+    tile = Tile.fitting(device, height, width, micro_kernel)
     tiles_across = ceil_div(width, tile.columns)
     tile = balanced_tile(tile, height, matrices * tiles_across, core_each(device, device.compute_units, cost).groups)
     tiles_down = ceil_div(height, tile.rows)
     dispatch = core_each(device, matrices * tiles_down * tiles_across, cost)
     cores = dispatch.groups
 
-    if isinstance(product.b, Tensor) and product.b.packed and product.b.distinct == matrices * depth * width:
+    if micro_kernel.has_words:
+        assert isinstance(product.b, Tensor)
+        b, is_packed = Matrix.stored(panels.packed_in_words(product.b, axes.of_b, last_axis, tile, planner)), True
+    elif isinstance(product.b, Tensor) and product.b.packed and product.b.distinct == matrices * depth * width:
         b, is_packed = Matrix.stored(panels.packed(product.b, axes.of_b, tile, planner)), True
     else:
         computed = None if isinstance(product.b, Tensor) else Matrix.viewing(product.b, axes.of_b)
         b, is_packed = computed or Matrix.stored(panels.packable(product.b, axes.of_b, planner)), False
-    source, step, max_panels = _block_of_b(b, is_packed, sizes, tile, device.cache_bytes, depth_step)
+    source, step, max_panels = _block_of_b(b, is_packed, computes_a, sizes, tile, device.cache_bytes, depth_step)
 
     column_blocks = ceil_div(tiles_across, max_panels)
     if not is_packed and tiles_down < tiles_across:  # split by columns, so that no two cores fetch the same part of B
@@ -156,18 +173,20 @@ def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step
     block_panels = ceil_div(tiles_across, column_blocks)
 
     workers = max(cores, 2)  # an axis of size 1 has stride 0, which would compile a separate kernel
-    partial_tiles, micro_kernel = block_tiles * block_panels if depth > step else 1, tile.micro_kernel
+    partial_tiles = block_tiles * block_panels if depth > step else 1
     b_shape = (workers, max(block_panels, 2), step, tile.columns) if source is SourceOfB.COPIED else (1, 1)
     scratch = Scratch(
         partial_sums=planner.scratch((workers, partial_tiles * tile.rows * tile.columns), micro_kernel.accumulator),
-        b_panels=planner.scratch(b_shape, micro_kernel.b_type),
-        a_rows=planner.scratch((workers, tile.rows, step), micro_kernel.a_type) if a.prologue else (),
+        b_panels=planner.scratch(b_shape, micro_kernel.b_word),
+        a_rows=planner.scratch((workers, tile.rows, step * members), micro_kernel.a_type) if computes_a else (),
     )
 
     streams_b = is_packed and (column_blocks > 1 or depth > step or tiles_down < FEW_TILES)
     b_prefetch_stride = min(ceil_div(tile.columns, block_tiles), 2 * LINE) if streams_b else 0
     run = min(step, shapes.depth[-1]) or 1
-    a_prefetch = (0, 0) if a.prologue else _a_prefetch(tile.rows * a_strides[first_depth_axis - 1], a_strides[-1], run)
+    a_prefetch = (
+        (0, 0) if computes_a else _a_prefetch(tile.rows * a_strides[first_depth_axis - 1], a_strides[-1], run, members)
+    )
     blocking = Blocking(column_blocks, step, int(splits_rows), b_prefetch_stride, *a_prefetch)
 
     has_short_runs = len(shapes.depth) > 1 and shapes.depth[-1] < SHORT_RUN and depth <= min(step, MAX_INDIRECT_DEPTH)
@@ -177,6 +196,8 @@ def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step
         tile=tile,
         source=source,
         a_prologue=a.prologue,
+        a_lanes=min(tile.lanes * members, MAX_LANES),  # of the vectors in which A is computed
+        a_offset=offset if computes_a else 0,
         b_prologue=b.prologue,
         epilogue=epilogue.program,
         indirect=has_short_runs and row_span < 1 << 31 and source is not SourceOfB.IN_PLACE,  # offsets are int32
@@ -184,14 +205,16 @@ def launch(product: Product, axes: Axes, a: Matrix, planner: Planner, depth_step
         ragged=shallow and width % tile.lanes > 0,  # a row's last vector needs a mask
         from_registers=shallow and len(epilogue.program.instructions) <= SHORT_EPILOGUE,
     )
-    arguments = a.argument, b.argument, epilogue.operands, shapes, blocking, scratch
+    arguments = a.argument if computes_a else words, b.argument, epilogue.operands, shapes, blocking, scratch
     planner.launch(multiply_blocks, dispatch, constants, *arguments)
     epilogue.finish()
 
 
-def _is_readable_in_place(a: Tensor) -> bool:
+def _is_readable_in_place(micro_kernel: MicroKernel, a: Tensor) -> bool:
+    if micro_kernel.has_words:
+        return has_unit_stride(a, -1)
     is_shallow_transpose = has_unit_stride(a, -2) and a.shape[-1] <= MAX_TRANSPOSED_DEPTH
-    return a.dtype == MICRO_KERNEL.a_type and (has_unit_stride(a, -1) or is_shallow_transpose)
+    return a.dtype == FLOAT32_FMA.a_type and (has_unit_stride(a, -1) or is_shallow_transpose)
 
 
 def _axes_for(product: Product) -> Axes:
@@ -208,9 +231,12 @@ def _axes_for(product: Product) -> Axes:
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
     product = oriented(params.work)
     axes = _axes_for(product)
+    micro_kernel = narrow.micro_kernel_for(product.a, product.b, Sizes.of(product), params.precision, planner.device)
     computed = None if isinstance(product.a, Tensor) else Matrix.viewing(product.a, axes.of_a)
-    a = computed or Matrix.stored(as_matrix(product.a, axes.of_a, planner, _is_readable_in_place))
-    launch(product, axes, a, planner, depth_step)
+    a = computed or Matrix.stored(
+        as_matrix(product.a, axes.of_a, planner, functools.partial(_is_readable_in_place, micro_kernel))
+    )
+    launch(product, axes, a, micro_kernel, planner, depth_step)
 
 
-VARIANT = Variant("cpu_tile", FLOATS_ON_CPU, plan, tunables={"depth_step": (128, 256, 512)})
+VARIANT = Variant("cpu_tile", ON_CPU, plan, tunables={"depth_step": (128, 256, 512)})

@@ -250,7 +250,7 @@ def multiply_tiles(
         k += c.tile.depth
         if k < end:
             slices = _fetch_slices(c, a_tile, b_tile, k, end)
-        for line in range(0, c.tile.depth, c.tile.micro_kernel.depth_per_word):
+        for line in range(c.tile.depth):
             sums = _add_outer_product(c.tile, sums, local_memory, buffer, line)
         if k >= end:
             break

@@ -1,6 +1,6 @@
 """The key under which a packed copy of constant weights is cached."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from dpprims.selector import DType, Planner, Shape, Tensor
@@ -17,14 +17,21 @@ class PackedLayout:
     source_start: int
     source_shape: Shape
     source_strides: Shape
+    contents: Hashable = None  # whatever else decides the copy, such as the type of its words' members
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype}{list(self.shape)}"
 
 
 def packed_as(
-    name: str, source: Tensor, shape: Shape, dtype: DType, fill: Callable[[Planner, Tensor], None], planner: Planner
+    name: str,
+    source: Tensor,
+    shape: Shape,
+    dtype: DType,
+    fill: Callable[[Planner, Tensor], None],
+    planner: Planner,
+    contents: Hashable = None,
 ) -> Tensor:
     """Return `source` in the layout `name`. `fill` writes it: once for constant weights, otherwise at every run."""
-    layout = PackedLayout(name, shape, dtype, source.start, source.shape, source.strides)
+    layout = PackedLayout(name, shape, dtype, source.start, source.shape, source.strides, contents)
     return planner.reordered(source, layout, shape, dtype, fill)

@@ -58,7 +58,7 @@ def read_factor(
         return load(factor, index, lanes, count)  # type: ignore[no-any-return]
     assert prologue is not None
     vector = run(prologue.program, factor, index, (), lanes, count)[0].splat(lanes)
-    return vector if count is None else where(first_lanes(as_value(count), lanes), vector, 0.0)  # type: ignore[no-any-return]
+    return vector if count is None else where(first_lanes(as_value(count), lanes), vector, 0)  # type: ignore[no-any-return]
 
 
 @inline

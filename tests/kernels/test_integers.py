@@ -1,12 +1,15 @@
 """Products and convolutions of 8-bit factors give the exact int32 sums, on every variant."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 
+from dpprims.selector import Capability, DType
 from dpprims.selector.expression import INTEGER_SUM
-from tests.kernels.problems import Buffers, Forward, Matmul, Transposed
+from tests.kernels.micro_kernels import depths_per_word
+from tests.kernels.problems import PLANAR, Buffers, Forward, Matmul, Transposed
 
 U8, S8 = "uint8", "int8"
 
@@ -44,3 +47,47 @@ def test_portable_variants_are_exact_beyond_the_integers_of_float32(problem, nam
     random = np.random.default_rng(0)
     shapes = [factor.shape for factor in problem.factors(Buffers())]
     check(problem, name, (U8, U8), fill=[random.integers(200, 256, shape) for shape in shapes])
+
+
+SIGNS = [(U8, S8), (S8, S8), (U8, U8), (S8, U8)]
+slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("problem", "name", "dtypes"),
+    [
+        (Matmul(70, 37, 50, packed=True), "cpu_tile", (U8, S8)),
+        (Matmul(9, 21, 203, batch=2, b_transposed=True), "cpu_tile", (S8, S8)),
+        (Forward(3, 20, (5, 5), stride=2, padding=2, packed=True, image_order=PLANAR), "cpu_direct", (S8, S8)),
+        slow(Matmul(70, 37, 204, a_transposed=True), "cpu_tile", (U8, U8)),
+        slow(Matmul(3, 1, 1), "cpu_tile", (S8, U8)),
+        slow(Matmul(13, 40, 20001, packed=True), "cpu_tile", (U8, S8)),
+        slow(Forward(72, 24, padding=0), "cpu_direct", (U8, S8)),
+        slow(Forward(1, 3, groups=4, dilation=2), "cpu_direct", (U8, S8)),
+        slow(Forward(10, 24, (1, 1), stride=2, padding=0, groups=2), "cpu_direct", (S8, S8)),
+        slow(Forward(24, 20, (1, 1), padding=0, packed=True), "cpu_pointwise", (U8, S8)),
+        slow(Transposed(8, 12, stride=2), "cpu_direct", (S8, S8)),
+    ],
+)
+def test_each_micro_kernel_is_exact(problem, name, dtypes, cpu):
+    plan = check(problem, name, dtypes, cpu)
+    has_quads = dtypes[1] == S8 and Capability.AVX_VNNI in cpu.capabilities
+    assert has_quads <= (depths_per_word(plan) == {4}) and depths_per_word(plan) <= {2, 4}
+
+
+@pytest.mark.parametrize("dtypes", [SIGNS[0], *(slow(each) for each in SIGNS[1:])])
+def test_no_sum_saturates(dtypes, cpu):
+    extremes = [max(DType(dtype).limits, key=abs) for dtype in dtypes]
+    check(Matmul(70, 37, 50, packed=True), "cpu_tile", dtypes, cpu, fill=extremes)
+
+
+@pytest.mark.parametrize(
+    ("problem", "dtypes"),
+    [
+        (Forward(1, 1, groups=19, size=(7, 7)), (U8, S8)),
+        slow(Forward(1, 1, (7, 7), groups=16, stride=2, padding=3, image_order=PLANAR), (U8, U8)),
+        slow(Forward(4, 4, groups=6), (S8, S8)),
+    ],
+)
+def test_depthwise_is_exact(problem, dtypes):
+    check(problem, "cpu_depthwise", dtypes)

@@ -18,6 +18,9 @@ from dpprims.selector.tensor import LAYOUTS
 
 torch.set_num_threads(1)
 TOLERANCE = {"float16": 1.5e-3, "float32": 4e-6, "float64": 1e-12}  # of each element, or of the typical one
+QUANTISED_PRIMITIVES = (
+    "quantize", "dequantize", "quantization_parameters", "centred_sum", "integer_gemm", "integer_convolution",
+)  # fmt: skip
 FORMS = ("bfyx", "byxf", "yxfb", "fyxb", "padded", "stepped", "reversed")
 
 

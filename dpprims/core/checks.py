@@ -32,6 +32,15 @@ def floats(name: str, operand: Description, beside: Tensor | None = None, min_ra
     return tensor
 
 
+def eight_bit(name: str, operand: Description, min_rank: int = 0) -> Tensor:
+    tensor = array(name, operand)
+    if tensor.dtype not in (DType.UINT8, DType.INT8):
+        raise TypeError(f"{name} must be uint8 or int8, got {tensor.dtype}")
+    if tensor.rank < min_rank:
+        raise ValueError(f"{name} must have at least {min_rank} axes, got shape {tensor.shape}")
+    return tensor
+
+
 def shaped(name: str, operand: Description, shape: Shape, beside: Tensor) -> Tensor:
     tensor = floats(name, operand, beside)
     if tensor.shape != shape:

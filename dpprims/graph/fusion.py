@@ -15,6 +15,7 @@ from dpprims.selector.program import Store
 from dpprims.selector.tensor import NO_SLOT
 
 MAX_NODES = 160  # in a fused step's expressions, beyond which registers spill and compiles get slow
+MAX_DEQUANTISATION_NODES = 6  # those of float(x - zero point) * scale
 MAX_SLOTS = 16  # limits both the slots and the stores of a fused step, since each needs a pointer in a register
 
 
@@ -142,11 +143,18 @@ def _only_widens(loop: Loop) -> bool:
     return widens and source.strides == target.strides
 
 
+def _dequantises(loop: Loop) -> bool:
+    """Whether it only turns narrow integers into floats. Its readers had better repeat that than read the floats."""
+    full = [each for each in loop.sources if each.distinct == loop.size]
+    is_short = len(loop.stores) == 1 and len(loop.nodes) <= MAX_DEQUANTISATION_NODES and not loop.gathers
+    return is_short and loop.targets[0].dtype.is_float and {each.dtype.is_narrow_integer for each in full} == {True}
+
+
 def _with_prologue(producer: Step, consumer: Step, is_only_reader: bool) -> Step | None:
     """Return `consumer` with `producer` computed in place of its load, or None if that is impossible or too costly."""
     first, second = producer.work.epilogue, consumer.work.epilogue
     assert first and second
-    is_cheap = (is_only_reader and _makes_one_pass(second)) or _only_widens(first)
+    is_cheap = (is_only_reader and _makes_one_pass(second)) or _only_widens(first) or _dequantises(first)
     if not is_cheap or not _can_share_kernel(first, second) or (first.gathers and second.reduces):
         return None
     written = first.targets[0]
@@ -156,7 +164,7 @@ def _with_prologue(producer: Step, consumer: Step, is_only_reader: bool) -> Step
     return _fused(consumer, producer, stores) if stores else None
 
 
-def fuse_prologues(lowered: Lowered) -> None:
+def fuse_prologues(lowered: Lowered, may_move: Callable[[Loop], bool] = lambda loop: True) -> None:
     """Move each elementwise step whose result has one reader down into that reader. A widening moves into them all."""
     steps, readers = dict[int, Step](), lowered.readers()
     writers = Counter(slot for step in lowered.steps for slot in step.writes)
@@ -165,6 +173,8 @@ def fuse_prologues(lowered: Lowered) -> None:
         for slot in sorted(step.reads) if step.work.accepts_prologue else ():
             producer = steps.get(last_write.get(slot, -1))
             if not producer or not producer.work.is_elementwise or writers[slot] > 1:
+                continue
+            if producer.work.epilogue is None or not may_move(producer.work.epilogue):
                 continue
             if producer.reads & step.writes or any(last_write.get(s, -1) >= last_write[slot] for s in producer.reads):
                 continue  # its inputs have changed by then
@@ -198,5 +208,7 @@ def remove_dead_stores(lowered: Lowered) -> None:
 
 
 def fuse(lowered: Lowered) -> None:
+    remove_dead_stores(lowered)
+    fuse_prologues(lowered, _dequantises)  # or they would join their producers, which would then store floats
     for improve in (remove_dead_stores, fuse_epilogues, fuse_prologues, remove_dead_stores):
         improve(lowered)

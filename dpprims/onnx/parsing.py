@@ -252,6 +252,9 @@ class Parser:
                 raise ValueError(f"both branches must have {len(operation.outputs)} outputs")
             for edge, *choices in zip(operation.outputs, *(each.outputs for each in operation.branches), strict=True):
                 edge.type = _type_of_either(*choices)
+        elif output_type := OPERATORS[operation.op_type].output_type:
+            for edge in operation.outputs:
+                edge.type = onnx.helper.make_tensor_type_proto(output_type(operation), None)
         else:
             types = schemas.output_types(_standalone(node, operation, attributes), operation.inputs, operation.opset)
             for edge, type_ in zip(operation.outputs, types, strict=False):

@@ -1,6 +1,7 @@
 """Convolution, its transpose, and their gradients."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dpprims.core import checks, windows
@@ -14,7 +15,8 @@ from dpprims.kernels.activations import Formula
 from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
 from dpprims.primitives.activation import activation_grad
-from dpprims.selector import Loop, Shape, Tensor
+from dpprims.primitives.quantize import Parameter, corrected_sum
+from dpprims.selector import DType, Loop, Shape, Tensor
 from dpprims.selector.expression import SUM, Expr, reduce_sum
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis
 
@@ -173,6 +175,40 @@ def convolution(
     formula, a, b = optional("convolution", activation)
     geometry = _geometry("convolution", stride, padding, dilation, groups)
     return apply(_convolution, (x, weights, bias, residual, a, b), (geometry, formula), out)
+
+
+@primitive(kernels.VARIANTS)
+def _integer_convolution(
+    call: Call,
+    x: Description,
+    weights: Description,
+    x_zero_point: Description,
+    weights_sums: Description,
+    weights_zero_point: Description,
+    x_sums: Description,
+    *,
+    geometry: Geometry,
+) -> Convolution:
+    x, layer = checks.eight_bit("x", x), _Layer(checks.eight_bit("weights", weights), geometry)
+    if isinstance(x_zero_point, Tensor) and x_zero_point.size != 1:
+        raise ValueError(f"x must have one zero point, got shape {x_zero_point.shape}")
+    y = call.result(layer.output_shape(x.shape), DType.INT32, windows.image_order(x))
+    work = layer.work(x, y, corrected_sum(y.shape, (x_zero_point, weights_sums), (weights_zero_point, x_sums)))
+    return replace(work, padding_value=x_zero_point) if any(map(any, layer.padding)) else work
+
+
+def integer_convolution(
+    x: Array,
+    weights: Array,
+    geometry: Geometry,
+    x_zero_point: Parameter,
+    weights_sums: Parameter = None,
+    weights_zero_point: Parameter = None,
+    x_sums: Parameter = None,
+) -> Array:
+    """The int32 convolution of 8-bit tensors, corrected as in `integer_gemm`. The padding holds `x_zero_point`."""
+    operands = x, weights, x_zero_point, weights_sums, weights_zero_point, x_sums
+    return apply(_integer_convolution, operands, (_geometry("integer_convolution", *geometry),))
 
 
 @primitive(kernels.VARIANTS)

@@ -8,6 +8,7 @@ from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import matmul
 from dpprims.kernels.activations import Formula
 from dpprims.primitives.activation import activation_grad
+from dpprims.primitives.quantize import Parameter, corrected_sum
 from dpprims.selector import DType, Loop, Product, Tensor
 from dpprims.selector.expression import SUM, Expr
 from dpprims.selector.loop import restride
@@ -84,3 +85,27 @@ def gemm_grad(dy: Array, a: Array, b: Array, *, activation: ActivationLike | Non
 
 
 _gemm.differentiate_by(lambda dy, forward: gemm_grad(dy, forward.arguments.a, forward.arguments.b))
+
+
+@primitive(matmul.VARIANTS)
+def _integer_gemm(
+    call: Call,
+    a: Description,
+    b: Description,
+    a_zero_point: Description,
+    b_sums: Description,
+    b_zero_point: Description,
+    a_sums: Description,
+) -> Product:
+    a, b = checks.eight_bit("a", a, min_rank=2), checks.eight_bit("b", b, min_rank=2)
+    space = _IndexSpace(a, b)
+    y = call.result(space.y_shape, DType.INT32)
+    value = corrected_sum(y.shape, (a_zero_point, b_sums), (b_zero_point, a_sums))
+    return space.product(y, value, space.y_axes, a.along(space.a_axes, space.rank), b.along(space.b_axes, space.rank))
+
+
+def integer_gemm(
+    a: Array, b: Array, a_zero_point: Parameter, b_sums: Parameter, b_zero_point: Parameter, a_sums: Parameter
+) -> Array:
+    """a @ b - a_zero_point * b_sums - b_zero_point * a_sums in int32, for 8-bit factors. None omits its term."""
+    return apply(_integer_gemm, (a, b, a_zero_point, b_sums, b_zero_point, a_sums))

@@ -467,6 +467,85 @@ def pooling(g):
     g.node(name, x, ceil_mode=ceil_mode, count_include_pad=g.flag() if name == "AveragePool" else None, **attributes)
 
 
+def quantisation(g, dtype, count=None):
+    """A scale and a zero point: one of each, or `count`. Scales are powers of 2, so that all arithmetic is exact."""
+    scales = [g.choice([0.125, 0.25, 0.5]) for _ in range(count or 1)]
+    middle = 128 if np.dtype(dtype).kind == "u" else 0
+    zero_point = g.choice([middle, middle, middle - 128, middle + 5])
+    zero_points = [zero_point + g.flag() * (zero_point == middle + 5) for _ in scales]
+    return g.constant(scales if count else scales[0], "float32"), g.constant(
+        zero_points if count else zero_point, dtype
+    )
+
+
+def eight_bit_weights(g, shape, axis):
+    """Weights, their scale and their zero point. ONNX Runtime's sums can saturate unless signed weights are small."""
+    dtype = g.choice(["int8", "int8", "uint8"])
+    weights = g.constant(g.indices(shape, 12) + 128 * (dtype == "uint8"), dtype)
+    return weights, *quantisation(g, dtype, g.choice([None, shape[axis]]))
+
+
+def eight_bit(g, ranks=range(7), fits=lambda x: True):
+    """A tensor, its name in 8 bits, and its scale and zero point."""
+    x = g.tensor("fiu", ranks, lambda x: x.dtype in ("float32", "uint8", "int8") and fits(x))
+    if x.dtype != "float32":
+        return x, x.name, *quantisation(g, x.dtype)
+    parameters = quantisation(g, g.choice(["uint8", "int8"]))
+    return x, g.node("QuantizeLinear", x, *parameters), *parameters
+
+
+def requantised(g, y):
+    parameters = quantisation(g, g.choice(["uint8", "int8"]))
+    quantised = g.node("QuantizeLinear", g.node("Relu", y) if g.flag() else y, *parameters)
+    if g.flag():
+        g.node("DequantizeLinear", quantised, *parameters)
+
+
+@recipe(3, exact=True, needs_elements=True)
+def quantised_elements(g):
+    x, *operand = eight_bit(g)
+    y = g.node("DequantizeLinear", *operand)
+    match g.randint(0, 4):
+        case 0:
+            y = g.node("Transpose", y)
+        case 1:
+            y = g.node("Add", y, g.node("DequantizeLinear", operand[0], g.constant(2, "float32"), operand[2]))
+        case 2:
+            y = g.node("Concat", y, g.node("Neg", y), axis=g.axis(x) if x.rank else 0)
+        case 3:
+            y = g.node("MaxPool", y, kernel_shape=[2] * max(x.rank - 2, 1), auto_pad="SAME_UPPER")
+    requantised(g, y)
+
+
+@recipe(3, exact=True, needs_elements=True)
+def quantised_layer(g):
+    """A convolution or a product in each of its forms."""
+    if is_convolution := g.flag():
+        x, *data = eight_bit(g, [3, 4], has_features)
+        group = g.choice([each for each in (1, 1, 2, x.shape[1]) if x.shape[1] % each == 0])
+        attributes = window(g, x.rank - 2, dilates=True) | {"group": group}
+        shape = [group * g.choice([1, 2, 5]), x.shape[1] // group, *attributes["kernel_shape"]]
+    else:
+        x, *data = eight_bit(g, range(1, 5), lambda x: x.shape[-1])
+        attributes, shape = {}, [x.shape[-1], g.choice([1, 5, 18])]
+    name, axis = ("Conv", 0) if is_convolution else ("MatMul", 1)
+    weights = eight_bit_weights(g, shape, axis)
+    match g.randint(0, 2):
+        case 0:
+            g.node(f"{name}Integer", data[0], weights[0], data[2], weights[2], **attributes)
+        case 1:
+            bias = g.choice([None, g.weights(shape[:1], "int32")]) if is_convolution else None
+            g.node(f"QLinear{name}", *data, *weights, g.constant(4, "float32"), data[2], bias, **attributes)
+        case 2:
+            factors = g.node("DequantizeLinear", *data), g.node("DequantizeLinear", *weights, axis=g.since(13, axis))
+            requantised(g, g.node(name, *factors, **attributes))
+
+
+@recipe(needs_elements=True)
+def dynamic_quantisation(g):
+    g.node("DynamicQuantizeLinear", g.tensor("f"), outputs=3)
+
+
 @recipe(needs_elements=True)
 def global_pooling(g):
     g.node(g.choice(["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"]), g.tensor("f", range(3, 6)))

@@ -23,7 +23,7 @@ from dpprims.training import backward
 from tests.fuzz import reference
 from tests.fuzz.operations import OPERATIONS, generate
 from tests.fuzz.programs import FLOATS
-from tests.support import device
+from tests.support import QUANTISED_PRIMITIVES, device
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 # The reference's relative errors. A kernel rounds many times, but float16 only when it stores a result.
@@ -254,7 +254,7 @@ def plan_program(seed):
 
 def test_the_operations_cover_every_primitive():
     public = {name for name in dp.__all__ if getattr(dp, name).__module__.startswith("dpprims.primitives")}
-    assert set(PRIMITIVES) - public == {"optimizer_step"}  # which train_step runs
+    assert set(PRIMITIVES) - public == {"optimizer_step", *QUANTISED_PRIMITIVES}  # train_step and ONNX run these
     assert public - {"layout_of", "pack"} <= set(OPERATIONS) & set(reference.FUNCTIONS)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import dpprims as dp
 from dpprims.core.primitive import PRIMITIVES
-from tests.support import assert_close, device, exact, random
+from tests.support import QUANTISED_PRIMITIVES, assert_close, device, exact, random
 
 X, Y, ROW, OTHER = random(6, 5), random(6, 5, seed=1), random(5), random(5, seed=1)
 POSITIVE, IMAGE, HEADS = np.abs(Y) + 0.5, random(2, 4, 6, 6), random(3, 2, 2, 5, 8)
@@ -96,7 +96,7 @@ def test_rule(name):
 
 def test_every_differentiable_primitive_has_a_rule():
     lacking = {name for name, record in PRIMITIVES.items() if record.gradient is None and "_grad" not in name}
-    assert lacking == {"argmax", "optimizer_step"}
+    assert lacking == {"argmax", "optimizer_step", *QUANTISED_PRIMITIVES}
 
 
 def test_gradients_are_shaped_like_the_parameters():

@@ -1,6 +1,7 @@
 """Rewrites of a graph. None changes a result or a gradient beyond rounding, NaN and infinity included."""
 
 from dpprims.graph.constants import ConstantPool
+from dpprims.graph.passes import quantisation
 from dpprims.graph.passes.patterns import (
     recognise_attention,
     recognise_gelu,
@@ -30,10 +31,12 @@ def optimise(tracer: Tracer, constants: ConstantPool) -> None:
     remove_dead_nodes(graph)
     merge_duplicates(graph)
     fold_constants(graph, constants)
-    for rules in ((skip_identity, merge_views, *PATTERNS), (fold_into_weights, expand_batch_norm)):
+    for rules in ((skip_identity, merge_views, *PATTERNS), quantisation.RULES, (fold_into_weights, expand_batch_norm)):
         rewrite(tracer, rules)
         remove_dead_nodes(graph)
+    merge_duplicates(graph)
     merge_projections(tracer)
+    rewrite(tracer, [quantisation.multiply_integers])
     remove_dead_nodes(graph)
     nest_concatenations(graph)
     fold_constants(graph, constants)

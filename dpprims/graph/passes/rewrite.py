@@ -8,6 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
+import dpnp
+import numpy as np
+from numpy.typing import NDArray
+
+from dpprims.core.modes import PLAIN, changed_mode
+from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.kernels.activations import FORMULAS
@@ -87,3 +93,15 @@ def activation_input(value: Operand, function: str) -> TracedArray | None:
 
 def is_number(operand: Operand) -> TypeGuard[float]:
     return isinstance(operand, int | float)
+
+
+def is_constant(operand: Operand) -> bool:
+    return operand is None or is_number(operand) or (isinstance(operand, TracedArray) and operand.constant)
+
+
+def contents(operand: Operand) -> NDArray[np.generic]:
+    """A number or a constant, on the host."""
+    if not isinstance(operand, TracedArray):
+        return np.asarray(float(operand))
+    with changed_mode(lambda _: vars(PLAIN)):  # not traced, profiled or tuned
+        return np.asarray(dpnp.asnumpy(evaluate(operand).get_array()))

@@ -2,17 +2,13 @@
 
 from typing import NamedTuple
 
-import dpnp
 import numpy as np
-from numpy.typing import NDArray
 
 from dpprims.core.apply import apply
-from dpprims.core.modes import PLAIN, changed_mode
 from dpprims.core.primitive import PRIMITIVES
-from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Node, TracedArray, ancestors
 from dpprims.graph.passes.factors import MAX_FACTOR, is_movable, is_stored_narrower
-from dpprims.graph.passes.rewrite import Operand, Uses, binary, commuted, is_number, made_by
+from dpprims.graph.passes.rewrite import Operand, Uses, binary, commuted, contents, is_constant, is_number, made_by
 from dpprims.primitives.batch_norm import batch_norm
 from dpprims.primitives.eltwise import eltwise
 
@@ -29,10 +25,6 @@ class _Update(NamedTuple):
 
     mode: str
     operand: Operand
-
-
-def _is_constant(operand: Operand) -> bool:
-    return operand is None or is_number(operand) or (isinstance(operand, TracedArray) and operand.constant)
 
 
 def _along_features(operand: Operand, like: TracedArray, axis: int = 1) -> Operand:
@@ -52,7 +44,7 @@ def _flattened(operand: Operand, like: TracedArray) -> Operand:
 
 def _constant_batch_norm(value: TracedArray) -> Node | None:
     node = made_by(value, "batch_norm")
-    return node if node and all(each is node.arguments.x or _is_constant(each) for each in node.operands) else None
+    return node if node and all(each is node.arguments.x or is_constant(each) for each in node.operands) else None
 
 
 def _batch_norm_updates(node: Node) -> list[_Update]:
@@ -80,7 +72,7 @@ def _foldable_layer(value: Operand, uses: Uses) -> Node | None:
     if node is None or uses[value] != 1 or not value.size or is_stored_narrower(value):
         return None
     given = node.arguments
-    if not _is_constant(given.weights) or not _is_constant(given.bias):
+    if not is_constant(given.weights) or not is_constant(given.bias):
         return None
     if len(ancestors(each for each in (given.weights, given.bias) if each is not None)) > MAX_PARAMETER_NODES:
         return None
@@ -117,19 +109,11 @@ def _layer_and_updates(value: TracedArray, uses: Uses) -> tuple[Node, list[_Upda
     return None
 
 
-def _contents(operand: Operand) -> NDArray[np.generic]:
-    """A number or a constant, on the host."""
-    if not isinstance(operand, TracedArray):
-        return np.asarray(float(operand))
-    with changed_mode(lambda _: vars(PLAIN)):  # not traced, profiled or tuned
-        return np.asarray(dpnp.asnumpy(evaluate(operand).get_array()))
-
-
 def _is_bounded(operand: Operand) -> bool:
     if operand is None:
         return True
-    contents = _contents(operand)
-    return float(contents.min(initial=0)) >= -MAX_WEIGHT and float(contents.max(initial=0)) <= MAX_WEIGHT
+    values = contents(operand)
+    return float(values.min(initial=0)) >= -MAX_WEIGHT and float(values.max(initial=0)) <= MAX_WEIGHT
 
 
 def _keeps_results(layer: Node, updates: list[_Update]) -> bool:
@@ -143,7 +127,7 @@ def _keeps_results(layer: Node, updates: list[_Update]) -> bool:
             must_be_bounded.append(operand)
             continue
         with np.errstate(all="ignore"):
-            factors = np.abs(_contents(operand)).astype(np.float64) ** (1 if mode == "mul" else -1)
+            factors = np.abs(contents(operand)).astype(np.float64) ** (1 if mode == "mul" else -1)
         if not is_movable(factors.min()) or not is_movable(factors.max()):
             return False
         if factors.max() > 1:

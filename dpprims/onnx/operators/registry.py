@@ -27,6 +27,7 @@ from dpprims.onnx.model import Operation
 Ints: TypeAlias = list[int]
 Template: TypeAlias = Annotated[AnyArray, "only the shape and the type are used"]
 Refusals: TypeAlias = Callable[[Operation], Iterable[str]]  # yields phrases such as "with dilations"
+OutputType: TypeAlias = Callable[[Operation], int]  # returns an element type of `onnx.TensorProto`
 Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")
 
@@ -52,8 +53,15 @@ _INPUT_KINDS |= {annotation | None: kind for annotation, kind in _INPUT_KINDS.it
 
 
 class Operator:
-    def __init__(self, function: Callable[..., Any], refuses: Refusals | None, max_outputs: int | None) -> None:
-        self._function, self._refuses, self._max_outputs = function, refuses, max_outputs
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        refuses: Refusals | None,
+        max_outputs: int | None,
+        output_type: OutputType | None,
+    ) -> None:
+        self.output_type = output_type
+        self.function, self._refuses, self._max_outputs = function, refuses, max_outputs
         self._signature = inspect.signature(function)
         self._parameters = self._signature.parameters
         inputs = [each for each in self._parameters.values() if each.kind != each.KEYWORD_ONLY]
@@ -79,13 +87,13 @@ class Operator:
     def _bind(self, operation: Operation, inputs: Sequence[Any]) -> inspect.BoundArguments:
         extras = {"opset": operation.opset, "outputs": len(operation.outputs)}
         extras = {name: value for name, value in extras.items() if name in self._parameters}
-        return self._signature.bind(*inputs, **{**operation.attributes, **extras})
+        return self._signature.bind(*inputs, **{**extras, **operation.attributes})
 
     def check_arguments(self, operation: Operation) -> None:
         """Raises TypeError if the node has too many inputs, or lacks a required input or attribute."""
         for name, given in self._bind(operation, operation.inputs).arguments.items():
             is_omitted = None in given if isinstance(given, tuple) else given is None
-            if is_omitted and self._parameters[name].default is inspect.Parameter.empty:
+            if is_omitted and type(None) not in get_args(self._parameters[name].annotation):
                 raise TypeError(f"the input {name!r} is required")
 
     def __call__(self, operation: Operation, inputs: Sequence[AnyArray | None]) -> Sequence[Any]:
@@ -93,7 +101,7 @@ class Operator:
         for name, kind in self._input_kinds.items():
             if (given := bound.arguments.get(name)) is not None:
                 bound.arguments[name] = tuple(map(kind.convert, given)) if self._is_variadic else kind.convert(given)
-        results = self._function(*bound.args, **bound.kwargs)
+        results = self.function(*bound.args, **bound.kwargs)
         results = results if isinstance(results, list | tuple) else [results]
         return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
 
@@ -102,12 +110,27 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    *names: str, refuses: Refusals | None = None, max_outputs: int | None = 1
+    *names: str, refuses: Refusals | None = None, max_outputs: int | None = 1, output_type: OutputType | None = None
 ) -> Callable[[Function], Function]:
-    """Registers a function as these operators. `refuses` names what its signature cannot rule out."""
+    """Registers a function as these operators. `refuses` names what its signature cannot rule out.
+
+    An operator of another domain is named "domain.Name". ONNX has no schema for it, so it needs `output_type`.
+    """
 
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, refuses, max_outputs)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, refuses, max_outputs, output_type)))
         return function
 
     return register
+
+
+def attributes_of(source: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declare that the `**attributes` of an operator are the keyword-only parameters of `source`."""
+
+    def declare(function: Function) -> Function:
+        own = [each for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
+        shared = [each for each in inspect.signature(source).parameters.values() if each.kind == each.KEYWORD_ONLY]
+        vars(function)["__signature__"] = inspect.Signature([*own, *shared])
+        return function
+
+    return declare

@@ -1,7 +1,7 @@
 """Convolution and pooling."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from dpprims.core.operands import Array
 from dpprims.core.windows import MAX_STEP
@@ -9,8 +9,8 @@ from dpprims.frontend.reductions import extreme, p_norm
 from dpprims.frontend.shapes import pad
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
-from dpprims.onnx.operators.registry import Ints, operator
-from dpprims.primitives.convolution import convolution, deconvolution
+from dpprims.onnx.operators.registry import Ints, attributes_of, operator
+from dpprims.primitives.convolution import Geometry, convolution, deconvolution
 from dpprims.primitives.pooling import pooling
 from dpprims.selector import ceil_div
 from dpprims.selector.window import WindowAxis
@@ -19,7 +19,7 @@ AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 MAX_SPATIAL_AXES = 2
 
 
-def _unsupported_window(operation: Operation) -> Iterator[str]:
+def unsupported_window(operation: Operation) -> Iterator[str]:
     attributes = operation.attributes
     spatial_ranks = [
         *(len(attributes.get(name, ())) for name in ("kernel_shape", "strides", "dilations", "output_padding")),
@@ -33,8 +33,8 @@ def _unsupported_window(operation: Operation) -> Iterator[str]:
             yield f"with {name}={attributes[name]}"
 
 
-def _unsupported_pooling(pool: Operation) -> Iterator[str]:
-    yield from _unsupported_window(pool)
+def unsupported_pooling(pool: Operation) -> Iterator[str]:
+    yield from unsupported_window(pool)
     if any(each != 1 for each in pool.attributes.get("dilations", ())):
         yield "with dilations"
     elif any(
@@ -66,11 +66,9 @@ def _padding(x: TracedArray, axes: list[WindowAxis], pads: Ints | None, auto_pad
     return list(zip(pads[: len(axes)], pads[len(axes) :], strict=True))
 
 
-@operator("Conv", refuses=_unsupported_window)
-def _convolution(
+def convolution_geometry(
     x: TracedArray,
     weights: TracedArray,
-    bias: TracedArray | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints | None = None,
@@ -78,12 +76,18 @@ def _convolution(
     kernel_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Array:
+) -> Geometry:
     padding = _padding(x, _window_axes(weights.shape[2:], strides, dilations), pads, auto_pad)
-    return convolution(x, weights, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group)
+    return Geometry(strides or 1, padding, dilations or 1, group)
 
 
-@operator("ConvTranspose", refuses=_unsupported_window)
+@operator("Conv", refuses=unsupported_window)
+@attributes_of(convolution_geometry)
+def _convolution(x: TracedArray, weights: TracedArray, bias: TracedArray | None = None, **attributes: Any) -> Array:
+    return convolution(x, weights, bias, **convolution_geometry(x, weights, **attributes)._asdict())
+
+
+@operator("ConvTranspose", refuses=unsupported_window)
 def _deconvolution(
     x: TracedArray,
     weights: TracedArray,
@@ -120,7 +124,7 @@ def _deconvolution(
 
 
 def _register_pooling(name: str, mode: str) -> None:
-    @operator(name, refuses=_unsupported_pooling)
+    @operator(name, refuses=unsupported_pooling)
     def pool(
         x: TracedArray,
         *,

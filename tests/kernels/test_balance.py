@@ -50,13 +50,7 @@ TASK_SIZES = {
     "attend": ("_each_row", lambda step, operands, head, top, blocks, rows, keys: rows * keys),
 }
 MULTIPLYING_KERNELS = {*TASK_SIZES, "multiply_rows"}
-TASK_ARITHMETIC = {
-    "share",
-    "size_of",
-    "_next_band",
-    "position_of",
-    "visible_keys",
-}  # the functions that run; all others do nothing
+TASK_ARITHMETIC = {"share", "size_of", "_next_band", "visible_keys"}  # the functions that run; all others do nothing
 
 
 class _Shared(Exception):
@@ -79,6 +73,7 @@ def work_of_core(launch, core):
         "item_id": lambda: core,
         "item_count": lambda: launch.dispatch.groups,
         "unravel": np.unravel_index,
+        "position_of": lambda length, item, limit: length,
         "at": lambda operands, index: operands,
     }
     sizes = []

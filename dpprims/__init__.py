@@ -46,6 +46,7 @@ from dpprims.primitives.softmax_loss import softmax_loss, softmax_loss_grad
 from dpprims.primitives.update_cache import update_cache
 from dpprims.primitives.upsample import upsample, upsample_grad
 from dpprims.runtime import devices as _devices
+from dpprims.runtime.errors import CompileError
 from dpprims.runtime.streams import release_memory, synchronize
 from dpprims.selector import NoKernelError
 from dpprims.training.checkpoint import load, save
@@ -58,6 +59,7 @@ __all__ = [
     "Activation",
     "Adam",
     "AdamW",
+    "CompileError",
     "NoKernelError",
     "Packed",
     "activation",

@@ -5,8 +5,9 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from dpprims.commands import devices, models
+from dpprims.commands import devices, models, setup
 from dpprims.graph.explanation import printable
+from dpprims.runtime.errors import CompileError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -14,6 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("dpprims"))
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("devices", help="list the devices that dpprims can run on").set_defaults(run=devices.show)
+    commands.add_parser("setup", help=setup.prepare.__doc__).set_defaults(run=setup.prepare)
 
     model_commands = {}
     for function in (models.run, models.bench, models.explain, models.tune):
@@ -67,6 +69,9 @@ def main() -> int:
         return int(arguments.run(arguments) or 0)
     except (ValueError, TypeError, OSError, MemoryError) as error:
         print(f"dpprims: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except CompileError as error:
+        print(f"dpprims: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from dpprims.runtime.kernel_cache import start_workers_if_empty
+
 if TYPE_CHECKING:
     from dpprims.onnx import Network
     from dpprims.onnx.reading import ModelSource
@@ -15,6 +17,7 @@ def load_onnx(
     `optimize=False` turns off fusion and the other graph optimisations, for comparison. `precision` is as
     `dp.precision` around each run.
     """
+    start_workers_if_empty()
     from dpprims.onnx import Network
 
     return Network(path_or_model, device, optimize, precision)

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-import dpprims.runtime.stream
+from dpprims.runtime import kernel_cache
+from dpprims.runtime.threads import usable_cores
 
 # Last, or the folder kernels/ would hide the package of that name, which transformers imports.
 ROOT = str(Path(__file__).parents[1])
@@ -26,7 +27,9 @@ def pytest_configure(config):
     """Tests never touch the user's cache. Workers and child processes inherit this one."""
     if "DPPRIMS_CACHE_DIR" not in os.environ:
         os.environ["DPPRIMS_CACHE_DIR"] = folder = tempfile.mkdtemp()
-        config.add_cleanup(lambda: shutil.rmtree(folder))
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if processes := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # they share the cores among their compilers
+        os.environ.setdefault("DPPRIMS_COMPILE_WORKERS", str(max(usable_cores() // int(processes), 1)))
 
 
 def pytest_collection_finish():
@@ -64,16 +67,16 @@ def _without_function_pointers(text):
 @pytest.fixture(autouse=True, scope="session")
 def validate_every_kernel():
     """Whatever kernel any test builds must be valid SPIR-V, with no double unless it was given one."""
-    original = dpprims.runtime.stream.spirv_for
+    original = kernel_cache.spirv_of
 
-    def validated(key):
-        spirv = original(key)
-        if shutil.which("spirv-val"):
-            text = _piped(["spirv-dis", "-"], spirv)
-            _piped(["spirv-val", "-"], _without_function_pointers(text) if b"FunctionPointer" in text else spirv)
-            assert "float64" in str(key) or b"OpTypeFloat 64" not in text, key
-        return spirv
+    def validated(keys):
+        for key, spirv in original(keys):
+            if shutil.which("spirv-val"):
+                text = _piped(["spirv-dis", "-"], spirv)
+                _piped(["spirv-val", "-"], _without_function_pointers(text) if b"FunctionPointer" in text else spirv)
+                assert "float64" in str(key) or b"OpTypeFloat 64" not in text, key
+            yield key, spirv
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dpprims.runtime.stream, "spirv_for", validated)
+        patch.setattr(kernel_cache, "spirv_of", validated)
         yield

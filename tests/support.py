@@ -1,10 +1,6 @@
 """Arrays in every form, comparison with float64, and forcing that proves which variant ran."""
 
 import contextlib
-import os
-import subprocess
-import sys
-import textwrap
 from unittest import mock
 
 import dpnp
@@ -15,6 +11,7 @@ import dpprims as dp
 from dpprims.core.prepared import forget_choices
 from dpprims.runtime.streams import stream_on
 from dpprims.selector.tensor import LAYOUTS
+from tests.processes import python as python
 
 torch.set_num_threads(1)
 TOLERANCE = {"float16": 1.5e-3, "float32": 4e-6, "float64": 1e-12}  # of each element, or of the typical one
@@ -93,15 +90,6 @@ def described_as(change):
             yield
     finally:
         forget_choices()
-
-
-def python(code, check=True, **environment):
-    """Run `code` in a new interpreter. A value of None removes a variable."""
-    merged = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, env=merged, capture_output=True, text=True, timeout=240, close_fds=False)
-    assert done.returncode == 0 or not check, done.stderr
-    return done
 
 
 def check_with_gradients(ours, our_gradients, theirs, *hosts, form=None, terms=1):

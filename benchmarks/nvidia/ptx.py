@@ -5,7 +5,7 @@ import re
 import llvmlite.binding as llvm
 
 from dpprims.kernels.language.arguments import KERNEL_NAME, Arguments
-from dpprims.kernels.language.compiler import llvm_ir
+from dpprims.runtime import workers
 
 REGISTER = "call i32 @llvm.nvvm.read.ptx.sreg.{}()"
 WARP = "%t = " + REGISTER.format("tid.x")
@@ -111,7 +111,7 @@ def _retargeted(text: str, table: int) -> str:
 
 def to_ptx(arguments: Arguments, items: int) -> str:
     """For work-groups of `items`."""
-    text = llvm_ir(arguments.key)
+    text = workers.call("llvm_ir", arguments.key)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine("sm_80", "+ptx70", opt=3)

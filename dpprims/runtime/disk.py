@@ -6,7 +6,6 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -33,19 +32,20 @@ def write(path: Path, content: bytes) -> None:
         replace(path, content)
 
 
-def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """Return the code for `key`, or make and store it. It has a checksum, as damaged code may crash the driver."""
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
 
-    def checksum(content: bytes) -> bytes:
-        return hashlib.sha256(key.encode() + content).digest()
 
-    path = path_of(folder, key)
-    stored = read(path)
-    content = stored[:-DIGEST_SIZE]
-    if checksum(content) != stored[-DIGEST_SIZE:]:
-        content = make()
-        write(path, content + checksum(content))
-    return content
+def load_code(folder: str, key: str) -> bytes | None:
+    """Return the code that is stored for `key`. It has a checksum, as damaged code may crash the driver."""
+    stored = read(path_of(folder, key))
+    code = stored[:-DIGEST_SIZE]
+    return code if _checksum(key, code) == stored[-DIGEST_SIZE:] else None
+
+
+def store_code(folder: str, key: str, code: bytes) -> bytes:
+    write(path_of(folder, key), code + _checksum(key, code))
+    return code
 
 
 def replace(path: Path, content: bytes, durable: bool = False) -> None:

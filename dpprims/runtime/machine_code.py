@@ -19,6 +19,7 @@ DEVICE_TYPE_CPU, MEM_READ_WRITE = c_uint64(2), c_uint64(1)
 DRIVER_VERSION, PROGRAM_BINARY_SIZES, PROGRAM_BINARIES = 0x102D, 0x1165, 0x1166
 WORD = c_size_t(8)
 MAX_PLATFORMS = 64
+FOLDER = "machine-code"
 
 
 @functools.cache
@@ -69,7 +70,7 @@ class Loader:
     def address(self, spirv: bytes) -> int:
         """Load a module that `as_function` made, for the life of the process, and return its function's address."""
         key = f"{self._target} {hashlib.sha256(spirv).hexdigest()}"
-        code = disk.cached("machine-code", key, lambda: self._build_binary(spirv))
+        code = disk.load_code(FOLDER, key) or disk.store_code(FOLDER, key, self._build_binary(spirv))
         binary = byref(c_size_t(len(code))), byref(ctypes.c_char_p(code))
         program = _create("clCreateProgramWithBinary", self._context, 1, byref(self._device), *binary, None)
         _call("clBuildProgram", program, 0, None, None, None, None)

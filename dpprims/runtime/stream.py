@@ -1,5 +1,6 @@
 """The interface of a back end: how memory is allocated, kernels are built and launched, and results are read."""
 
+import contextlib
 import itertools
 import operator
 import threading
@@ -14,9 +15,9 @@ import dpnp
 import numpy as np
 
 from dpprims.kernels.language.arguments import KERNEL_NAME, Arguments, KernelKey
+from dpprims.runtime import kernel_cache
 from dpprims.runtime.devices import describe
 from dpprims.runtime.internals import Memory, QueueOrder
-from dpprims.runtime.kernel_cache import spirv_for
 from dpprims.runtime.memory import Pool
 from dpprims.runtime.progress import progress
 from dpprims.selector import Launch
@@ -86,14 +87,17 @@ class Stream(ABC):
         """Return a row-major copy on the host, made once earlier work has finished."""
 
     def kernel(self, key: KernelKey) -> Any:
-        with self._building:
-            if key not in self._kernels:
-                self._kernels[key] = self._builder(key)(spirv_for(key))
-            return self._kernels[key]
+        if key not in self._kernels:
+            self._build_all([key])
+        return self._kernels[key]
 
     def _build_all(self, keys: Iterable[KernelKey]) -> None:
-        for key in progress({key for key in keys if key not in self._kernels}, "compiling", "kernel"):
-            self.kernel(key)
+        """The driver builds each kernel while the workers compile the next ones."""
+        with self._building:
+            missing = [key for key in dict.fromkeys(keys) if key not in self._kernels]
+            with contextlib.closing(kernel_cache.spirv_of(missing)) as modules:
+                for key, spirv in progress(modules, "compiling", "kernel", len(missing)):
+                    self._kernels[key] = self._builder(key)(spirv)
 
     def _builder(self, key: KernelKey) -> Callable[[bytes], Any]:
         return lambda spirv: dpctl.program.create_program_from_spirv(self.queue, spirv).get_sycl_kernel(KERNEL_NAME)

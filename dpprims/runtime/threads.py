@@ -1,4 +1,4 @@
-"""The CPU back end's threads: how many there may be, and the OpenMP runtime that provides them."""
+"""The cores and memory that this process may use, and the OpenMP runtime that gives the CPU back end its threads."""
 
 import contextlib
 import ctypes
@@ -39,23 +39,35 @@ def _loaded(names: list[str]) -> Iterator[ctypes.CDLL]:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores of the affinity mask, or the CPU quota of the process's cgroups, rounded up, if that is less."""
-    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
+    quotas = _cgroup_limits(root, "cpu", {2: ["cpu.max"], 1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"]})
+    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """Yield the CPU quota, in cores, of each enclosing cgroup that has one. A container sees its own as the root."""
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes that the machine has available, or the least that any of the process's cgroups may still take."""
+    fields = (root / "proc/meminfo").read_text().split()
+    files = {2: ["memory.max", "memory.current"], 1: ["memory.limit_in_bytes", "memory.usage_in_bytes"]}
+    room = (limit - used for limit, used in _cgroup_limits(root, "memory", files))
+    return min([int(fields[fields.index("MemAvailable:") + 1]) << 10, *room])
+
+
+def _cgroup_limits(root: Path, controller: str, files: dict[int, list[str]]) -> Iterator[tuple[int, int]]:
+    """Yield the two numbers in the `files` of each enclosing cgroup that has a limit. They are listed by its version.
+
+    A container sees its own cgroup as the root.
+    """
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers:  # cgroup v2
-            top, files = root / "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            top, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        if not controllers:
+            top, names = root / "sys/fs/cgroup", files[2]
+        elif controller in controllers.split(","):
+            top, names = root / "sys/fs/cgroup" / controller, files[1]
         else:
             continue
         own = Path(path.lstrip("/"))
         for folder in (own, *own.parents):
             with contextlib.suppress(OSError):
-                quota, period = " ".join((top / folder / name).read_text() for name in files).split()
-                if quota not in ("max", "-1"):
-                    yield int(quota) / int(period)
+                limit, other = " ".join((top / folder / name).read_text() for name in names).split()
+                if limit not in ("max", "-1"):
+                    yield int(limit), int(other)

@@ -1,22 +1,15 @@
-"""Uses numba-dpex 0.23 as a compiler only. Every patch that it needs beside today's dpctl and dpnp is in this file."""
+"""Uses numba-dpex 0.23 as a compiler only, in a worker process. Every patch that it needs is in this file."""
 
-import contextlib
 import functools
-import gc
-import glob
+import importlib.util
 import re
 import subprocess
 import sys
 import types
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
-import dpctl
-import dpnp
-import dpnp.tensor
 import llvmlite.binding as llvm
 import numba
 from numba.core.compiler_lock import global_compiler_lock
@@ -24,41 +17,47 @@ from numba.core.compiler_lock import global_compiler_lock
 from dpprims.kernels.language.arguments import KERNEL_NAME
 
 
-def _import_numba_dpex() -> Any:
-    runtime = types.ModuleType("numba_dpex.core.runtime._dpexrt_python")  # the real one links against oneAPI 2024
-    runtime.c_helpers = {}  # type: ignore[attr-defined]
-    sys.modules[runtime.__name__] = runtime
-    sys.modules["dpctl.tensor"] = dpnp.tensor
-    find = glob.glob
-    try:
-        with (
-            warnings.catch_warnings(action="ignore", category=SyntaxWarning),  # from dpcpp_llvm_spirv
-            mock.patch.object(dpctl, "tensor", dpnp.tensor, create=True),  # moved to dpnp
-            mock.patch.object(dpnp, "erf", lambda x: x, create=True),  # moved to dpnp.scipy; only used as a table key
-            mock.patch(
-                "glob.glob", lambda path, **options: find(path.replace("Interface.so.0", "Interface.so"), **options)
-            ),
-        ):
-            import numba_dpex
+class _Absent(types.ModuleType):
+    """A module that serves arrays or launches. To compile for bare pointers, numba-dpex needs only its names."""
 
-            # numba 0.60 registers these lazily, and only for its own CPU target.
-            from numba.cpython import builtins, enumimpl, iterators, numbers, rangeobj, slicing, tupleobj  # noqa: F401
-            from numba.np import arrayobj  # noqa: F401
-            from numba_dpex.core.descriptor import dpex_kernel_target
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        setattr(self, name, type(name, (), {"nin": 1, "nout": 1, "nargs": 2, "types": (), "__module__": self.__name__}))
+        return getattr(self, name)
 
-            dpex_kernel_target.target_context.refresh()
-    finally:
-        del sys.modules["dpctl.tensor"]
-    return numba_dpex
+
+def _import_numba_dpex() -> None:
+    """Import the part that makes SPIR-V. The package's __init__ would load its launcher, which needs oneAPI 2024."""
+    if not numba.__version__.startswith("0.60."):
+        raise ImportError(f"numba-dpex does not work with numba {numba.__version__}")
+    if (spec := importlib.util.find_spec("numba_dpex")) is None:
+        raise ImportError("numba-dpex is not installed")
+    sys.modules["numba_dpex"] = importlib.util.module_from_spec(spec)
+    unused = (f"numba_dpex.core.{name}" for name in ("passes.passes", "runtime", "runtime.context"))
+    for name in ("dpctl", "dpctl.tensor", "dpctl._sycl_queue", "dpnp", *unused):
+        sys.modules[name] = _Absent(name)
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would import it, for its BLAS
+
+    # numba 0.60 registers these lazily, and only for its own CPU target.
+    from numba.cpython import builtins, enumimpl, iterators, numbers, rangeobj, slicing, tupleobj  # noqa: F401
+    from numba.np import arrayobj  # noqa: F401
+    from numba_dpex.core.descriptor import dpex_kernel_target
+    from numba_dpex.kernel_api_impl.spirv import target
+
+    # At every refresh numba-dpex would add dpnp's functions, and the maths functions again.
+    target.SPIRVTargetContext.load_additional_registries = lambda self: self.install_registry(target.printimpl.registry)
+    dpex_kernel_target.target_context.insert_func_defn(target.mathimpl.registry.functions)
+    dpex_kernel_target.target_context.refresh()
 
 
 _import_numba_dpex()
 
 import dpcpp_llvm_spirv  # noqa: E402
-from numba.extending import intrinsic, typeof_impl  # noqa: E402
+from numba.extending import intrinsic  # noqa: E402
 from numba_dpex.core.descriptor import dpex_kernel_target  # noqa: E402
 from numba_dpex.kernel_api_impl.spirv import codegen, dispatcher, spirv_generator  # noqa: E402
-from numba_dpex.kernel_api_impl.spirv.target import CompilationMode  # noqa: E402
+from numba_dpex.kernel_api_impl.spirv.target import CompilationMode, SPIRVDevice  # noqa: E402
 
 from dpprims.kernels.language.pipeline import Pipeline  # noqa: E402
 
@@ -78,31 +77,12 @@ def jit(function: Callable[..., Any], mode: Any = CompilationMode.DEVICE_FUNC) -
     return dispatcher.SPIRVKernelDispatcher(function, None, _OPTIONS | {"_compilation_mode": mode}, Pipeline)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause garbage collection.
-
-    numba makes millions of short-lived objects, and scanning them takes a sixth of its time.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) -> str:
     """Return the LLVM IR of a kernel that takes one tuple. If `alone`, each work-group has a single work-item."""
     _attributes.set(_SINGLE_ITEM_ATTRIBUTES if alone else "")
-    with global_compiler_lock, _collector_paused():
+    with global_compiler_lock:
         result = jit(function, CompilationMode.KERNEL).get_compile_result(numba.void(parameters))
     return bytes(result.kernel_device_ir_module.kernel_bitcode).decode()
-
-
-# CPython keeps frames in 16 KiB chunks, and maps and unmaps one at each call that crosses their boundary, which deep
-# recursion does all the time. A frame of over 512 KiB gets a chunk of 1 MiB, whose other half holds all its callees.
-compile_kernel.__code__ = compile_kernel.__code__.replace(co_stacksize=1 << 16)
 
 
 def _simplify(module: Any) -> None:
@@ -146,7 +126,7 @@ def to_spirv(text: str) -> bytes:
         "-o",
         "-",
     ]
-    # With close_fds, Python forks, and the next pass over every large array takes copy-on-write faults.
+    # With close_fds, Python may fork, and every page that numba touches afterwards would fault.
     done = subprocess.run(command, input=llvm.parse_assembly(text).as_bitcode(), capture_output=True, close_fds=False)
     if done.returncode:
         raise RuntimeError(f"llvm-spirv failed: {done.stderr.decode()}")
@@ -177,6 +157,10 @@ def _hash_once(numba_type: Any) -> int:
 
 
 _remember_typing()
+# The pipeline has no pass that inlines an overload. Only `bool(None)` asks for one, and LLVM inlines it anyway.
+for _template in typing_context.resolve_value_type(bool).templates:
+    _template._inline = numba.core.cpu_options.InlineOptions("never")
+numba.core.target_extension.jit_registry[SPIRVDevice] = lambda **_: jit  # for the built-ins that numba writes in Python
 # numba formats its flags and its IR for logs that nobody reads.
 numba.core.compiler_machinery.pformat = numba.core.ssa.pformat = numba.core.ir.FunctionIR.dump_to_string = lambda _: ""
 numba.types.BaseTuple.__hash__ = _hash_once
@@ -184,10 +168,5 @@ numba.types.BaseTuple.__hash__ = _hash_once
 codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
 codegen.SPIRVCodeLibrary._optimize_final_module = lambda self: None  # `_finish` does it once, for the whole kernel
 spirv_generator.llvm_to_spirv = _finish
-# This runs at every refresh, and would add the maths functions again each time, which makes each compile slower.
-type(target_context).load_additional_registries = lambda self: list(map(self.install_registry, self._registries))
 dispatcher.SPIRVKernelDispatcher._get_dispatcher_for_current_target = lambda self: self
 dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None  # our kernels take bare pointers
-# With numba-dpex's runtime missing, a user's own @njit function would crash on a dpnp array instead of refusing it.
-for _array_type in (dpnp.ndarray, dpnp.tensor.usm_ndarray, dpctl.SyclQueue, dpctl.SyclEvent):
-    typeof_impl.register(_array_type)(lambda value, context: None)

@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
 from dpprims.kernels.language.arguments import KERNEL_NAME
 from dpprims.kernels.language.functions import builder, inline
+from dpprims.kernels.language.llvm import ir
 from dpprims.kernels.language.values import I32, I64, Value, as_value, call
 from dpprims.kernels.language.views import Index, View, load
 from dpprims.selector import DType

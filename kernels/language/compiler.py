@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.metadata
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -198,3 +199,7 @@ def llvm_ir(key: KernelKey) -> str:
 def compile_key(key: KernelKey) -> bytes:
     text = llvm_ir(dataclasses.replace(key, is_function=False))
     return adapter.to_spirv(as_function(text) if key.is_function else text)
+
+
+def version() -> str:
+    return f"numba-dpex {importlib.metadata.version('numba-dpex')}"

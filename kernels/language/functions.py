@@ -1,4 +1,4 @@
-"""The three kinds of function. None of them loads numba until something has to be compiled.
+"""The three kinds of function. Only a compiler worker runs them.
 
 `@kernel` and `@device_function` mark numba-dpex code: loops, branches and index arithmetic. `@inline` marks ordinary
 Python that runs while its caller compiles, on `Value`s, and leaves straight-line code behind. It sees JIT constants as
@@ -8,11 +8,12 @@ the objects they are, so it can unroll a tile or emit a `Program`.
 from __future__ import annotations
 
 import functools
+import linecache
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
-from llvmlite import ir
+from dpprims.kernels.language.llvm import ir
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,6 +38,8 @@ class Function:
 
     def __init__(self, source: Callable[..., Any]) -> None:
         self.source = source
+        if not source.__module__.startswith("dpprims."):
+            linecache.getlines(source.__code__.co_filename)  # a worker may need the text, and the file may change
         functools.update_wrapper(cast(Any, self), source)
 
     def __repr__(self) -> str:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
 from dpprims.kernels.language.functions import device_function, inline
+from dpprims.kernels.language.llvm import ir
 from dpprims.kernels.language.values import I32, I64, Value, as_value, call
 from dpprims.kernels.language.views import Index
 from dpprims.selector import DType

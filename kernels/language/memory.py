@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
-
 from dpprims.kernels.language.functions import builder
+from dpprims.kernels.language.llvm import ir
 from dpprims.kernels.language.values import (
     I32,
     TYPES,

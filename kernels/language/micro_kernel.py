@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from dpprims.kernels.language.functions import builder
+from dpprims.kernels.language.llvm import ir
 from dpprims.kernels.language.values import I32, Value, constant, shuffle, to_stored, vector_type
 from dpprims.kernels.language.views import Index, View, load, reinterpreted
 from dpprims.selector import Capability, Device, DType

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from llvmlite import ir
-
 from dpprims.kernels.language.functions import builder
+from dpprims.kernels.language.llvm import ir
 from dpprims.selector.dtype import STORED_TYPES, DType, Kind, promote
 from dpprims.selector.expression import Symbol, where
 

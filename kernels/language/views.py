@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
-from llvmlite import ir
-
 from dpprims.kernels.language import memory
 from dpprims.kernels.language.functions import builder, inline
+from dpprims.kernels.language.llvm import ir
 from dpprims.kernels.language.memory import Pointer
 from dpprims.kernels.language.values import I32, I64, Value, as_value, lane_numbers, vector_of
 from dpprims.selector import DType

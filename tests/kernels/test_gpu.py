@@ -25,7 +25,7 @@ from benchmarks.nvidia.export import Bundle
 from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.planning import plan_steps
 from dpprims.kernels.language.arguments import Arguments
-from dpprims.runtime import stream
+from dpprims.runtime import kernel_cache
 from dpprims.runtime.streams import stream_on
 from dpprims.selector import LocalMemory
 from tests.kernels.lowering import lowered_by
@@ -79,8 +79,8 @@ def launches_on(gpu, lowered):
 
 
 def assert_built_without_spills(launches, folder):
-    for key in {Arguments(launch).key for launch in launches}:
-        (folder / "k.spv").write_bytes(stream.spirv_for(key))
+    for key, spirv in kernel_cache.spirv_of({Arguments(launch).key for launch in launches}):
+        (folder / "k.spv").write_bytes(spirv)
         for target in ("tgllp", "dg2"):
             files = "-file", folder / "k.spv", "-out_dir", folder
             command = [shutil.which("ocloc"), "compile", *files, "-spirv_input", "-device", target]

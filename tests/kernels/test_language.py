@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dpprims as dp
-from dpprims.kernels.language import View, inline, item_id, kernel, load, store
+from dpprims.kernels.language import View, device_function, inline, item_id, kernel, load, store
 from dpprims.runtime.executable import Executable
 from dpprims.runtime.streams import stream_of
 from dpprims.selector import Constants, Dispatch, DType, Launch, Plan, Tensor
@@ -80,24 +80,27 @@ def test_an_argument_of_no_known_kind_is_refused():
         launched(lambda y, number: None, 0.5)
 
 
-def test_loading_the_compiler_leaves_dpnp_and_numba_as_they_were(tmp_path):
-    python(
-        """
-        import glob, sys, dpctl, dpnp, numba, numpy, dpprims as dp
-        find, x = glob.glob, dpnp.ones(3, dtype="float32")
-        dp.activation(x, "relu")
-        assert "numba_dpex" in sys.modules and glob.glob is find
-        assert not hasattr(dpnp, "erf") and not hasattr(dpctl, "tensor") and "dpctl.tensor" not in sys.modules
-        first = numba.njit(lambda x: x[0] * 2)
-        assert first(numpy.ones(2)) == 2
-        try:
-            first(x)
-        except numba.TypingError:
-            sys.exit(0)
-        sys.exit("a dpnp array was taken")
-        """,
-        DPPRIMS_CACHE_DIR=tmp_path,
-    )
+def test_tuples_that_are_indexed_carried_round_a_loop_and_chosen_between():
+    def shuffle(y: View, first: int, second: int):
+        pairs, carried = ((first, second), (second, first)), (0, (1, 2))
+        for _ in range(item_id()):
+            carried = carried[1][1], (carried[0], carried[1][0])
+        chosen = pairs[item_id() % 2] if item_id() < 4 else carried[1]
+        store(y, (item_id(),), chosen[0] * 100 + carried[0])
+
+    assert launched(shuffle, 7, 8) == [700, 802, 701, 800, 2, 201, -1, -1]
+
+
+def test_a_device_function_is_specialised_for_none_and_for_the_length_of_a_tuple():
+    @device_function
+    def total(items, extra):
+        return len(items) + (extra if extra is not None else 0) + (1000 if extra else 0)
+
+    def sums(y: View, ten: int):
+        store(y, (0,), total((ten,), None))
+        store(y, (1,), total((ten, ten), ten))
+
+    assert launched(sums, 10)[:2] == [1, 1012]
 
 
 @pytest.mark.exhaustive

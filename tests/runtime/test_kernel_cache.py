@@ -8,7 +8,7 @@ from tests.support import python
 RELU = """
     import sys, dpnp, dpprims as dp
     assert dp.activation(dpnp.asarray([-1, 2], dtype="float32"), "relu").asnumpy().tolist() == [0, 2]
-    print("numba" in sys.modules)
+    print("dpprims.runtime.workers" in sys.modules)
 """
 DAMAGES = (lambda good: good[: len(good) // 2], lambda good: good[:200] + bytes([good[200] ^ 1]) + good[201:])
 

@@ -109,5 +109,5 @@ def test_planning_needs_no_compiler():
     python("""
         import sys, dpnp, dpprims as dp
         x = dpnp.ones((4, 4), dtype="float32")
-        assert dp.explain("fully_connected", x, x).plan.launches and "numba" not in sys.modules
+        assert dp.explain("fully_connected", x, x).plan.launches and "dpprims.runtime.workers" not in sys.modules
     """)

@@ -1,0 +1,2 @@
+class CompileError(RuntimeError):
+    """A kernel was refused, or the kernel compiler could not be installed or run."""

@@ -45,7 +45,10 @@ def test_every_case_that_loads_passes(part):
     for case in loadable_cases()[count * part // PARTS : count * (part + 1) // PARTS]:
         for inputs, outputs in case.data_sets:
             for got, expected in zip(backend.run_model(case.model, arrays(inputs)), arrays(outputs), strict=True):
-                np.testing.assert_allclose(got, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
+                rtol = case.rtol
+                if got.dtype.name == expected.dtype.name == "bfloat16":  # as ONNX's own runner compares these
+                    got, expected, rtol = got.astype("float32"), expected.astype("float32"), max(rtol, 2**-6)
+                np.testing.assert_allclose(got, expected, rtol, case.atol, err_msg=case.name, strict=True)
 
 
 @pytest.mark.exhaustive

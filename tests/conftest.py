@@ -57,7 +57,8 @@ def _piped(command, given):
 
 def _without_function_pointers(text):
     """Debian's validator predates them, so they become pointers to integers. It also misreads inline assembly."""
-    text = re.sub(rb"OpAsmCallINTEL (%\w+).*", rb"OpUndef \1", re.sub(rb".*OpAsm(Target)?INTEL.*", b"", text))
+    text = re.sub(rb".*(OpAsm|OpAsmTarget|SideEffects)INTEL.*", b"", text)
+    text = re.sub(rb"OpAsmCallINTEL (%\w+).*", rb"OpUndef \1", text)
     for function in re.findall(rb"(%\w+) = OpTypeFunction", text):
         text = text.replace(b"OpTypePointer Function " + function + b"\n", b"OpTypePointer Function %ulong\n")
     text = re.sub(rb"OpConstantFunctionPointerINTEL (%\w+) %\w+", rb"OpConstantNull \1", text)

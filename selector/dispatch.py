@@ -2,6 +2,7 @@
 
 from dpprims.selector.device import Device
 from dpprims.selector.plan import Dispatch
+from dpprims.selector.sizes import hint, sym_min
 
 MAX_ITEMS = (1 << 31) - (1 << 16)  # A launch must have under 2**31 work-items; kernels loop over the rest.
 GROUP_SIZE = 256  # work-items; every GPU allows this many, and larger work-groups only lower the occupancy
@@ -17,7 +18,11 @@ def round_up(count: int, size: int) -> int:
 
 
 def group_size(device: Device, items: int) -> int:
-    """Return a work-group size of whole sub-groups, with no more of them than `items` work-items need."""
+    """Return a work-group size of whole sub-groups, with no more of them than `items` work-items need.
+
+    It is one number for all shapes, since kernels loop over their work.
+    """
+    items = hint(items)
     return min(round_up(max(items, 1), max(device.sub_group_sizes, default=1)), GROUP_SIZE, device.max_work_group_size)
 
 
@@ -35,4 +40,4 @@ def group_each(device: Device, count: int, items: int) -> Dispatch:
 
 def core_each(device: Device, tasks: int, nbytes: int) -> Dispatch:
     """Launch a work-item for each CPU core that is worth waking. The kernel loops over `share(tasks)`."""
-    return Dispatch(min(tasks, device.compute_units, 1 + nbytes // BYTES_PER_CORE), on_cores=True)
+    return Dispatch(sym_min(tasks, device.compute_units, 1 + nbytes // BYTES_PER_CORE), on_cores=True)

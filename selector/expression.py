@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from dpprims.selector.dtype import DType, promote
+from dpprims.selector.sizes import is_size
 from dpprims.selector.tensor import NO_SLOT, Number, Tensor
 
 S = TypeVar("S", bound="Symbol")
@@ -177,6 +178,8 @@ def lift(value: Expr | Tensor | Number | float) -> Expr:
         return value
     if isinstance(value, Tensor | Number):
         return Expr("operand", leaf=value)
+    if is_size(value):
+        return runtime_scalar(value)
     # Literals are kept as text, since 1 == 1.0 == True and 0.0 == -0.0.
     return Expr("constant", leaf=repr(value if type(value) in (bool, int) else float(value)))
 

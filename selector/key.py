@@ -46,7 +46,7 @@ class ParamsKey:
         yield from _operand_mismatches("output", params.outputs, self.output_types, self.output_layouts)
         if params.work.accumulator_type not in self.accumulator_types:
             yield f"does not accumulate in {params.work.accumulator_type}"
-        if unsupported := params.needs & ~self.features:
+        if ~self.features and (unsupported := params.needs & ~self.features):
             yield f"does not support {_names(unsupported)}"
 
 

@@ -21,6 +21,7 @@ from dpprims.selector.expression import (
     walk,
 )
 from dpprims.selector.program import Operands, Program, Store
+from dpprims.selector.sizes import always_equal, always_guarded, hint
 from dpprims.selector.tensor import LAYOUTS, NO_SLOT, Number, Shape, Tensor
 from dpprims.selector.work import Work, are_8_bit
 
@@ -46,7 +47,7 @@ class Loop(Work):
     accepts_prologue: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if any(tensor.shape != self.shape for tensor in self.tensors):
+        if not all(always_equal(tensor.shape, self.shape) for tensor in self.tensors):
             stores = restride(self.stores, lambda tensor: tensor.broadcast_to(self.shape))
             object.__setattr__(self, "stores", stores)
             # These cached properties describe the stores as they were before broadcasting.
@@ -138,14 +139,16 @@ class Loop(Work):
 
     def preferred_order(self, result: Tensor, operands: Sequence[Tensor]) -> Shape:
         """Keep an elementwise result channels-last (byxf) if an operand of its shape is, as after a convolution."""
-        if self.is_elementwise and any(each.shape == result.shape and each.layouts == ("byxf",) for each in operands):
+        if self.is_elementwise and any(
+            hint(x.shape) == hint(result.shape) and x.layouts == ("byxf",) for x in operands
+        ):
             return LAYOUTS["byxf"]
         return result.order
 
     @property
     def lead(self) -> Tensor:
         """The tensor whose memory order the loop should follow: the largest in memory, or the first on a tie."""
-        return max(self.tensors, key=lambda tensor: tensor.distinct * (tensor.slot != NO_SLOT))
+        return _largest(self.tensors)
 
     def sizes(self, axes: Iterable[int]) -> Shape:
         return tuple(self.shape[axis] for axis in axes)
@@ -165,6 +168,7 @@ class Loop(Work):
         return self.viewed(views.__getitem__, reduced) if views.keys() == set(self.tensors) else None
 
     @cached_property
+    @always_guarded
     def collapsed(self) -> Loop:
         """The same work on the fewest axes: the kept ones and then the reduced ones, in the memory order of `lead`."""
         kept, reduced = self._runs(self.kept), self._runs(self.reduced) if self.reduces else []
@@ -176,7 +180,7 @@ class Loop(Work):
         """Sort `axes` into the memory order of `lead`, and cut them into runs that every tensor can merge."""
         runs: list[list[int]] = [[]]
         # The largest stride comes first, but broadcast axes (stride 0) come before all others.
-        for axis in sorted(axes, key=lambda axis: -abs(self.lead.strides[axis]) or -math.inf):
+        for axis in sorted(axes, key=lambda axis: -abs(hint(self.lead.strides[axis])) or -math.inf):
             if all(tensor.merged([[*runs[-1], axis]]) for tensor in self.tensors):
                 runs[-1].append(axis)
             else:
@@ -237,9 +241,13 @@ class Product(Loop):
         return cls(shape, stores, reduced, a=a, b=b, rows=rows, columns=columns)
 
 
+def _largest(tensors: Iterable[Tensor]) -> Tensor:
+    return max(tensors, key=lambda tensor: hint(tensor.distinct) * (tensor.slot != NO_SLOT))
+
+
 def lead_of(factor: Factor) -> Tensor:
     """Return the largest tensor that a factor reads, whose layout decides how it is best read."""
-    return max(tensors_in([lift(factor)]), key=lambda tensor: tensor.distinct * (tensor.slot != NO_SLOT))
+    return _largest(tensors_in([lift(factor)]))
 
 
 def dot(a: Factor, b: Factor) -> Expr:

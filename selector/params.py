@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from dpprims.selector.device import Capability
 from dpprims.selector.dtype import DType
-from dpprims.selector.tensor import NO_SLOT, Number, Tensor
+from dpprims.selector.tensor import NO_SLOT, Number, Tensor, same_shape
 from dpprims.selector.work import Work
 
 
@@ -43,7 +43,7 @@ def call_features(
         features |= Feature.ACTIVATION_PER_FEATURE
     if "bias" in arguments:
         bias, output = arguments["bias"], arguments.get("dy") or results[0]
-        is_full = isinstance(bias, Tensor) and isinstance(output, Tensor) and bias.shape == output.shape
+        is_full = isinstance(bias, Tensor) and isinstance(output, Tensor) and same_shape(bias.shape, output.shape)
         features |= Feature.BIAS_PER_OUTPUT if is_full else Feature.BIAS_PER_FEATURE if bias else Feature.NO_BIAS
     return features
 
@@ -78,7 +78,7 @@ class Params(Generic[W_co]):
     def outputs(self) -> list[Tensor]:
         return self._operands_behind(self.work.targets)
 
-    @cached_property
+    @property
     def needs(self) -> Feature:
         """All the features that a variant must support."""
         features = self.features

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpprims.selector.dtype import DType
+from dpprims.selector.sizes import pin
 from dpprims.selector.tensor import Tensor
 
 
@@ -14,6 +15,7 @@ class Constants:
     """JIT constants: a kernel argument whose attributes are compiled in, and so are part of the cache key."""
 
     def __init__(self, **values: Hashable) -> None:
+        values = {name: pin(value) for name, value in values.items()}
         self.__dict__.update(values)
         self._text = f"Constants({values})"
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dpprims.selector.dtype import DType
+from dpprims.selector.sizes import always_equal, attempt, is_size, is_symbolic, key_of
 
 Shape = tuple[int, ...]
 
@@ -32,6 +34,11 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    """`a == b`, except that Python compares the items of tuples before their lengths, which would add guards."""
+    return len(a) == len(b) and a == b
 
 
 def matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
@@ -69,6 +76,24 @@ class Tensor:
         if 1 in self.shape:
             strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
             object.__setattr__(self, "strides", tuple(strides))
+
+    def __hash__(self) -> int:
+        """Hashing adds no guard. Two views of one slot whose sizes match in the traced call are taken to be the same.
+
+        All index tensors share a slot, so theirs often match by chance, as in a square image, and are kept apart.
+        """
+        numbers = *self.shape, *self.strides, self.start
+        if self.slot == NO_SLOT:
+            return hash(key_of(numbers))
+        return hash((self.slot, *[(each.scope, each.value) if is_size(each) else each for each in numbers]))
+
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic((self.shape, self.strides, self.start))
+
+    def map_sizes(self, function: Callable[[Any], Any]) -> Tensor:
+        """Return this tensor with `function` applied to its shape, its strides and its start."""
+        return replace(self, shape=function(self.shape), strides=function(self.strides), start=function(self.start))
 
     @property
     def rank(self) -> int:
@@ -128,7 +153,9 @@ class Tensor:
         return self.view((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
-        return self if shape == self.shape else self.view(shape, (0,) * (len(shape) - self.rank) + self.strides)
+        if always_equal(shape, self.shape):
+            return self
+        return self.view(shape, (0,) * (len(shape) - self.rank) + self.strides)
 
     def along(self, axes: Sequence[int], rank: int) -> Tensor:
         """Return the same elements with `rank` axes, of which `axes` are this tensor's and the rest have size 1."""
@@ -152,6 +179,9 @@ class Tensor:
 
     def merged(self, runs: Iterable[Sequence[int]]) -> Tensor | None:
         """Merge each run of axes into one axis. Return None if no single stride steps through some run."""
+        return attempt(self._merged, runs)
+
+    def _merged(self, runs: Iterable[Sequence[int]]) -> Tensor | None:
         shape, strides = [], []
         for run in runs:
             axes = [axis for axis in run if self.shape[axis] != 1]
@@ -190,6 +220,9 @@ class Number:
     slot: int
     dtype: DType = DType.WEAK_FLOAT
     value: float = 0.0
+
+    def __hash__(self) -> int:
+        return hash((self.slot, self.dtype, self.value.key if is_size(self.value) else self.value))
 
 
 class Slots:

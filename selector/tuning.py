@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dpprims.selector.device import Device
 from dpprims.selector.params import Params
+from dpprims.selector.sizes import unguarded
 from dpprims.selector.variant import Variant, Verdict
 from dpprims.selector.work import Work
 
@@ -16,7 +17,8 @@ FORMAT = 1
 
 def problem_name(params: Params[Work], device: Device) -> str:
     """Return the key of a tuning record. Stored records depend on this exact text."""
-    return f"{device.name}, {device.compute_units + device.withheld_units} units of {device.lanes} lanes: {params}"
+    units = device.compute_units + device.withheld_units
+    return f"{device.name}, {units} units of {device.lanes} lanes: {unguarded(str, params)}"
 
 
 @dataclass(frozen=True)

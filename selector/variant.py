@@ -12,6 +12,7 @@ from dpprims.selector.dtype import DType
 from dpprims.selector.key import ParamsKey
 from dpprims.selector.params import Params
 from dpprims.selector.plan import Dispatch, Launch, LocalMemory, Plan, Reorder
+from dpprims.selector.sizes import is_tracing_sizes, unguarded
 from dpprims.selector.tensor import Shape, Slots, Tensor
 from dpprims.selector.work import Work
 
@@ -38,6 +39,11 @@ class Variant:
     validate: Callable[[Params[Any], Device], str | None] | None = None
     tunables: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
+    def rejection(self, params: Params[Work], device: Device) -> str | None:
+        """Return the reason why this variant cannot run a problem, if there is one."""
+        reason = next(self.key.mismatches(params, device), None)
+        return self.validate(params, device) if reason is None and self.validate else reason
+
     def tunings(self) -> Iterator[dict[str, int]]:
         """Yield the default tuning, and then every combination of the tunables."""
         yield {}
@@ -59,17 +65,16 @@ def rank(variants: Sequence[Variant], params: Params[Work], device: Device) -> l
     """Return a verdict on each variant: the suitable ones, best first, and then the rejected ones."""
 
     def judge(variant: Variant) -> Verdict:
-        rejection = next(variant.key.mismatches(params, device), None)
-        if rejection is None and variant.validate:
-            rejection = variant.validate(params, device)
-        if rejection is not None:
+        if (rejection := variant.rejection(params, device)) is not None:
             return Verdict(variant, rejection)
         if variant.key.on_request_with & device.capabilities:
             return Verdict(variant, None, ON_REQUEST)
         priority = variant.priority
         return Verdict(variant, None, priority if isinstance(priority, int) else priority(params, device))
 
-    return sorted(map(judge, variants), key=lambda verdict: (verdict.rejection is not None, verdict.priority))
+    # The ranking affects only speed. `Planner.run` guards what the variant that is chosen needs.
+    verdicts = [unguarded(judge, variant) for variant in variants]
+    return sorted(verdicts, key=lambda verdict: (verdict.rejection is not None, verdict.priority))
 
 
 def select_variant(variants: Sequence[Variant], params: Params[Work], device: Device) -> Variant:
@@ -123,6 +128,8 @@ class Planner:
         self._notes.append(text)
 
     def run(self, variant: Variant, params: Params[Work], **tuning: int) -> None:
+        if is_tracing_sizes():
+            variant.rejection(params, self.device)
         outer = self._variant
         self._variant = outer or variant.name  # nested launches are reported under the outermost variant's name
         self.precision = self.precision if outer else params.precision
@@ -141,7 +148,7 @@ class Planner:
 
         `layout` is the cache key, so it must tell apart all the forms that one set of weights can be asked for.
         """
-        self.note(f"reorders weights to {layout}{', once' if weights.packed else ''}")
+        self.note(f"reorders weights to {unguarded(str, layout)}{', once' if weights.packed else ''}")
         target = self.scratch(shape, dtype)
         if not weights.packed:
             fill(self, target)

@@ -1,14 +1,13 @@
 """Checks and alignments that several primitives share. The caller's name is put in front of their errors later."""
 
+import itertools
 import numbers
-import operator
 from typing import Any
-
-import numpy as np
 
 from dpprims.core.primitive import Description
 from dpprims.selector import DType, Number, Shape, Tensor
 from dpprims.selector.expression import Expr, lift
+from dpprims.selector.sizes import as_index, is_size
 
 
 def array(name: str, operand: Description) -> Tensor:
@@ -90,29 +89,34 @@ def number(caller: str, name: str, value: Any, low: float = 0.0, high: float = f
     """Check a number's range. This runs at every call, since a prepared call does not depend on the value."""
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{caller}: {name} must be a number, got {type(value).__name__}")
-    if not low <= float(value) <= high or value == float("inf"):
+    if not is_size(value):
+        value = float(value)
+    if not low <= value <= high or value == float("inf"):
         rule = f"from {low:g} to {high:g}" if high < float("inf") else f"finite and at least {low:g}"
         raise ValueError(f"{caller}: {name} must be {rule}, got {value}")
-    return float(value)
+    return value * 1.0  # type: ignore[no-any-return]
 
 
 def integers(caller: str, name: str, values: Any) -> Shape:
     """A hashable form of an option that is a sequence of integers."""
     try:
-        return tuple(map(operator.index, values))
+        return tuple(map(as_index, values))
     except TypeError:
         raise TypeError(f"{caller}: {name} must be a sequence of integers, got {values!r}") from None
 
 
 def integer(caller: str, name: str, value: Any) -> int:
     try:
-        return operator.index(value)
+        return as_index(value)
     except TypeError:
         raise TypeError(f"{caller}: {name} must be an integer, got {value!r}") from None
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"shapes {', '.join(map(str, shapes))} do not broadcast") from None
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if first < 0 or any(size != first for size in others):
+            raise ValueError(f"shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(first)
+    return tuple(reversed(result))

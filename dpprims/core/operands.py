@@ -19,6 +19,7 @@ from dpprims.runtime.stream import Bindings, Stream
 from dpprims.runtime.streams import stream_of
 from dpprims.selector import DType, Number, Shape, Tensor
 from dpprims.selector.dtype import ARRAY_TYPES
+from dpprims.selector.sizes import as_index, is_size
 from dpprims.selector.tensor import dense_strides
 
 Array: TypeAlias = dpnp.ndarray
@@ -99,10 +100,10 @@ def _as_number(operand: Any) -> tuple[Any, DType | Unusable]:
         return int(operand), DType.BOOL
     if isinstance(operand, numbers.Integral):
         for bits in (32, 64):
-            if -(1 << bits - 1) <= int(operand) < 1 << bits - 1:
-                return int(operand), DType(f"int{bits}")
+            if -(1 << bits - 1) <= as_index(operand) < 1 << bits - 1:
+                return as_index(operand), DType(f"int{bits}")
     elif isinstance(operand, numbers.Real):
-        return float(operand), DType.WEAK_FLOAT
+        return operand if is_size(operand) else float(operand), DType.WEAK_FLOAT
     return None, Unusable(type(operand))
 
 
@@ -184,14 +185,20 @@ def array_on(memory: Memory, tensor: Tensor, offset: int = 0) -> Array:
 class Allocation:
     """Makes new arrays of one description from the stream's pool, and binds each to the description's slot."""
 
-    def __init__(self, tensor: Tensor, stream: Stream) -> None:
-        self.slot, self._take, self._size = tensor.slot, stream.pool.take, block_size(tensor.nbytes)
-        self._shape, self._strides = tensor.shape, dense_strides(tensor.shape, tensor.order)
-        self._typecode = np.dtype(tensor.dtype).str[1:]  # dpnp reads this form fastest
+    def __init__(self, slot: int, dtype: DType, shape: Shape, strides: Shape, nbytes: int, stream: Stream) -> None:
+        self.slot, self._take, self._size = slot, stream.pool.take, block_size(nbytes)
+        self.shape, self._strides = shape, strides
+        self._typecode = np.dtype(dtype).str[1:]  # dpnp reads this form fastest
+
+    @classmethod
+    def of(cls, tensor: Tensor, stream: Stream) -> Allocation:
+        return cls(
+            tensor.slot, tensor.dtype, tensor.shape, dense_strides(tensor.shape, tensor.order), tensor.nbytes, stream
+        )
 
     def new(self, bindings: Bindings) -> Array:
         memory = bindings[self.slot] = self._take(self._size)
-        return new_array(self._shape, self._typecode, self._strides, memory)
+        return new_array(self.shape, self._typecode, self._strides, memory)
 
 
 def overlap(first: Array | Packed, second: Array | Packed) -> bool:

@@ -41,7 +41,7 @@ class PreparedCall:
             for other in arrays
             if other != slot and not (other in self.written and other > slot)
         ]
-        self._allocations = [Allocation(tensor, self.stream) for tensor in self.call.slots.tensors]
+        self._allocations = [Allocation.of(tensor, self.stream) for tensor in self.call.slots.tensors]
         self._returned = [None if result is None else result.slot for result in self.call.results]
         # Most calls make one array and need no check that depends on the operands' addresses or contents.
         is_simple = not self.written and not self.call.ranges and self._returned == [x.slot for x in self._allocations]

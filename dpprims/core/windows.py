@@ -4,15 +4,19 @@ import operator
 from typing import Any
 
 from dpprims.selector import Tensor
+from dpprims.selector.sizes import is_size
 
 MAX_STEP = 1 << 20
 
 
 def hashable(caller: str, **options: Any) -> tuple[Any, ...]:
-    """Return the options' values in order, each as an integer, None, or nested tuples of integers."""
+    """Return the options' values in order, each as an integer, None, or nested tuples of integers.
+
+    Only the widths of `pad` may stay symbolic, since kernels compile the geometry of a window in.
+    """
 
     def convert(name: str, value: Any) -> Any:
-        if value is None or type(value) is int:
+        if value is None or type(value) is int or (name == "widths" and is_size(value)):
             return value
         if isinstance(value, list | tuple):
             return tuple(convert(name, item) for item in value)

@@ -1,12 +1,12 @@
 """Elementwise operations. On small host arrays they are shape arithmetic, and are computed while tracing."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dpprims.core.operands import Array
+from dpprims.frontend.size_arrays import SizeArray, converter, elementwise, trunc_divide
 from dpprims.frontend.values import AnyArray, HostArray, fit_on_host, on_device
 from dpprims.graph.graph import TracedArray
 from dpprims.primitives.eltwise import eltwise, where
@@ -17,7 +17,7 @@ _LARGEST_ODD_FLOAT32 = 1 << 24
 # The modes of `eltwise`.
 _HOST_MODES: dict[str, Callable[[HostArray, HostArray], Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "max": np.maximum, "min": np.minimum,
-    "mod": np.fmod, "remainder": np.remainder, "trunc_div": lambda a, b: (a - np.fmod(a, b)) // b,
+    "mod": np.fmod, "remainder": np.remainder, "trunc_div": trunc_divide,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
     "and": np.logical_and, "or": np.logical_or,
 }  # fmt: skip
@@ -27,8 +27,10 @@ def is_float(x: AnyArray) -> bool:
     return DType(x.dtype.name).is_float
 
 
-def compute_on_host(function: Callable[..., Any], *arrays: Any) -> HostArray:
-    """Overflow and division by zero are silent, as they are in a kernel."""
+def compute_on_host(function: Callable[..., Any], *arrays: Any) -> Array:
+    """Apply an elementwise function. Overflow and division by zero are silent, as they are in a kernel."""
+    if any(isinstance(x, SizeArray) for x in arrays):
+        return elementwise(function, *arrays)
     with np.errstate(all="ignore"):
         return np.asarray(function(*arrays))
 
@@ -54,7 +56,7 @@ def combine(mode: str, first: AnyArray, *rest: AnyArray) -> Array:
 
 
 def cast(x: AnyArray, dtype: np.dtype[Any]) -> Array:
-    return compute_on_host(x.astype, dtype) if fit_on_host(x) else on_device(x).astype(dtype, copy=False)
+    return compute_on_host(converter(dtype), x) if fit_on_host(x) else on_device(x).astype(dtype, copy=False)
 
 
 def select(condition: AnyArray, x: AnyArray, y: AnyArray) -> Array:
@@ -74,7 +76,7 @@ def power(base: AnyArray, exponent: AnyArray) -> Array:
     """In the type of `base`. The two types may differ, and no integer is rounded to float32 on the way."""
     dtype = base.dtype
     if is_float(base) and fit_on_host(base, exponent):
-        return cast(compute_on_host(functools.partial(np.power, dtype="float64"), base, exponent), dtype)
+        return cast(compute_on_host(np.float_power, base, exponent), dtype)
     if not is_float(base):
         is_exact = not is_float(exponent) or _is_natural_number(exponent)
         common = (

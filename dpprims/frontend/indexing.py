@@ -21,9 +21,9 @@ def take(x: AnyArray, indices: AnyArray, axis: int) -> Array:
     """As NumPy's take: the axes of `indices` replace `axis`."""
     axis = checks.axis_of(axis, x.ndim)
     if fit_on_host(x, indices):
-        return np.asarray(np.take(on_host(x), on_host(indices), axis))
+        return x[(*(slice(None),) * axis, on_host(indices), ...)]
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if isinstance(indices, np.ndarray) and indices.size == 1:
+    if not isinstance(indices, TracedArray) and indices.size == 1:
         return on_device(x)[index_along(axis, x.ndim, indices.item())].reshape(shape)
     flat_indices = on_device(indices).reshape([indices.size if each == axis else 1 for each in range(x.ndim)])
     return gather(on_device(x), flat_indices, axis).reshape(shape)

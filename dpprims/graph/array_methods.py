@@ -19,6 +19,7 @@ from dpprims.primitives.gemm import gemm
 from dpprims.primitives.reduce import reduce
 from dpprims.primitives.reorder import reorder
 from dpprims.selector import DType, Shape
+from dpprims.selector.sizes import always_equal
 
 
 def _binary(mode: str, swapped: bool = False) -> Callable[[ArrayMethods, Any], Any]:
@@ -86,7 +87,7 @@ class ArrayMethods(Symbolic):
 
     def reshape(self, *shape: Any) -> Self:
         shape = views.new_shape(self.shape, _as_sequence(shape))
-        return self if shape == self.shape else self.view(views.RESHAPE, shape)
+        return self if always_equal(shape, self.shape) else self.view(views.RESHAPE, shape)
 
     def transpose(self, *axes: Any) -> Self:
         order = views.permutation(self.ndim, range(self.ndim)[::-1] if axes in ((), (None,)) else _as_sequence(axes))
@@ -94,11 +95,12 @@ class ArrayMethods(Symbolic):
 
     def broadcast_to(self, shape: Shape) -> Self:
         checks.broadcasting("broadcast_to: the array", self.tensor, shape)
-        return self if shape == self.shape else self.view(views.BROADCAST, shape)
+        return self if always_equal(shape, self.shape) else self.view(views.BROADCAST, shape)
 
     def __getitem__(self, key: Any) -> Self:
         cuts, shape = views.basic_index(self.shape, key)
-        return (self if cuts == tuple(map(range, self.shape)) else self.view(views.SLICE, cuts)).reshape(shape)
+        is_whole = always_equal(cuts, views.Cut.all_of(self.shape))
+        return (self if is_whole else self.view(views.SLICE, cuts)).reshape(shape)
 
     def swapaxes(self, first: int, second: int) -> Self:
         order = list(range(self.ndim))

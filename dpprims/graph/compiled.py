@@ -1,5 +1,6 @@
-"""`compile`: a Python function of arrays as one compiled graph for each signature of its arguments."""
+"""`compile`: a Python function of arrays as compiled graphs, each of which serves many sizes of its arguments."""
 
+import builtins
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +12,17 @@ import numpy as np
 from dpprims.core.modes import at_precision, checked_precision, current_mode
 from dpprims.core.operands import identity_of, not_an_array, signature_of
 from dpprims.graph import trees
-from dpprims.graph.cache import Entry, GraphCache, Trace
+from dpprims.graph.cache import Found, GraphCache, Trace
 from dpprims.graph.captures import resolve_written_captures
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.families import Sizes, SplitSignature, split_geometry
 from dpprims.graph.graph import TracedArray
 from dpprims.graph.guards import Guard, Guards, plain_key
 from dpprims.graph.reachable import Reachable
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime import fork
 from dpprims.selector import DType
+from dpprims.selector.sizes import is_size
 
 _ONLY_ARRAYS = {dpnp.ndarray}
 
@@ -36,8 +39,40 @@ def _key_of(leaf: Any) -> Any:
     return plain_key(leaf)
 
 
-def trace(tracer: Tracer, function: Callable[..., Any], leaves: Sequence[Any], structure: Any) -> Callable[..., Any]:
-    """Record `function` on its flattened (args, kwargs). Returns a function from the outputs to its nested result."""
+def _split(key: tuple[Any, ...]) -> SplitSignature:
+    """The sizes are those of each array, and then each integer argument."""
+    structure, others, *signatures = key
+    forms, sizes = list[Any](), list[Sizes]()
+    for shape, strides, *rest in signatures:
+        layout, numbers = split_geometry(shape, strides)
+        forms.append((layout, *rest))
+        sizes.append(numbers)
+    for other in others:
+        match other:
+            case builtins.int, value:
+                forms.append(int)
+                sizes.append((value,))
+            case _:
+                forms.append(other)
+    return SplitSignature((structure, *forms), sizes)
+
+
+def _with_sizes(tracer: Tracer, leaves: Sequence[Any], sizes: Sequence[Sizes]) -> list[Any]:
+    """Add the arrays to the trace as its inputs, and return `leaves` with the sizes of `_split` put in."""
+    remaining = iter(sizes)
+    for array in {id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values():
+        tracer.argument(array, next(remaining))
+    return [next(remaining)[0] if type(leaf) is int else leaf for leaf in leaves]
+
+
+def trace(
+    tracer: Tracer, function: Callable[..., Any], leaves: Sequence[Any], structure: Any
+) -> tuple[Callable[[list[Any]], Any], list[Any]]:
+    """Record `function` on its flattened (args, kwargs).
+
+    Return a function that makes its nested result from the graph's outputs followed by the symbolic sizes that it
+    returns, and those sizes.
+    """
     given = [tracer.argument(leaf) if isinstance(leaf, dpnp.ndarray) else leaf for leaf in leaves]
     args, kwargs = structure.unflatten(given)
     with tracer.active(), trees.unchanged(tracer.caller, (args, kwargs)):
@@ -53,14 +88,16 @@ def trace(tracer: Tracer, function: Callable[..., Any], leaves: Sequence[Any], s
         returned, nesting = trees.flatten(result)
         returned = list(map(tracer.value_of, returned))
     tracer.graph.outputs = [each for each in returned if isinstance(each, TracedArray)]
-    others = {place: each for place, each in enumerate(returned) if not isinstance(each, TracedArray)}
+    numbers = [each for each in returned if is_size(each)]
+    others = [each for each in returned if not isinstance(each, TracedArray) and not is_size(each)]
+    kinds = [0 if isinstance(each, TracedArray) else 1 if is_size(each) else 2 for each in returned]
+    count = len(tracer.graph.outputs)
 
-    def nest(arrays: list[Any]) -> Any:
-        for place, each in others.items():
-            arrays.insert(place, each)
-        return nesting.unflatten(arrays)
+    def nest(values: list[Any]) -> Any:
+        sources = iter(values), iter(values[count:]), iter(others)
+        return nesting.unflatten([next(sources[kind]) for kind in kinds])
 
-    return operator.itemgetter(0) if isinstance(result, TracedArray) else nest
+    return operator.itemgetter(0) if isinstance(result, TracedArray) else nest, numbers
 
 
 def _undo_stores_of_traced_arrays(guards: Sequence[Guard]) -> list[str]:
@@ -91,27 +128,29 @@ class Compiled:
         self._reads = {getattr(function, "__name__", "fn"): function} if reads is None else reads
         self._graphs = GraphCache(freeze, optimize)
 
-    def _entry(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any]]:
+    def _find(self, args: Any, kwargs: Any) -> tuple[Found, Sequence[Any]]:
         """The graph for these arguments, and its inputs."""
         if fork.device_is_lost:
             fork.check()
+        others: tuple[Any, ...]
         if not kwargs and set(map(type, args)) == _ONLY_ARRAYS and len(set(map(id, args))) == len(args):
-            key, arrays = (None, *signature_of(args, {})), args  # the usual call, which needs no flattening
+            arrays, structure, others = args, None, ()  # the usual call, which needs no flattening
         else:
             leaves, structure = trees.flatten((args, kwargs))
             arrays = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values()]
-            key = structure, *signature_of(arrays, {})
-            if len(arrays) < len(leaves):  # there are other values, or an array is given twice
-                numbers = {id(array): number for number, array in enumerate(arrays)}
-                key += tuple(numbers[id(leaf)] if id(leaf) in numbers else _key_of(leaf) for leaf in leaves)
-        return self._graphs.get(key, arrays, lambda: self._trace(*trees.flatten((args, kwargs)))), arrays
+            numbers = {id(array): number for number, array in enumerate(arrays)}
+            others = tuple(numbers[id(leaf)] if id(leaf) in numbers else _key_of(leaf) for leaf in leaves)
+        key = structure, others, *signature_of(arrays, {})
+        split, trace = functools.partial(_split, key), functools.partial(self._trace, args, kwargs)
+        return self._graphs.get(key, arrays, split, trace), arrays
 
-    def _trace(self, leaves: Sequence[Any], structure: Any) -> Trace:
+    def _trace(self, args: Any, kwargs: Any, sizes: Sequence[Sizes]) -> Trace:
+        leaves, structure = trees.flatten((args, kwargs))
         objects = (leaf for leaf in leaves if not isinstance(leaf, dpnp.ndarray))
         roots = {**self._reads, **{f"<{type(each).__name__} argument {n}>": each for n, each in enumerate(objects)}}
         tracer, before = self._new_tracer(), Reachable(roots)
         try:
-            nest = trace(tracer, self._function, leaves, structure)
+            nest, numbers = trace(tracer, self._function, _with_sizes(tracer, leaves, sizes), structure)
         finally:
             lost = _undo_stores_of_traced_arrays(before.guards + before.counters)
         if lost:
@@ -124,27 +163,27 @@ class Compiled:
         changed += [each.name for each in before.random_states if not each.holds()]
         after = Reachable(roots)
         resolve_written_captures(tracer, after.arrays)
-        return Trace(tracer, nest, Guards(after.guards), changed)
+        return Trace(tracer, nest, Guards(after.guards), changed, numbers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_mode.get().tracer:
             return self._function(*args, **kwargs)
-        entry, arrays = self._entry(args, kwargs)
-        return entry.nest(entry.graph.run(arrays))
+        (entry, sizing), arrays = self._find(args, kwargs)
+        return entry.nest([*entry.graph.run(arrays, sizing), *sizing.numbers])
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> GraphExplanation:
         """The kernel and the fusions of each step that a call with these arguments takes. Runs none of them."""
-        entry, _ = self._entry(args, kwargs)
-        return GraphExplanation.of(entry.graph)
+        (entry, sizing), _ = self._find(args, kwargs)
+        return GraphExplanation.of(entry.graph, sizing)
 
 
 def compile(
     fn: Callable[..., Any], *, freeze: bool = False, optimize: bool = True, precision: str | None = None
 ) -> Compiled:
-    """`fn`, traced once for each signature of its arguments, then optimised as a whole and replayed.
+    """`fn`, traced, then optimised as a whole and replayed. Sizes and integers that change become symbolic.
 
     Arrays may be nested in lists, tuples and dicts. Other arguments are part of the signature. `fn` is traced again
     when a variable or attribute that it reads has been rebound. Changes in place to the arrays that it captures are

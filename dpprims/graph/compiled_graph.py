@@ -1,5 +1,6 @@
 """A graph made ready for one stream. A run binds the inputs and outputs, and replays the launches."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,17 +9,20 @@ import numpy as np
 
 from dpprims.core.apply import COPY, apply, out_of_range
 from dpprims.core.modes import current_mode
-from dpprims.core.operands import Allocation, Array, allocation_of, array_on, binding_of, description_of, overlap
+from dpprims.core.operands import Array, allocation_of, array_on, binding_of, description_of, overlap
 from dpprims.core.transfers import input_binding
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.feeds import Feed, commits
 from dpprims.graph.graph import Scalar, TracedArray
-from dpprims.graph.planning import checks_first, plan_steps, share_memory
+from dpprims.graph.planning import checks_first, plan_steps
+from dpprims.graph.sizing import Sizer, Sizing
 from dpprims.graph.steps import Check, Lowered
+from dpprims.graph.temporaries import Temporaries
 from dpprims.runtime.arena import Arena
 from dpprims.runtime.executable import reordered
 from dpprims.runtime.internals import element_offset
 from dpprims.runtime.stream import Action, Bindings, Stream, run_atomically
+from dpprims.selector.sizes import Scope
 from dpprims.selector.tensor import Slots
 
 CHECKS, MAIN = range(2)  # the phases of a run: up to the checks of the indices, and after them
@@ -42,11 +46,14 @@ class CompiledGraph:
         stream: Stream,
         arena: Arena,
         forced: Mapping[str, str],
+        scope: Scope,
+        numbers: Sequence[Any],
     ) -> None:
+        """`numbers` are the symbolic sizes that the traced function returns."""
         self._caller, self._stream, self._arena, self._lowered, self.feeds = caller, stream, arena, lowered, feeds
         checks_end = checks_first(lowered)
         self.planned = plan_steps(lowered, stream.device, forced)
-        self._places, self.nbytes = share_memory(lowered, self.planned, checks_end)
+        self._temporaries, self.appends = Temporaries(lowered, self.planned, checks_end), lowered.appends
         split = checks_end if lowered.checks else 0
         self._phases = self.planned[:split], self.planned[split:]
         self._commands = [stream.load([x for each in phase for x in each.plan.launches]) for phase in self._phases]
@@ -54,7 +61,6 @@ class CompiledGraph:
         self._constant_bindings = self._bind_leaves()
         self._bound: Bindings | None = None  # the constant bindings, plus the temporaries in the arena
         self._counts: list[Array] = []  # for each bounds check, the number of indices out of range
-        self._outputs = [Allocation(tensor, stream) for tensor in lowered.outputs]
 
         slots_of = defaultdict[Scalar, list[int]](list)
         for slot, leaf in lowered.leaves.items():
@@ -62,12 +68,18 @@ class CompiledGraph:
                 slots_of[leaf].append(slot)
         self._fed_slots = [(feed, [slots_of[scalar] for scalar in feed.scalars]) for feed in feeds]
 
-        self._written = {slot for each in self.planned for slot in each.step.writes if slot in lowered.leaves}
+        self._written = lowered.written_leaves
         self._written_early = {slot for each in self._phases[CHECKS] for slot in each.step.writes & self._written}
         self._captured_slots: dict[int, list[int]] = {}  # by the address of their allocation
         for slot, leaf in lowered.leaves.items():
             if self._written and isinstance(leaf, TracedArray) and leaf.array is not None:
                 self._check_writes(slot, self._captured_slots, ())
+
+        self.sizer = sizer = Sizer(scope, lowered, stream)
+        self._table_places = [sizer.places_of(commands.tables.sizes) for commands in self._commands]
+        self._buffer_places = sizer.places_of(self._temporaries.sizes)
+        sizer.finish(numbers)
+        self._sizing: Sizing | None = None  # the one that the tables hold
 
     @property
     def captured_bytes(self) -> int:
@@ -110,12 +122,30 @@ class CompiledGraph:
                 raise ValueError(f"{self._caller}: an array of shape {array.shape} is written, but overlaps another")
         seen.setdefault(allocation, []).append(slot)
 
-    def reserve(self) -> None:
-        """Give the temporaries their memory."""
+    def nbytes(self, sizing: Sizing) -> int:
+        """The memory that the temporaries need at these sizes."""
+        return self._temporaries.nbytes_for(sizing.integers[self._buffer_places])
+
+    def _resize(self, sizing: Sizing) -> None:
+        self._sizing = None  # in case Ctrl-C comes half way
+        if not self._temporaries.fit(needed := sizing.integers[self._buffer_places]):
+            self.unbind()
+            self._temporaries.grow(needed)
+        for commands, places in zip(self._commands, self._table_places, strict=True):
+            if places.size:
+                commands.resize(sizing.integers[places])
+        self._sizing = sizing
+
+    def reserve(self, sizing: Sizing) -> None:
+        """Get ready to run at these sizes, and give the temporaries their memory."""
         with self._stream.lock:
-            self._arena.reserve(self.nbytes)
+            self._resize(sizing)
+            if self._bound is not None:
+                return
+            self._arena.reserve(self._temporaries.nbytes)
             self._arena.users[self] = None
-            bound = self._constant_bindings | {slot: self._arena.slice(*at) for slot, at in self._places.items()}
+            places = self._temporaries.places
+            bound = self._constant_bindings | {slot: self._arena.slice(*at) for slot, at in places.items()}
             for commands in self._commands:
                 commands.bind(bound)
             self._counts = [array_on(bound[check.count.slot], check.count) for check in self._lowered.checks]
@@ -128,49 +158,50 @@ class CompiledGraph:
         for commands in self._commands:
             commands.bind({})
 
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Any], sizing: Sizing) -> list[Array]:
         """`inputs` are dpnp arrays, or NumPy arrays if the graph writes to none of its inputs."""
         if self._written:
             seen: dict[int, list[int]] = {}
             for slot in range(len(inputs)):
                 self._check_writes(slot, seen, inputs)
-        stream, bindings = self._stream, {}
+        stream, bindings = self._stream, sizing.bindings.copy()
         for slot, x in enumerate(inputs):
             bindings[slot] = input_binding(x, stream, self._may_borrow) if isinstance(x, np.ndarray) else x.get_array()
-        outputs = [allocation.new(bindings) for allocation in self._outputs]
+        outputs = [allocation.new(bindings) for allocation in sizing.outputs]
         with stream.lock:
             for feed, slots in self._fed_slots:
                 for number, places in zip(feed.read(), slots, strict=True):
                     for slot in places:
                         bindings[slot] = number
-            if self._bound is None:
-                self.reserve()
+            if self._bound is None or self._sizing is not sizing:
+                self.reserve(sizing)
             if self._lowered.checks:
-                self._run_checked(inputs, bindings)
+                self._run_checked(inputs, bindings, sizing)
             elif self.feeds or current_mode.get().observers:
                 self._run_phase(MAIN, bindings, commits(self.feeds))
             else:
                 self._commands[MAIN].run(bindings)
         return outputs
 
-    def _run_checked(self, inputs: Sequence[Any], bindings: Bindings) -> None:
+    def _run_checked(self, inputs: Sequence[Any], bindings: Bindings, sizing: Sizing) -> None:
         """If an index is bad, or Ctrl-C comes between the phases, the writes of the first phase are undone."""
         backups = {slot: apply(COPY, (self._array(slot, inputs),), (None,)) for slot in self._written_early}
         try:
             self._run_phase(CHECKS, bindings, [])
             for check, count in zip(self._lowered.checks, self._counts, strict=True):
                 if self._stream.download(count).item():
-                    raise self._index_error(check, bindings)
+                    raise self._index_error(check, bindings, sizing)
             self._run_phase(MAIN, bindings, [*commits(self.feeds), (backups.clear,)])
         finally:
             for slot, backup in backups.items():
                 apply(COPY, (backup,), (None,), self._array(slot, inputs))
 
-    def _index_error(self, check: Check, bindings: Bindings) -> ValueError:
-        indices = check.limits.indices
+    def _index_error(self, check: Check, bindings: Bindings, sizing: Sizing) -> ValueError:
+        resolve = functools.partial(self.sizer.resolve, sizing=sizing)
+        indices = check.limits.indices.map_sizes(resolve)
         bound = ((self._bound or {}) | bindings)[indices.slot]
         memory, offset = (bound.usm_data, element_offset(bound)) if hasattr(bound, "usm_data") else (bound, 0)
-        return out_of_range(check.caller, check.limits, array_on(memory, indices, offset))
+        return out_of_range(check.caller, resolve(check.limits), array_on(memory, indices, offset))
 
     def _run_phase(self, phase: int, bindings: Bindings, then: list[Action]) -> None:
         commands, observers = self._commands[phase], current_mode.get().observers

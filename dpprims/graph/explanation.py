@@ -8,6 +8,9 @@ import graphviz
 
 from dpprims.graph.compiled_graph import CompiledGraph
 from dpprims.graph.graph import Node
+from dpprims.graph.sizing import Sizing
+from dpprims.graph.steps import Step
+from dpprims.selector import Shape
 
 
 def printable(text: str) -> str:
@@ -17,6 +20,10 @@ def printable(text: str) -> str:
 
 def _name(node: Node) -> str:
     return str(node.options[0]) if node.op.name in ("activation", "eltwise") else node.op.name
+
+
+def _result_shape(step: Step) -> Shape:
+    return next((node.outputs[0].shape for node in step.nodes[::-1] if node.outputs), step.work.targets[0].shape)
 
 
 @dataclass(frozen=True)
@@ -37,20 +44,18 @@ class GraphExplanation:
     nbytes: int  # of all the temporaries
 
     @classmethod
-    def of(cls, graph: CompiledGraph) -> GraphExplanation:
+    def of(cls, graph: CompiledGraph, sizing: Sizing) -> GraphExplanation:
         layers, writers = [], dict[int, list[int]]()
-        for number, each in enumerate(graph.planned):
+        shapes = graph.sizer.resolve(tuple(_result_shape(each.step) for each in graph.planned), sizing)
+        for number, (each, shown) in enumerate(zip(graph.planned, shapes, strict=True)):
             step, (first, *fused) = each.step, each.step.nodes
-            shown = next(
-                (node.outputs[0].shape for node in step.nodes[::-1] if node.outputs), step.work.targets[0].shape
-            )
             after = tuple(sorted({writer for slot in step.reads for writer in writers.get(slot, ())}))
             result, notes = f"{step.work.targets[0].dtype}{list(shown)}", each.plan.notes
             names = first.label, _name(first), tuple(map(_name, fused))
             layers.append(Layer(*names, each.variant, len(each.plan.launches), result, notes, after))
             for slot in step.writes:
                 writers.setdefault(slot, []).append(number)
-        return cls(tuple(layers), graph.nbytes)
+        return cls(tuple(layers), graph.nbytes(sizing))
 
     @property
     def launches(self) -> int:

@@ -12,6 +12,7 @@ from dpprims.selector import DType, Loop, Tensor
 from dpprims.selector.expression import Expr, lift, substitute, walk
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
+from dpprims.selector.sizes import attempt
 from dpprims.selector.tensor import NO_SLOT
 
 MAX_NODES = 160  # in a fused step's expressions, beyond which registers spill and compiles get slow
@@ -118,7 +119,7 @@ def fuse_epilogues(lowered: Lowered) -> None:
         may_fuse = (
             step.work.is_elementwise and place >= 0 and not _has_hazard(steps[place], step, lowered.concatenations)
         )
-        if may_fuse and (fused := _with_epilogue(steps[place], step, readers)):
+        if may_fuse and (fused := attempt(_with_epilogue, steps[place], step, readers)):
             readers.subtract(step.reads & steps[place].writes)
             steps[place] = _without_dead_stores(fused, lambda slot: readers[slot] > 0) or fused
         else:
@@ -179,7 +180,7 @@ def fuse_prologues(lowered: Lowered, may_move: Callable[[Loop], bool] = lambda l
             if producer.reads & step.writes or any(last_write.get(s, -1) >= last_write[slot] for s in producer.reads):
                 continue  # its inputs have changed by then
             is_only_reader = len(producer.work.targets) == readers[slot] == 1
-            if fused := _with_prologue(producer, step, is_only_reader):
+            if fused := attempt(_with_prologue, producer, step, is_only_reader):
                 step = fused
                 if is_only_reader:
                     del steps[last_write[slot]]

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpprims.core.modes import current_precision
 from dpprims.core.primitive import Primitive
 from dpprims.graph.array_methods import ArrayMethods
 from dpprims.graph.views import ViewOp
 from dpprims.selector import DType, Tensor
+from dpprims.selector.sizes import is_size, is_symbolic, key_of
+
+
+class Recipe(NamedTuple):
+    """An array that depends only on sizes, such as a range. `function` computes it on the host for each new shape."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
 
 
 class TracedArray(ArrayMethods):
@@ -29,6 +37,7 @@ class TracedArray(ArrayMethods):
         self.constant = False  # known before any run
         self.volatile = False  # its memory is written in place, so it is not one value throughout
         self.array: Any = None  # set for a captured array, and for a constant once it is evaluated
+        self.recipe: Recipe | None = None
         self.reordered: dict[object, Any] = {}  # a constant's packed copies, by layout
 
     @property
@@ -78,13 +87,18 @@ class Node:
     @property
     def constant(self) -> bool:
         changing = any(isinstance(each, Scalar) for each in self.operands)
-        return not changing and all(each.constant for each in self.inputs) and self.pure
+        if changing or not all(each.constant for each in self.inputs) or not self.pure:
+            return False
+        return not is_symbolic((self.operands, self.options)) and not any(x.tensor.is_symbolic for x in self.outputs)
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """A key that is equal for pure nodes with the same result. It uses `repr`, since 1 == 1.0 and 0.0 == -0.0."""
-        operands = (id(each) if isinstance(each, TracedArray | Scalar) else repr(each) for each in self.operands)
-        return self.op, self.options, self.precision, *operands
+        """A key that is equal for pure nodes with the same result. It tells 1 from 1.0, and 0.0 from -0.0."""
+        operands = (
+            id(each) if isinstance(each, TracedArray | Scalar) else each.key if is_size(each) else repr(each)
+            for each in self.operands
+        )
+        return self.op, key_of(self.options), self.precision, *operands
 
 
 @dataclass(eq=False)
@@ -92,6 +106,8 @@ class Graph:
     inputs: list[TracedArray] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[TracedArray] = field(default_factory=list)
+    # The numbers of the inputs that have room for more rows, or None if the caller takes no part in `appends.py`.
+    with_room: Collection[int] | None = None
 
     def uses(self) -> Counter[TracedArray]:
         return Counter([*(each for node in self.nodes for each in node.inputs), *self.outputs])

@@ -1,7 +1,7 @@
 """Lowers a graph to steps: gives every value a slot and a layout, and asks each primitive for its work."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ from dpprims.core.operands import description_of, signature_of
 from dpprims.core.primitive import Call, Description, Primitive, Range
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Graph, Node, Scalar, TracedArray
-from dpprims.graph.steps import Check, Lowered, Step
+from dpprims.graph.steps import Append, Check, Lowered, Step
 from dpprims.graph.views import ViewOp, order_for_reshape
 from dpprims.selector import Number, Shape, Tensor, Work
 from dpprims.selector.expression import lift
-from dpprims.selector.tensor import Slots
+from dpprims.selector.sizes import is_size, is_symbolic, key_of
+from dpprims.selector.tensor import NO_SLOT, Slots
 
 Operand = TracedArray | Scalar | float | None
 
@@ -48,7 +49,7 @@ class _Lowering:
         self.lowered = Lowered(Slots(len(graph.inputs) + 1), leaves=dict(enumerate(graph.inputs)))
         self.tensors = {value: replace(value.tensor, slot=slot) for slot, value in enumerate(graph.inputs)}
         self.arranges, self.aliases = arranges, _concatenation_aliases(graph) if arranges else {}
-        self.checked: set[tuple[Tensor, int, int]] = set()
+        self.checked: set[tuple[Tensor, Hashable]] = set()
 
     def new_leaf(self, content: Operand) -> int:
         slots = self.lowered.slots
@@ -62,7 +63,7 @@ class _Lowering:
         if isinstance(operand, TracedArray):
             return self.tensor_of(operand)
         dtype = operand.dtype if isinstance(operand, Scalar) else signature_of((operand,), {})[0]
-        return Number(self.new_leaf(operand), dtype)
+        return Number(NO_SLOT, dtype, operand) if is_size(operand) else Number(self.new_leaf(operand), dtype)
 
     def tensor_of(self, value: TracedArray) -> Tensor:
         """Return the tensor of a value. One that no step computes is a captured array, a constant or a view of one."""
@@ -105,13 +106,13 @@ class _Lowering:
         """Check constant indices now, and add a step that counts the bad ones among any others."""
         caller = f"{node.op.name} at {node.label!r}" if node.label else node.op.name
         indices = next(each for each in node.inputs if self.tensors[each] == limits.indices)
-        if limits.indices.packed:
+        if limits.indices.packed and not is_symbolic((limits.low, limits.high)):
             with untraced():
                 check_range(caller, limits, evaluate(indices))
             return
         if indices.root.volatile:  # they may be overwritten before the check is read back, or before their next use
             limits = limits._replace(indices=self.copy(limits.indices, limits.indices.order, node.label))
-        if (key := (limits.indices, limits.low, limits.high)) not in self.checked:
+        if (key := (limits.indices, key_of((limits.low, limits.high)))) not in self.checked:
             self.checked.add(key)
             counting = self.infer(COUNT_OUTSIDE, [limits.indices], (limits.low, limits.high))
             self.add_steps(COUNT_OUTSIDE, counting, Node(COUNT_OUTSIDE, (), (), label=node.label))
@@ -155,7 +156,8 @@ class _Lowering:
             order = tuple(range(x.rank)) if value.volatile else order_for_reshape(x, option)
             tensor = view.of(self.copy(x, order, node.label), option)
         assert tensor is not None
-        self.tensors[value] = tensor
+        # A view of a constant is none itself if its sizes are symbolic.
+        self.tensors[value] = replace(tensor, packed=False) if tensor.is_symbolic else tensor
 
     def lower_call(self, primitive: Primitive, node: Node) -> None:
         operands = list(map(self.describe, node.operands))
@@ -173,14 +175,30 @@ class _Lowering:
             keeps_views = not value.volatile or tensor.strides == value.tensor.strides
             self.tensors[value] = tensor if keeps_views else self.copy(tensor, value.tensor.order, node.label)
 
+    def find_appends(self, graph: Graph, with_room: Collection[int]) -> None:
+        """Lay each output that extends an input out in row-major order, and on top of that input if it has room."""
+        waiting = {value: slot for slot, value in enumerate(graph.inputs)}
+        for number, whole in enumerate(graph.outputs):
+            node = whole.node
+            if node and node.op.name == "concatenate" and node.pure and node.inputs[0] in waiting:
+                past, slot, axis = self.tensors[node.inputs[0]], waiting.pop(node.inputs[0]), node.options[0]
+                append = Append(slot, number, axis % whole.ndim, is_in_place=slot in with_room)
+                self.lowered.appends.append(append)
+                if append.is_in_place:
+                    self.tensors[whole] = past.view(whole.shape, past.strides)
+                    self.lowered.concatenations.add(slot)
+                else:
+                    self.allocate(whole, tuple(range(whole.ndim)))
+
     def add_outputs(self, values: Sequence[TracedArray], wanted: Sequence[Tensor]) -> None:
         """Give each output memory of its own, in the layout that plain calls would have given."""
         unclaimed = {tensor.slot: tensor.size for tensor in self.lowered.slots.tensors}
-        for value, description in zip(values, wanted, strict=True):
+        in_place = {each.output for each in self.lowered.appends if each.is_in_place}
+        for number, (value, description) in enumerate(zip(values, wanted, strict=True)):
             tensor, dense = self.tensor_of(value), Slots(0).new(description.shape, order=description.order)
             if unclaimed.get(tensor.slot) == tensor.size and tensor.strides == dense.strides:
                 del unclaimed[tensor.slot]
-            else:
+            elif number not in in_place:
                 tensor = self.copy(tensor, description.order, value.node.label if value.node else "")
             self.lowered.outputs.append(tensor)
 
@@ -196,6 +214,8 @@ def lower(graph: Graph, wanted: Sequence[Tensor], arranges: bool = True) -> Lowe
     Unless it `arranges`, each value gets memory of its own and the layout that it was traced with.
     """
     lowering = _Lowering(graph, arranges)
+    if graph.with_room is not None:
+        lowering.find_appends(graph, graph.with_room)
     for node in graph.nodes:
         if isinstance(node.op, ViewOp):
             lowering.lower_view(node.op, node)

@@ -1,16 +1,13 @@
-"""Turns steps into plans, and lays their temporaries out in one block of memory. It needs no device."""
+"""Turns steps into plans. It needs no device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dpprims.core.selection import Selection
-from dpprims.graph.placement import Buffer, place
 from dpprims.graph.steps import Lowered, Step
-from dpprims.selector import Device, Params, Plan, Planner, round_up
+from dpprims.selector import Device, Params, Plan, Planner
 from dpprims.selector.tuning import Choice
 from dpprims.selector.variant import select_variant
-
-ALIGNMENT = 256  # bytes; a multiple of every device's cache line and widest vector
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ def checks_first(lowered: Lowered) -> int:
     failed check leaves those arrays as they were. Otherwise all steps run first, which is safe as gathers clamp their
     indices.
     """
-    if not lowered.checks or not any(step.writes & lowered.leaves.keys() for step in lowered.steps):
+    if not lowered.checks or not lowered.written_leaves:
         return len(lowered.steps)
     reads, writes, early = {check.count.slot for check in lowered.checks}, set[int](), set()
     for step in reversed(lowered.steps):
@@ -60,32 +57,3 @@ def plan_steps(lowered: Lowered, device: Device, forced: Mapping[str, str]) -> l
         planned.append(Planned(step, choice.variant.name, planner.finish()))
         taken = planner.slots_taken
     return planned
-
-
-def share_memory(lowered: Lowered, planned: list[Planned], checks_end: int) -> tuple[dict[int, tuple[int, int]], int]:
-    """Return the offset and size of each temporary by slot, and the size of the block.
-
-    `checks_end` is the result of `checks_first`: what the bounds checks read stays alive until then.
-    """
-    outputs = {tensor.slot for tensor in lowered.outputs}
-    sizes = {tensor.slot: tensor.nbytes for tensor in lowered.slots.tensors if tensor.slot not in outputs}
-    sizes |= {tensor.slot: tensor.nbytes for each in planned for tensor in each.plan.scratch}
-    touched = ({*each.step.reads, *each.step.writes, *(t.slot for t in each.plan.scratch)} for each in planned)
-    used = [sorted(slot for slot in slots if slot in sizes) for slots in touched]
-    last = {slot: time for time, slots in enumerate(used) for slot in slots}
-    last |= {slot: max(last.get(slot, 0), checks_end) for slot in lowered.observed if slot in sizes}
-
-    buffers: dict[int, Buffer] = {}
-    for time, each in enumerate(planned):
-        # A result overwrites an input that dies here: that is in cache, so the stores need not fetch its lines.
-        for source in (tensor.slot for tensor in each.step.work.overwritable):
-            target = each.step.work.targets[0].slot
-            is_dying = source in buffers and last[source] == time and source not in each.step.writes
-            if is_dying and target not in buffers and sizes.get(target) == sizes[source]:
-                buffers[target] = buffers[source]
-                buffers[target].last = last[target]
-        for slot in used[time]:
-            if slot not in buffers:
-                buffers[slot] = Buffer(round_up(max(sizes[slot], 1), ALIGNMENT), time, last[slot])
-    size = place(list(dict.fromkeys(buffers.values())))
-    return {slot: (buffer.offset, buffer.nbytes) for slot, buffer in buffers.items()}, size

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpprims.core.primitive import Range
 from dpprims.graph.graph import Node
@@ -49,6 +49,15 @@ class Check:
     count: Tensor
 
 
+class Append(NamedTuple):
+    """An output that is an input with more rows along `axis`. If `is_in_place`, it lies in that input's slot."""
+
+    input: int
+    output: int
+    axis: int
+    is_in_place: bool
+
+
 @dataclass
 class Lowered:
     """The steps of a graph in the order that they run. The first slots hold the graph's inputs."""
@@ -61,6 +70,13 @@ class Lowered:
     checks: list[Check] = field(default_factory=list)
     # The slots of concatenations that are built in place. Their parts are disjoint, and each is written once.
     concatenations: set[int] = field(default_factory=set)
+    appends: list[Append] = field(default_factory=list)
+
+    @property
+    def written_leaves(self) -> set[int]:
+        """The slots of the arrays from outside that a run changes. Rows that it appends are no part of those."""
+        written = {slot for step in self.steps for slot in step.writes if slot in self.leaves}
+        return written - {each.input for each in self.appends if each.is_in_place}
 
     @property
     def observed(self) -> set[int]:

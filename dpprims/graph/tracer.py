@@ -17,13 +17,15 @@ from dpprims.core.operands import Packed, allocation_of, description_of, identit
 from dpprims.core.prepared import check_writable, describe_all
 from dpprims.core.primitive import PRIMITIVES, Call, Primitive, check_limits, hashable_options
 from dpprims.graph.dpnp_patches import patched_dpnp
+from dpprims.graph.families import Sizes, with_sizes
 from dpprims.graph.feeds import Feed, NumberFeed, OptimizerFeed
-from dpprims.graph.graph import Graph, Node, Scalar, TracedArray
+from dpprims.graph.graph import Graph, Node, Recipe, Scalar, TracedArray
 from dpprims.graph.views import STOP, ViewOp
 from dpprims.kernels import elementwise
 from dpprims.optimizers.optimizer import Optimizer
-from dpprims.selector import Loop, Number, Tensor
+from dpprims.selector import DType, Loop, Number, Shape, Tensor
 from dpprims.selector.expression import lift
+from dpprims.selector.sizes import is_tracing_sizes, key_of
 from dpprims.selector.tensor import Slots
 
 
@@ -45,8 +47,10 @@ def traced_signature(operand: Any) -> Any:
     return operand.dtype if isinstance(operand, Scalar) else signature_of((operand,), {})[0]
 
 
-@functools.lru_cache(maxsize=4096)
-def _checked(primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -> tuple[list[Tensor | None], list[int]]:
+_Checked = tuple[list[Tensor | None], list[int]]
+
+
+def _check(primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -> _Checked:
     """Check a call, and return the descriptions of its results and the slots of the operands that it writes."""
     operands, out = describe_all(primitive, signatures)
     call = primitive.check(operands, options, out)
@@ -54,6 +58,15 @@ def _checked(primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -
     for slot in written:
         check_writable(f"{primitive.name}: {primitive.operand_name(slot, len(operands))}", [*operands, out][slot])
     return call.results, written
+
+
+_check_once = functools.lru_cache(maxsize=4096)(_check)
+
+
+def _symbolic_key(signature: Any) -> Any:
+    if not isinstance(signature, Tensor):
+        return signature
+    return key_of((signature.shape, signature.strides)), signature.dtype, signature.packed
 
 
 class Tracer:
@@ -77,6 +90,8 @@ class Tracer:
         self.label = ""  # for the nodes that are added next
         self._rng_counter, self._random_calls = rng_counter, itertools.count()
         self._values: set[TracedArray] = set()
+        self._checks: dict[Any, _Checked] = {}
+        self._computed: dict[Any, TracedArray] = {}
         self._by_argument: dict[int, TracedArray] = {}
         self._last_steps: dict[Any, OptimizerFeed] = {}  # by optimizer and parameter
 
@@ -89,10 +104,11 @@ class Tracer:
         self.graph.inputs.append(self.adopt(TracedArray(replace(tensor, slot=0), name=name)))
         return self.graph.inputs[-1]
 
-    def argument(self, array: Any, name: str = "") -> TracedArray:
-        """Return the graph input for an argument. An array that is passed twice is one input."""
+    def argument(self, array: Any, sizes: Sizes = ()) -> TracedArray:
+        """Return the graph input for an argument, with `sizes` for its own. An array passed twice is one input."""
         if id(array) not in self._by_argument:
-            value = self._by_argument[id(array)] = self.input(self._describe(array), name)
+            tensor = self._describe(array)
+            value = self._by_argument[id(array)] = self.input(with_sizes(tensor, sizes) if sizes else tensor)
             self.arguments[value] = array
         return self._by_argument[id(array)]
 
@@ -127,11 +143,29 @@ class Tracer:
         self._values.add(value)
         return value
 
+    def _checked(self, primitive: Primitive, options: tuple[Any, ...], *signatures: Any) -> _Checked:
+        """Only this trace may reuse a check of symbolic sizes, since the guards that it added are this trace's."""
+        if not is_tracing_sizes():
+            return _check_once(primitive, options, *signatures)
+        key = primitive, key_of(options), *map(_symbolic_key, signatures)
+        if key not in self._checks:
+            self._checks[key] = _check(primitive, options, *signatures)
+        return self._checks[key]
+
+    def computed(self, shape: Shape, dtype: DType, recipe: Recipe) -> TracedArray:
+        """Return an array that depends only on symbolic sizes."""
+        if (key := (key_of((shape, recipe)), dtype)) not in self._computed:
+            tensor = Slots(0).new(shape, dtype)
+            check_limits("an array that is computed from sizes", tensor)
+            self._computed[key] = self.adopt(TracedArray(tensor))
+            self._computed[key].recipe = recipe
+        return self._computed[key]
+
     def record(self, primitive: Primitive, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Any:
         """Add a call to the graph, in place of running it, and return what `apply` would."""
         *given, target = map(self.value_of, (*operands, out))
         with hashable_options(primitive.name):
-            _checked(primitive, options, *map(traced_signature, (*given, target)))
+            self._checked(primitive, options, *map(traced_signature, (*given, target)))
         if (at := primitive.activation_at) is not None and options[-1] is not None:
             # A fused activation is recorded as a node of its own, so that gradient rules need not handle it.
             plain = self._add(primitive, (*given[:at], None, None, *given[at + 2 :]), (*options[:-1], None))
@@ -155,7 +189,7 @@ class Tracer:
             options = options[0], like.dtype.name
         elif like is not None and primitive is PRIMITIVES["fully_connected_grad_input"]:  # so may this one's shape
             options = (like.shape,)
-        tensors, written = _checked(primitive, options, *map(traced_signature, operands), None)
+        tensors, written = self._checked(primitive, options, *map(traced_signature, operands), None)
         node = Node(primitive, operands, options, writes=tuple(operands[slot] for slot in written), label=self.label)
         node.results = tuple(self.adopt(TracedArray(replace(each, slot=0), node)) if each else None for each in tensors)
         for each in node.writes:

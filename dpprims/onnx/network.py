@@ -1,8 +1,8 @@
-"""A loaded model. It compiles one graph for each shape of its inputs, and they all share its weights and memory."""
+"""A loaded model. Each graph that it compiles serves many shapes, and they all share its weights and memory."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import dpnp
 import numpy as np
@@ -12,24 +12,46 @@ from dpprims.core.modes import at_precision, checked_precision, current_mode
 from dpprims.core.operands import Array, ArraySignature, description_of, signature_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import row_major
+from dpprims.frontend.size_arrays import host_array
 from dpprims.frontend.values import AnyArray, on_device, uploading_to
-from dpprims.graph.cache import GraphCache, Trace
-from dpprims.graph.compiled_graph import CompiledGraph
+from dpprims.graph.appends import claimed, copied_with_room, has_room, is_fed_back
+from dpprims.graph.cache import Found, GraphCache, Trace
 from dpprims.graph.explanation import GraphExplanation
+from dpprims.graph.families import Sizes, SplitSignature, split_geometry, with_sizes
 from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.precision import store_in_compute_types
 from dpprims.graph.tracer import Tracer
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.parsing import Parser
+from dpprims.onnx.ranges import shapes_to_prepare
 from dpprims.onnx.reading import ModelSource, Port, check_shapes, read_model
 from dpprims.runtime import fork
 from dpprims.runtime.stream import Host
 from dpprims.runtime.streams import stream_on
-from dpprims.selector import DType, Tensor
-from dpprims.selector.tensor import Slots
+from dpprims.selector import Shape, Tensor
 
 MAX_INPUT_SETS = 8  # how many different choices of optional inputs keep their compiled graphs
+
+
+class _Contents(NamedTuple):
+    """The key of an input whose contents decide shapes. Integers are sizes of the call, and other types are bytes."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    integers: Sizes
+    others: bytes
+
+    @classmethod
+    def of(cls, host: Host) -> "_Contents":
+        is_integer = host.dtype.kind == "i"
+        return cls(host.shape, host.dtype, tuple(host.ravel().tolist()) * is_integer, host.tobytes() * (not is_integer))
+
+
+def _size_names(port: Port) -> list[str | None]:
+    """Name each free size of an input, and then each stride that depends on one."""
+    names = [None if isinstance(size, int) else size or "" for size in port.shape or ()]
+    return [*names, *("stride" if set(names[axis + 1 :]) - {None} else None for axis in range(len(names)))]
 
 
 class Network:
@@ -58,6 +80,9 @@ class Network:
         self.inputs, self._input_names = tuple(ports), dict.fromkeys(port.name for port in ports)
         self._shape_inputs = [number for number, port in enumerate(ports) if port.name in self._model.shape_inputs]
         self._graphs = GraphCache(freeze=False, optimises=self._optimize)
+        self._data_inputs = [number for number in range(len(ports)) if number not in self._shape_inputs]  # by slot
+        self._size_names = [() if n in self._shape_inputs else _size_names(port) for n, port in enumerate(ports)]
+        self._cache_axes: dict[int, int] = {}  # by slot, for the inputs that an output is known to extend
         self._with_optional: dict[tuple[Port, ...], Network] = {}
 
     def __repr__(self) -> str:
@@ -79,16 +104,25 @@ class Network:
         network, ordered = self._bind(inputs)
         return {port.name: y for port, y in zip(self.outputs, network._run(ordered), strict=True)}
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
-        """Compile for dense inputs of these shapes now. An input whose shape the model fixes may be left out."""
-        self._compiled_for_shapes(shapes).reserve()
+    def prepare(self, shapes: Mapping[str, Sequence[int | range]] | None = None) -> None:
+        """Compile for dense inputs of these shapes now. An input whose shape the model fixes may be left out.
+
+        A size may be a `range`. Axes that the model gives one name take their values together.
+        """
+        network, ordered = self._bind_shapes(shapes)
+        for each in shapes_to_prepare(network.inputs, ordered):
+            entry, sizing = network._find_for_shapes(each)
+            entry.graph.reserve(sizing)
 
     def explain(self, shapes: Mapping[str, Any] | None = None) -> GraphExplanation:
         """The kernel and the fusions of each step, for the shapes of `prepare` or for the inputs of `run`."""
         if shapes and all(hasattr(each, "dtype") for each in shapes.values()):
             network, arrays = self._bind(shapes)
-            return GraphExplanation.of(network._compiled_for_arrays(arrays))
-        return GraphExplanation.of(self._compiled_for_shapes(shapes))
+            entry, sizing = network._find(arrays)
+        else:
+            network, ordered = self._bind_shapes(shapes)
+            entry, sizing = network._find_for_shapes(ordered)
+        return GraphExplanation.of(entry.graph, sizing)
 
     def _listed(self) -> str:
         return ", ".join(map(str, self.inputs)) or "no inputs"
@@ -114,7 +148,7 @@ class Network:
             self._with_optional = dict([*self._with_optional.items(), (optional, network)][-MAX_INPUT_SETS:])
         return network
 
-    def _compiled_for_shapes(self, shapes: Any) -> CompiledGraph:
+    def _bind_shapes(self, shapes: Any) -> tuple["Network", list[Any]]:
         if isinstance(shapes, Mapping | None):
             shapes = {port.name: port.shape for port in self.inputs if port.is_static} | dict(shapes or {})
         network, ordered = self._bind(shapes)
@@ -123,12 +157,13 @@ class Network:
             raise ValueError(
                 f"the contents of {name!r} decide the model's shapes, so it cannot be compiled ahead: run it"
             )
-        tensors = [
-            Slots(0).new(checks.integers("prepare", port.name, shape), DType(str(port.dtype)))
-            for port, shape in zip(network.inputs, ordered, strict=True)
+        return network, ordered
+
+    def _find_for_shapes(self, shapes: Sequence[Any]) -> Found:
+        keys = [
+            (checks.integers("prepare", port.name, x), port.dtype) for port, x in zip(self.inputs, shapes, strict=True)
         ]
-        key = tuple((tensor.shape, port.dtype) for port, tensor in zip(network.inputs, tensors, strict=True))
-        return network._graphs.get(key, (), lambda: network._trace(tensors, {})).graph
+        return self._find_by_keys(keys, lambda: [row_major(*key) for key in keys])
 
     def _describe(self, port: Port, array: Any) -> Tensor:
         if not isinstance(array, np.ndarray | dpnp.ndarray | TracedArray):
@@ -158,12 +193,17 @@ class Network:
         tracer.label = label
         return outputs
 
-    def _trace(self, tensors: Sequence[Tensor], contents: Mapping[int, Host]) -> Trace:
-        """`contents` are those of the shape inputs, which are constants in the graph."""
-        self._check_shapes(tensors)
-        tracer = Tracer("run", self._stream.queue)
-        inputs = [contents[n] if n in contents else tracer.input(each) for n, each in enumerate(tensors)]
-        tracer.graph.outputs = self._traced(tracer, inputs)
+    def _trace(self, inputs: Sequence[Tensor | Host], with_room: Collection[int], sizes: Sequence[Sizes]) -> Trace:
+        """A shape input is given by its contents, and is no input of the graph."""
+        tracer, values = Tracer("run", self._stream.queue), list[AnyArray]()
+        for x, numbers in zip(inputs, sizes, strict=True):
+            if isinstance(x, Tensor):
+                values.append(tracer.input(with_sizes(x, numbers)))
+            else:
+                values.append(host_array(numbers, x.dtype).reshape(x.shape) if numbers else x)
+        self._check_shapes([x.tensor if isinstance(x, TracedArray) else row_major(x.shape, x.dtype) for x in values])
+        tracer.graph.outputs = self._traced(tracer, values)
+        tracer.graph.with_room = with_room
         return Trace(tracer)
 
     def _input_key(self, port: Port, array: Any) -> Any:
@@ -177,13 +217,48 @@ class Network:
         is_dense = signature.queue == self._stream.queue and not signature.has_offset and array.flags.c_contiguous
         return (signature.shape, signature.dtype) if is_dense else signature
 
-    def _compiled_for_arrays(self, arrays: Sequence[Any]) -> CompiledGraph:
-        key, contents = tuple(map(self._input_key, self.inputs, arrays)), {}
+    def _find(self, arrays: Sequence[Any], with_room: Collection[int] = ()) -> Found:
+        keys, contents = list(map(self._input_key, self.inputs, arrays)), {}
         for number in self._shape_inputs:
-            contents[number] = np.array(dpnp.asnumpy(arrays[number]))
-            key += (contents[number].tobytes(),)
-        tensors = map(self._describe, self.inputs, arrays)
-        return self._graphs.get(key, (), lambda: self._trace(list(tensors), contents)).graph
+            contents[number] = host = np.array(dpnp.asnumpy(arrays[number]))
+            keys[number] = _Contents.of(host)
+
+        def describe() -> list[Tensor | Host]:
+            return [contents.get(n, x) for n, x in enumerate(map(self._describe, self.inputs, arrays))]
+
+        return self._find_by_keys(keys, describe, with_room)
+
+    def _find_by_keys(
+        self, keys: Sequence[Any], describe: Callable[[], Sequence[Tensor | Host]], with_room: Collection[int] = ()
+    ) -> Found:
+        key = tuple(with_room), *keys
+        return self._graphs.get(key, (), lambda: self._split(*key), lambda x: self._trace(describe(), with_room, x))
+
+    def _split(self, with_room: Hashable, *keys: Any) -> SplitSignature:
+        forms, sizes = [with_room], []
+        for key in keys:
+            if isinstance(key, ArraySignature):
+                layout, numbers = split_geometry(key.shape, key.strides)
+                forms.append((layout, key.dtype, key.queue, key.has_offset))
+            elif isinstance(key, _Contents):
+                numbers = key.integers
+                forms.append(key._replace(integers=()))
+            else:
+                numbers, dtype = key
+                forms.append((len(numbers), dtype))
+            sizes.append(numbers)
+        return SplitSignature(tuple(forms), sizes, self._size_names)
+
+    def _find_with_caches(self, arrays: list[Any], fed_back: Mapping[int, int]) -> Found:
+        """Replace the graph's inputs that earlier runs returned by arrays with room. `fed_back` gives their axes."""
+        for slot, axis in fed_back.items():
+            arrays[self._data_inputs[slot]] = claimed(arrays[self._data_inputs[slot]], axis, self._stream)
+        found, is_moved = self._find(arrays, fed_back.keys()), False
+        for slot, output, axis, is_in_place in found.entry.graph.appends:
+            number, rows = self._data_inputs[slot], found.sizing.outputs[output].shape[axis]
+            if is_in_place and not has_room(arrays[number], axis, rows):
+                arrays[number], is_moved = copied_with_room(arrays[number], axis, rows, self._stream), True
+        return self._find(arrays, fed_back.keys()) if is_moved else found
 
     def _run(self, arrays: Sequence[Any]) -> list[Any]:
         fork.check()
@@ -192,7 +267,11 @@ class Network:
             self._check_shapes(list(map(self._describe, self.inputs, arrays)))
             # Each result is a new array, as outside a trace, in case the caller writes to it.
             return [each.copy() for each in self._traced(tracer, list(map(tracer.value_of, arrays)))]
-        graph = self._compiled_for_arrays(arrays)
-        if self._shape_inputs:
-            arrays = [each for number, each in enumerate(arrays) if number not in self._shape_inputs]
-        return graph.run(arrays)
+        axes = self._cache_axes.items()
+        if fed_back := {slot: axis for slot, axis in axes if is_fed_back(arrays[self._data_inputs[slot]])}:
+            entry, sizing = self._find_with_caches(arrays, fed_back)
+        else:
+            entry, sizing = self._find(arrays)
+            if entry.graph.appends:
+                self._cache_axes = {each.input: each.axis for each in entry.graph.appends}
+        return entry.graph.run([arrays[number] for number in self._data_inputs], sizing)

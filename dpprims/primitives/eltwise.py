@@ -17,6 +17,7 @@ from dpprims.primitives.reduce import summed_to
 from dpprims.selector import Loop, Number, Shape, Tensor
 from dpprims.selector.dtype import DType, promote
 from dpprims.selector.expression import Expr, lift, operation
+from dpprims.selector.tensor import same_shape
 
 ArrayOrNumber: TypeAlias = Array | float
 
@@ -33,7 +34,7 @@ def _broadcast(inputs: Sequence[Description]) -> tuple[Shape, Shape | None]:
     if not arrays or None in inputs:
         raise TypeError("inputs must be dpnp arrays and numbers, with at least one array")
     shape = checks.broadcast_shapes(*(tensor.shape for tensor in arrays))
-    return shape, next((tensor.order for tensor in arrays if tensor.shape == shape), None)
+    return shape, next((tensor.order for tensor in arrays if same_shape(tensor.shape, shape)), None)
 
 
 def _common_type(mode: str, inputs: Sequence[Description]) -> DType:

@@ -48,7 +48,7 @@ class _Axis:
     """
 
     def __init__(self, size: int, scale: float, linear: bool, x: Tensor) -> None:
-        self.size, self.outputs = size, math.floor(size * scale)
+        self.size, self.outputs = size, math.floor(size * (scale if scale % 1 else int(scale)))
         # PyTorch ignores the scale if the size stays the same or, for the nearest pixel of an image, doubles.
         whole_scales = (1,) if linear else (1, 2) if x.rank == 4 else ()
         scale = next((each for each in whole_scales if self.outputs == each * size), scale)
@@ -57,7 +57,8 @@ class _Axis:
         in_float32 = not linear and x.dtype.compute_type == DType.FLOAT32 and scale != math.floor(scale)
         self._float32_step = float(np.float32(1 / scale)) if in_float32 else None
         # With float32 positions, the gradient looks at extra outputs on each side to allow for their rounding error.
-        self._margin = math.ceil(self.outputs * FLOAT32_DRIFT + abs(size * (scale - self.up / self.down))) * in_float32
+        drift = self.outputs * FLOAT32_DRIFT + size * abs(scale - self.up / self.down)
+        self._margin = math.ceil(drift) if in_float32 else 0
 
     def _divisor(self, value: int) -> Expr:
         """Whole scales are few, so each gets its own kernel, where dividing by a literal is cheap."""

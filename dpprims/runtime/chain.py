@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from dpprims.kernels.chain import COUNTER_STRIDE, FIRST_CLAIM, Runtime, run_chain
+from dpprims.kernels.chain import COUNTER_STRIDE, FIRST_CLAIM, FUNCTION, ITEMS, TABLE, Runtime, run_chain
 from dpprims.kernels.language.arguments import Arguments
 from dpprims.runtime.internals import address_of
 from dpprims.runtime.stream import Action, Bindings, Stream
 from dpprims.runtime.sycl_kernel import c_type
+from dpprims.runtime.tables import WORD, Tables
 from dpprims.runtime.threads import openmp
 from dpprims.selector import Dispatch, DType, Launch, Tensor
+from dpprims.selector.sizes import always_equal, pin
 
-WORD = ctypes.sizeof(ctypes.c_int64)
 # A function takes the address of its table, the index of its work-item and the number of work-items.
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _libc = ctypes.CDLL(None)
@@ -33,19 +34,18 @@ class _ArgumentWord(NamedTuple):
 
 
 class Function:
-    """One launch, whose arguments lie in the words before its table, as `as_function` describes.
+    """Launch `number` of `tables`, whose arguments lie in the words before its table.
 
     Offset arguments stay 0, because a view is passed as the address of its first element.
     """
 
-    def __init__(self, launch: Launch, arguments: Arguments, stream: Stream) -> None:
-        self.address, self.items = stream.kernel(arguments.key), launch.dispatch.groups
-        count = len(arguments.sources)
-        self._words = (ctypes.c_int64 * (count + len(arguments.table)))(*[0] * count, *arguments.table)
-        self.table = ctypes.addressof(self._words) + WORD * count
+    def __init__(self, number: int, tables: Tables, launch: Launch, arguments: Arguments, stream: Stream) -> None:
+        self.number, self.tables, self.items = number, tables, launch.dispatch.groups
+        self.address, self.table = stream.kernel(arguments.key), tables.address + WORD * tables.starts[number]
+        tables.rows[number, FUNCTION], tables.rows[number, TABLE] = self.address, self.table
         self._argument_words = [
-            _ArgumentWord(kind.from_address(self.table - WORD * number), source.slot, source.kind == "memory")
-            for number, source in enumerate(arguments.sources, 1)
+            _ArgumentWord(kind.from_address(self.table - WORD * place), source.slot, source.kind == "memory")
+            for place, source in enumerate(arguments.sources, 1)
             if source.kind != "offset"
             for kind in [ctypes.c_int64 if source.kind == "memory" else c_type(source.dtype)]
         ]
@@ -69,36 +69,42 @@ def _aligned_words(count: int) -> Any:
 
 
 class Chain:
-    """Functions that run one after another, each shared among the threads."""
+    """Consecutive functions of one `Tables`, which run one after another, each shared among the threads."""
 
     def __init__(self, functions: Sequence[Function], stream: Stream) -> None:
-        self._functions = functions
+        self._functions, first = functions, functions[0]
+        self._rows = first.tables.rows[first.number : first.number + len(functions)]
         self.collect_unbound()
-        first, items = functions[0], max(each.items for each in functions)
-        if len(functions) == items == 1:
-            self._calls: list[Callable[[], None]] = [first.on_this_thread()]
-            return
-        rows = [word for each in functions for word in (each.address, each.table, each.items)]
-        self._rows = (ctypes.c_int64 * len(rows))(*rows)
-        claims = Tensor(1, (FIRST_CLAIM + max(items, 2),), (COUNTER_STRIDE,), DType.INT64)
-        tickets = Tensor(1, (len(functions) + 1,), (1,), DType.INT64, start=claims.size * COUNTER_STRIDE)
+        self._on_this_thread: list[Callable[[], None]] = [first.on_this_thread()]
+        self._in_parallel = self._on_this_thread
+        if len(functions) > 1 or not always_equal(first.items, 1):
+            self._start_runner(stream)
+        self.resize()
+
+    def _start_runner(self, stream: Stream) -> None:
+        threads = stream.device.compute_units
+        items = max(2, threads, *(each.items for each in self._functions))
+        claims = Tensor(1, (FIRST_CLAIM + pin(items),), (COUNTER_STRIDE,), DType.INT64)
+        tickets = Tensor(1, (len(self._functions) + 1,), (1,), DType.INT64, start=claims.size * COUNTER_STRIDE)
         self._counters = _aligned_words(tickets.start + tickets.size)
         runtime = Runtime(*map(_address, (openmp().omp_get_thread_num, _libc.sched_yield, _libc.syscall)))
-        launches = Tensor(0, (len(rows),), (1,), DType.INT64)
-        launch = Launch("chain", run_chain, (launches, claims, tickets, runtime), Dispatch(1))
+        rows = Tensor(0, (self._rows.size,), (1,), DType.INT64)
+        launch = Launch("chain", run_chain, (rows, claims, tickets, runtime), Dispatch(1))
         arguments = Arguments(launch)
         arguments.key = replace(arguments.key, is_function=True)
-        self._runner = runner = Function(launch, arguments, stream)
-        for argument, memory in zip(runner.unbound, (self._rows, self._counters), strict=True):
-            argument.word.value = ctypes.addressof(memory)
-        # Every team has all the threads, because GNU OpenMP ends those that a smaller team leaves out.
-        in_parallel = partial(openmp().GOMP_parallel, runner.address, runner.table, stream.device.compute_units, 0)
-        # Each run zeroes the counters first.
+        self._runner = runner = Function(0, Tables([launch], [arguments]), launch, arguments, stream)
+        addresses = self._rows.ctypes.data, ctypes.addressof(self._counters)
+        for argument, address in zip(runner.unbound, addresses, strict=True):
+            argument.word.value = address
         counters = memoryview(self._counters).cast("B")
-        self._calls = [
-            partial(counters.__setitem__, slice(None), bytes(len(counters))),
-            in_parallel if items > 1 else runner.on_this_thread(),
-        ]
+        clear_counters = partial(counters.__setitem__, slice(None), bytes(len(counters)))
+        self._on_this_thread = [clear_counters, runner.on_this_thread()]
+        # Every team has all the threads, because GNU OpenMP ends those that a smaller team leaves out.
+        self._in_parallel = [clear_counters, partial(openmp().GOMP_parallel, runner.address, runner.table, threads, 0)]
+
+    def resize(self) -> None:
+        """Wake the other threads only if some launch has work for them at the present sizes."""
+        self._calls = self._in_parallel if self._rows[:, ITEMS].max() > 1 else self._on_this_thread
 
     def collect_unbound(self) -> None:
         """Gather the arguments that each run must set. Call this after binding the functions."""

@@ -24,7 +24,8 @@ from dpprims.runtime.known_answer import gives_known_answer
 from dpprims.runtime.machine_code import Loader
 from dpprims.runtime.memory import HugePagePool
 from dpprims.runtime.stream import Action, Bindings, CommandList, Host, Stream, run_atomically
-from dpprims.runtime.sycl_kernel import SyclKernel
+from dpprims.runtime.sycl_kernel import DeviceTables, SyclKernel
+from dpprims.runtime.tables import Words
 from dpprims.selector import Launch
 
 _cores_lock = threading.RLock()  # all CPU queues share the cores, so one runs at a time
@@ -72,7 +73,7 @@ class _DriverLaunch:
     """A kernel that needs the driver: `ref`, a GPU variant or a user's own."""
 
     def __init__(self, kernel: SyclKernel, queue: dpctl.SyclQueue) -> None:
-        self._kernel, self._submit = kernel, queue.submit_async
+        self._kernel, self._submit, self.resize = kernel, queue.submit_async, kernel.resize
 
     def actions(self, bindings: Bindings) -> list[Action]:
         # The iterators are lazy: the action submits and waits when `deque` consumes them, without running Python code.
@@ -84,13 +85,19 @@ class _CpuCommands(CommandList):
     def __init__(self, launches: Sequence[Launch], arguments: Sequence[Arguments], stream: CpuStream) -> None:
         super().__init__(launches, arguments)
         self._stream = stream
+        self.reads_host_memory = all(each.key.is_function for each in arguments)
         self._kernels = [
-            (Function if each.key.is_function else SyclKernel)(launch, each, stream)
-            for launch, each in zip(launches, arguments, strict=True)
+            Function(number, self.tables, launch, each, stream)
+            if each.key.is_function
+            else SyclKernel(number, self._device_tables, launch, each, stream)
+            for number, (launch, each) in enumerate(zip(launches, arguments, strict=True))
         ]
-        self.reads_host_memory = all(isinstance(kernel, Function) for kernel in self._kernels)
         self._commands = self._chained(self._kernels)
         self._only_chain = next((x for x in self._commands if isinstance(x, Chain) and self.reads_host_memory), None)
+
+    @functools.cached_property
+    def _device_tables(self) -> DeviceTables:
+        return DeviceTables(self.tables, self._stream)
 
     def _chained(self, kernels: Sequence[Any]) -> list[Chain | _DriverLaunch]:
         """Return the commands that run `kernels`. Consecutive functions become one chain."""
@@ -101,6 +108,13 @@ class _CpuCommands(CommandList):
             else:
                 commands += [_DriverLaunch(kernel, self._stream.queue) for kernel in run]
         return commands
+
+    def resize(self, values: Words) -> None:
+        self.tables.resize(values)
+        if not self.reads_host_memory:
+            self._device_tables.update()
+        for command in self._commands:
+            command.resize()
 
     def bind(self, constant: Bindings) -> None:
         for kernel in self._kernels:

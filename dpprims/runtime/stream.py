@@ -20,6 +20,7 @@ from dpprims.runtime.devices import describe
 from dpprims.runtime.internals import Memory, QueueOrder
 from dpprims.runtime.memory import Pool
 from dpprims.runtime.progress import progress
+from dpprims.runtime.tables import Tables, Words
 from dpprims.selector import Launch
 
 Host: TypeAlias = np.ndarray[Any, Any]
@@ -38,8 +39,12 @@ class CommandList(ABC):
     reads_host_memory = False  # whether a slot may be bound to a `BorrowedBuffer`
 
     def __init__(self, launches: Sequence[Launch], arguments: Sequence[Arguments]) -> None:
-        self.launches = launches
+        self.launches, self.tables = launches, Tables(launches, arguments)
         self.slots = {source.slot for each in arguments for source in each.sources if source.kind != "local"}
+
+    @abstractmethod
+    def resize(self, values: Words) -> None:
+        """Give each of `tables.sizes` its value for the runs that follow."""
 
     @abstractmethod
     def bind(self, constant: Bindings) -> None:

@@ -16,7 +16,8 @@ from dpprims.kernels.language.arguments import Arguments
 from dpprims.runtime.internals import Memory, element_offset, memory_slice
 from dpprims.runtime.memory import Pool
 from dpprims.runtime.stream import Action, Bindings, CommandList, Host, Stream, run_atomically
-from dpprims.runtime.sycl_kernel import Submission, SyclKernel
+from dpprims.runtime.sycl_kernel import DeviceTables, Submission, SyclKernel
+from dpprims.runtime.tables import Words
 from dpprims.selector import Launch
 
 MAX_PENDING = 16  # runs that may be queued before the host waits for the oldest
@@ -92,7 +93,14 @@ class _SyclCommands(CommandList):
     def __init__(self, launches: Sequence[Launch], arguments: Sequence[Arguments], stream: SyclStream) -> None:
         super().__init__(launches, arguments)
         self._stream = stream
-        self._kernels = [SyclKernel(*pair, stream) for pair in zip(launches, arguments, strict=True)]
+        self._device_tables = tables = DeviceTables(self.tables, stream)
+        self._kernels = [SyclKernel(n, tables, launch, arguments[n], stream) for n, launch in enumerate(launches)]
+
+    def resize(self, values: Words) -> None:
+        self.tables.resize(values)
+        self._device_tables.update()
+        for kernel in self._kernels:
+            kernel.resize()
 
     def bind(self, constant: Bindings) -> None:
         for kernel in self._kernels:

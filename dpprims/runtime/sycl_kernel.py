@@ -1,6 +1,5 @@
 """One launch in the form that dpctl submits."""
 
-import array
 import ctypes
 import functools
 from typing import Any, NamedTuple
@@ -10,11 +9,14 @@ import numpy as np
 from dpctl.memory import MemoryUSMDevice
 from dpnp.tensor import usm_ndarray
 
+from dpprims.kernels.chain import ITEMS
 from dpprims.kernels.language.arguments import Arguments, Source
-from dpprims.runtime.internals import element_offset
+from dpprims.runtime.internals import Memory, element_offset, memory_slice
 from dpprims.runtime.memory import Lease
 from dpprims.runtime.stream import Bindings, Stream
+from dpprims.runtime.tables import WORD, Tables
 from dpprims.selector import DType, Launch
+from dpprims.selector.sizes import pin
 
 
 class Submission(NamedTuple):
@@ -45,16 +47,35 @@ def _argument(source: Source, bound: Any) -> Any:
     return memory.block if type(memory) is Lease else memory
 
 
-class SyclKernel:
-    """A built kernel with its table of integers on the device."""
+class DeviceTables:
+    """A copy of `Tables` in device memory."""
 
-    def __init__(self, launch: Launch, arguments: Arguments, stream: Stream) -> None:
-        self._kernel, self._sources, dispatch = stream.kernel(arguments.key), arguments.sources, launch.dispatch
-        self._sizes = [dispatch.groups * dispatch.group_size], [dispatch.group_size]
-        table = bytearray(array.array("q", arguments.table or [0]))
-        self._table = MemoryUSMDevice(len(table), queue=stream.queue)
-        self._table.copy_from_host(table)
+    def __init__(self, tables: Tables, stream: Stream) -> None:
+        self.host, self._stream = tables, stream
+        self._memory = MemoryUSMDevice(max(tables.words.nbytes, 1), queue=stream.queue)
+        if tables.words.size:
+            self._memory.copy_from_host(tables.words.view("uint8"))
+
+    def table(self, number: int) -> Memory:
+        start = WORD * self.host.starts[number]
+        return memory_slice(self._memory, start, self._memory.nbytes - start)
+
+    def update(self) -> None:
+        """Copy the tables again, once the launches that read them have finished."""
+        self._stream.upload(self.host.words, self._memory)
+
+
+class SyclKernel:
+    """Launch `number` of `tables`, with its kernel built."""
+
+    def __init__(self, number: int, tables: DeviceTables, launch: Launch, arguments: Arguments, stream: Stream) -> None:
+        self._kernel, self._sources, self._table = stream.kernel(arguments.key), arguments.sources, tables.table(number)
+        self._row, self._group_size = tables.host.rows[number], pin(launch.dispatch.group_size)
+        self.resize()
         self.bind({})
+
+    def resize(self) -> None:
+        self._sizes = [int(self._row[ITEMS]) * self._group_size], [self._group_size]
 
     def bind(self, constant: Bindings) -> None:
         self._arguments, self._unbound = [self._table], list[tuple[int, Source]]()

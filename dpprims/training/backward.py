@@ -25,6 +25,7 @@ from dpprims.primitives.eltwise import where
 from dpprims.primitives.reduce import summed_to
 from dpprims.primitives.update_cache import cache_gradients
 from dpprims.selector import DType, Loop, Shape, Tensor
+from dpprims.selector.sizes import hint, pin
 
 
 def _slice_grad(call: Call, *parts: Tensor, shape: Shape, order: Shape, cuts: tuple[views.Cuts, ...]) -> Loop:
@@ -63,8 +64,10 @@ def _to_root(chain: Iterable[Node], gradient: TracedArray) -> TracedArray:
     return gradient
 
 
-def _ranges_are_disjoint(ranges: Collection[range]) -> bool:
-    indices = np.concatenate([np.arange(each.start, each.stop, each.step) for each in ranges])
+def _ranges_are_disjoint(ranges: Collection[views.Cut]) -> bool:
+    if all(each.step == 1 for each in ranges):
+        return all(a.start + a.length <= b.start for a, b in itertools.pairwise(sorted(ranges, key=hint)))
+    indices = np.concatenate([each.start + np.arange(each.length) * each.step for each in pin(tuple(ranges))])
     return bool(np.bincount(indices).max() == 1)
 
 
@@ -76,7 +79,7 @@ def _are_disjoint(slices: Collection[views.Cuts]) -> bool:
     if len(slices) == 1:
         return True
     for axis in range(len(next(iter(slices)))):
-        by_range = defaultdict[range, list[views.Cuts]](list)
+        by_range = defaultdict[views.Cut, list[views.Cuts]](list)
         for cuts in slices:
             by_range[cuts[axis]].append(cuts)
         if len(by_range) > 1 and _ranges_are_disjoint(by_range):
@@ -105,7 +108,7 @@ class _Accumulator:
         if value is None:
             return None
         if parts := self._slice_sums.pop(value, None):
-            none_is_empty = all(map(all, parts))
+            none_is_empty = all(cut.length for cuts in parts for cut in cuts)
             together = none_is_empty and _are_disjoint(parts)
             for cuts in [tuple(parts)] if together else [(each,) for each in parts]:
                 operands = tuple(parts[each].astype(value.dtype, copy=False) for each in cuts)

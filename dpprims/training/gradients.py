@@ -87,7 +87,7 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
 
     def eagerly(args: Any, kwargs: Any) -> Any:
         tracer = Tracer("value_and_grad", is_replayed=False)
-        nest, graph = trace(tracer, in_trace, *trees.flatten((args, kwargs))), tracer.graph
+        (nest, _), graph = trace(tracer, in_trace, *trees.flatten((args, kwargs))), tracer.graph
         graph.outputs = functionalise(tracer, graph.outputs, keeps_writes=False)
         uses = Counter(graph.outputs)
         with tracer.active():

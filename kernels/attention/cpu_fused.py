@@ -48,6 +48,7 @@ from dpprims.selector import (
     DType,
     Params,
     Planner,
+    Shape,
     Tensor,
     Variant,
     ceil_div,
@@ -55,6 +56,7 @@ from dpprims.selector import (
     round_up,
 )
 from dpprims.selector.expression import SUM
+from dpprims.selector.sizes import hint, per_shape, sym_max
 
 DEPTH_STEP = 128  # rows of a panel that stay in the first-level cache
 QUERY_STEP = 24  # blocks of queries are multiples of this, which every tile's height divides
@@ -236,35 +238,38 @@ def attend_backward(
         _store_padded(c.key_tile, own.dv, at(gradients.v, key_head), keys)
 
 
-def _block_size(work: Attention, cores: int, device: Device) -> int:
+@per_shape
+def _block_size(shape: Shape, is_backward: bool, cores: int, device: Device) -> int:
     """Return the number of queries whose scores fit the cache, or fewer if that would leave cores idle."""
-    batch, heads, queries, keys = work.shape
+    batch, heads, queries, keys = shape
     fitting = device.cache_bytes // SCORES_IN_CACHE // DType.FLOAT32.nbytes(keys)
     largest = min(max(fitting // QUERY_STEP, MIN_STEPS), MAX_STEPS) * QUERY_STEP
 
     def busiest(block: int) -> int:
         return ceil_div(batch * heads * ceil_div(queries, block), cores) * min(block, queries)
 
-    return largest if work.gradients else coarsest(range(largest, 0, -QUERY_STEP), busiest, cores)
+    return largest if is_backward else coarsest(range(largest, 0, -QUERY_STEP), busiest, cores)
 
 
 def plan(params: Params[Attention], planner: Planner, block: int = 0) -> None:
     work, device = params.work, planner.device
     (batch, heads, queries, keys), head_dim, value_dim = work.shape, work.q.shape[3], work.v.shape[3]
     # The register tiles for products whose N is the number of keys, the head_dim of q and k, and that of v.
-    key_tile, head_tile, value_tile = (Tile.fitting(device, LARGE, columns) for columns in (LARGE, head_dim, value_dim))
+    key_tile, head_tile, value_tile = (Tile.fitting(device, LARGE, n) for n in hint((LARGE, head_dim, value_dim)))
     cost = size_of(work.shape) * (head_dim + value_dim) // MULTIPLY_ADDS_PER_BYTE
-    block = block or _block_size(work, core_each(device, device.compute_units, cost).groups, device)
+    block = block or _block_size(
+        work.shape, bool(work.gradients), core_each(device, device.compute_units, cost).groups, device
+    )
     dispatch = core_each(
         device, batch * (work.k.shape[1] if work.gradients else heads * ceil_div(queries, block)), cost
     )
-    workers = max(dispatch.groups, 2)  # an axis of size 1 would have stride 0, and so need another kernel
+    workers = sym_max(dispatch.groups, 2)  # an axis of size 1 would have stride 0, and so need another kernel
 
     def matrix(rows: int, columns: int, tile: Tile) -> Tensor:
         return planner.scratch((workers, round_up(rows, QUERY_STEP), round_up(columns, tile.columns) + LINE))
 
     def panels(depth: int, columns: int, tile: Tile) -> Tensor:
-        count = max(ceil_div(columns, tile.columns), 2)
+        count = sym_max(ceil_div(columns, tile.columns), 2)
         return planner.scratch((workers, count, tile.padded_depth(depth), tile.columns))
 
     scores, factors = matrix(block, keys, key_tile), planner.scratch((workers, block, 1))

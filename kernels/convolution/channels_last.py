@@ -14,6 +14,7 @@ from dpprims.kernels.matmul.matrices import is_streamed
 from dpprims.kernels.matmul.narrow import scratch_with_slack
 from dpprims.selector import Device, DType, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
+from dpprims.selector.sizes import sym_min
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis, sliding
 
 CHANNELS_LAST = (0, 3, 4, 1, 2)  # the order in memory of (batch, group, feature, y, x)
@@ -61,7 +62,7 @@ def padded_copy(
     )
     for axis, window in enumerate(window_axes, 3):
         starts.append(min(max(window.before, 0), padded.shape[axis]))
-        count = max(min(x.shape[axis] + window.before, padded.shape[axis]) - starts[-1], 0)
+        count = max(sym_min(x.shape[axis] + window.before, padded.shape[axis]) - starts[-1], 0)
         x = x.narrow(axis, starts[-1] - window.before, count)
     # `pad` takes (..., row, column). In channels-last, the columns are x, group and feature merged into one axis.
     as_rows = ([0], [1], [2], [3], [4]) if planar else ([0], [3], [4, 1, 2])

@@ -27,6 +27,7 @@ from dpprims.selector import (
     ON_CPU,
     Constants,
     Device,
+    Dispatch,
     DType,
     Loop,
     Params,
@@ -39,6 +40,7 @@ from dpprims.selector import (
 )
 from dpprims.selector.expression import SUM, reduce_sum
 from dpprims.selector.loop import restride
+from dpprims.selector.sizes import hint
 from dpprims.selector.window import Convolution, WeightsGradient
 
 MAX_TERMS = 72  # each output's sum is unrolled, so its length is limited
@@ -113,7 +115,7 @@ def _with_padding_written(work: Convolution, pixels: int, planner: Planner) -> C
 
 
 def _launch(work: Convolution, planner: Planner) -> None:
-    pixels = _pixels_per_step(work.result.shape[-1], planner.device)
+    pixels = _pixels_per_step(hint(work.result.shape[-1]), planner.device)
     if work.is_integer:
         work = _with_padding_written(work, pixels, planner)
     # The kernel takes the weights as (tap y, tap x, input, group, output), with the last two axes merged.
@@ -147,7 +149,9 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     work, window = params.work, params.work.result.shape[3:]
     x, dy = (_as_image(with_features_adjacent(each, planner)) for each in (work.x, work.dy))
     shape, taps = ImageShape(*dy.shape), math.prod(window)
-    dispatch = core_each(planner.device, shape.batch * shape.height, x.nbytes + dy.nbytes)
+    rows = shape.batch * shape.height
+    cores = hint(core_each(planner.device, rows, x.nbytes + dy.nbytes).groups)  # it is an axis of the partial sums
+    dispatch = Dispatch(min(cores, rows), on_cores=True)
     partial_sums = planner.scratch((dispatch.groups, taps, shape.features))
     arguments = (
         x.with_constant_strides(2),

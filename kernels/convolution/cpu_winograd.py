@@ -43,6 +43,7 @@ from dpprims.selector import (
     round_up,
 )
 from dpprims.selector.expression import SUM, Expr, lift
+from dpprims.selector.sizes import hint, per_shape, sym_max, sym_min, unguarded
 from dpprims.selector.window import Convolution
 
 MAX_DILATION = 8  # a dilation of d takes d * d launches
@@ -144,19 +145,26 @@ def _block_size(weights: Tensor, inputs: int, register_tile: Tile, device: Devic
     return max(int(BLOCK_ALONE * device.cache_bytes) // bytes_each, min_block)
 
 
+@per_shape
+def _block_count(register_tiles: int, block_size: int, panels: int, cores: int) -> int:
+    blocks = ceil_div(register_tiles, block_size)
+    is_unbalanced = blocks * panels < FEW_TASKS * cores and panels % cores
+    return min(round_up(blocks, cores), register_tiles) if is_unbalanced else blocks
+
+
 def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> None:
     """Plan one forward convolution with no stride or dilation, whose tensors are channels-last."""
     device, (groups, _, inputs, _, _) = planner.device, work.weights.shape
     tiles = scheme.tile_count(work.result.shape)
-    register_tile = _register_tile(tiles, work, device)
+    register_tile = unguarded(_register_tile, tiles, work, device)
     x, result = features_last(work.x), work.result.viewed(features_last)
     taps = _outputs_last(work.weights, scheme, register_tile, planner)
     weights = _transformed_weights(work.weights, taps, scheme, register_tile, planner)
     register_tiles, all_panels = ceil_div(tiles, register_tile.rows), groups * weights.shape[1]
-    cores = min(_cores(work, device), register_tiles * all_panels)
-    blocks = ceil_div(register_tiles, block or _block_size(weights, inputs, register_tile, device))
-    if blocks * all_panels < FEW_TASKS * cores and all_panels % cores:
-        blocks = min(round_up(blocks, cores), register_tiles)
+    cores = sym_min(_cores(work, device), register_tiles * all_panels)
+    blocks = _block_count(
+        register_tiles, block or _block_size(weights, inputs, register_tile, device), all_panels, cores
+    )
     rows = ceil_div(register_tiles, blocks) * register_tile.rows
 
     def planes(columns: int, dtype: DType) -> Tensor:
@@ -165,17 +173,17 @@ def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> 
         Each point's plane has a spare cache line, so that the planes fall into different cache sets.
         """
         # An axis of size 1 has stride 0, which would compile a separate kernel for one core.
-        shape = max(cores, 2), scheme.points, rows * columns + LINE
+        shape = sym_max(cores, 2), scheme.points, rows * columns + LINE
         return planner.scratch(shape, dtype).narrow(2, 0, rows * columns).split(2, (rows, columns))
 
     micro_kernel = register_tile.micro_kernel
-    records = planner.scratch((max(cores, 2), max(rows, 2), RECORD_SIZE), DType.INT32)
+    records = planner.scratch((sym_max(cores, 2), sym_max(rows, 2), RECORD_SIZE), DType.INT32)
     scratch = (
         planes(register_tile.padded_depth(inputs), micro_kernel.a_type),
         planes(register_tile.columns, micro_kernel.accumulator),
         records,
     )
-    from_memory = x.nbytes + result.nbytes > STREAM_BYTES  # only then does prefetching the images pay
+    from_memory = hint(x.nbytes + result.nbytes) > STREAM_BYTES  # only then does prefetching the images pay
     epilogue, operands = result.as_program(given=[SUM])
     constants = Constants(
         scheme=scheme,
@@ -190,10 +198,10 @@ def _launch(work: Convolution, scheme: Scheme, planner: Planner, block: int) -> 
         else 0,
     )
     # While a block is multiplied, its register tiles share out the prefetching of the next point's weights.
-    weights_prefetch_stride = min(ceil_div(register_tile.columns * register_tile.rows, rows), 2 * LINE)
+    weights_prefetch_stride = sym_min(ceil_div(register_tile.columns * register_tile.rows, rows), 2 * LINE)
     planner.launch(
         convolve_tiles,
-        core_each(device, min(cores, blocks * all_panels), result.size * inputs),
+        core_each(device, sym_min(cores, blocks * all_panels), result.size * inputs),
         constants,
         x.with_constant_strides(2),
         weights.with_constant_strides(2),

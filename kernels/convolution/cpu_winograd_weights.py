@@ -40,6 +40,7 @@ from dpprims.kernels.language import (
 from dpprims.kernels.language.tile import Prefetch, Tile, multiply, store_sums, zero_sums
 from dpprims.selector import BEST, FAIR, ON_CPU, Constants, Device, Dispatch, Params, Planner, Variant, ceil_div
 from dpprims.selector.expression import SUM, lift, minimum, where
+from dpprims.selector.sizes import hint
 from dpprims.selector.window import WeightsGradient
 
 TILE_SIZE, POINTS = F4.tile_size, F4.points
@@ -164,7 +165,8 @@ def plan(params: Params[WeightsGradient], planner: Planner) -> None:
     panels, micro_kernel = ceil_div(outputs, register_tile.columns), register_tile.micro_kernel
     # Split the tiles into parts, unless the panels alone keep all cores busy and the partial sums would cost more than
     # having each core transform all of x.
-    parts = 1 if groups * panels % cores == 0 and tiles < outputs else min(cores, ceil_div(tiles, MIN_PART_TILES))
+    is_whole = groups * panels % cores == 0 and hint(tiles) < outputs
+    parts = min(1 if is_whole else min(cores, ceil_div(hint(tiles), MIN_PART_TILES)), tiles)  # none may be empty
     x, dy = (features_last(with_features_adjacent(each, planner)) for each in (work.x, work.dy))
     sums = planner.scratch((parts, groups, panels, inputs, *window, register_tile.columns), micro_kernel.accumulator)
     workers, vectors = min(cores, parts * groups * panels), ceil_div(inputs, register_tile.lanes)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from dpprims.kernels.elementwise import cpu_transpose, cpu_vector
 from dpprims.selector import BEST, ON_CPU, Device, DType, Loop, Params, Planner, Tensor, Variant
 from dpprims.selector.expression import Expr, lift, runtime_scalar, steps_of_take, tensors_in
+from dpprims.selector.sizes import always_equal, hint
 
 COPIES = (cpu_transpose.VARIANT, cpu_vector.VARIANT)
 # The block sizes, best first. The first that divides the number of planes is used.
@@ -46,12 +47,12 @@ def validate(params: Params[Loop], device: Device) -> str | None:
     indices = tensors_in([take.args[0] for take in takes])
     if not any(each.strides[loop.kept[-1]] for each in indices) or any(each.strides[0] for each in indices):
         return "needs computed indices that vary along the fastest axis, and not along the slowest"
-    if loop.shape[0] < PLANES_PER_BLOCK[-1] or loop.size < MIN_ELEMENTS:
+    if hint(loop.shape[0]) < PLANES_PER_BLOCK[-1] or hint(loop.size) < MIN_ELEMENTS:
         return f"needs {PLANES_PER_BLOCK[-1]} planes and {MIN_ELEMENTS} elements"
     per_plane = _per_plane(loop)
     if any(each.dtype.compute_type != DType.FLOAT32 for each in (*per_plane, *(take.leaf for take in takes))):
         return "takes planes of float16 and float32"
-    if max(map(_span, takes)) * loop.shape[0] > len(takes) * loop.size:
+    if max(hint(_span(take)) for take in takes) * hint(loop.shape[0]) > len(takes) * hint(loop.size):
         return "would copy more of each plane than is read"
     windowed = any(each.strides[axis] for each in per_plane for axis in loop.reduced)
     return None if all(map(_lies_in_planes, takes)) and not windowed else "needs planes that lie one after another"
@@ -59,7 +60,7 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 def plan(inner: Sequence[Variant], params: Params[Loop], planner: Planner) -> None:
     loop = params.work.collapsed
-    block = next((count for count in PLANES_PER_BLOCK if loop.shape[0] % count == 0), loop.shape[0])
+    block = next((count for count in PLANES_PER_BLOCK if always_equal(loop.shape[0] % count, 0)), loop.shape[0])
     reduced = [axis + 1 for axis in loop.reduced]
     loop = loop.viewed(lambda tensor: tensor.split(0, (loop.shape[0] // block, block)), reduced)
 

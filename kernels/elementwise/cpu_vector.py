@@ -1,11 +1,13 @@
 """Each core takes one contiguous range of the output, in vectors along its fastest axis. Row ends are masked."""
 
+import operator
 from collections.abc import Sequence
 
 from dpprims.kernels.elementwise.rows import PREFETCH_DISTANCE, map_row, worth_streaming
 from dpprims.kernels.language import Index, KernelOperands, at, kernel, next_index, share, size_of, unravel
 from dpprims.selector import ON_CPU, Constants, Loop, Params, Planner, Shape, Variant, ceil_div, core_each
 from dpprims.selector.expression import REDUCTIONS, Expr, frontier, lift, tensors_in, walk
+from dpprims.selector.sizes import always_equal, attempt, hint, is_size, key_of
 
 GRAIN = 64  # elements; keeps the cores off each other's cache lines
 SHORT_ROW = 48  # elements; shorter rows spend more time on their ends than on their whole vectors
@@ -33,11 +35,11 @@ def map_rows(c: Constants, operands: KernelOperands, rows: Index, width: int, di
 def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     loop = params.work.collapsed
     if (
-        loop.size >= MIN_SIZE_TO_PRECOMPUTE
+        hint(loop.size) >= MIN_SIZE_TO_PRECOMPUTE
         and len(loop.shape) > 1
         and all(each.dtype.is_float for each in loop.tensors)
     ):
-        loop = _with_long_rows(loop, planner) or _with_divisions_hoisted(loop, planner)
+        loop = attempt(_with_long_rows, loop, planner) or _with_divisions_hoisted(loop, planner)
     _launch(loop, planner, stream)
 
 
@@ -45,7 +47,8 @@ def _launch(loop: Loop, planner: Planner, stream: int = 0) -> None:
     loop = loop.collapsed
     program, operands = loop.as_program()
     streamed = 0 if stream and worth_streaming(loop) else None  # the first target is operand 0
-    lanes = planner.device.lanes if loop.shape[-1] > NARROW or len(loop.shape) == 1 else NARROW
+    is_narrow = len(loop.shape) > 1 and attempt(operator.le, loop.shape[-1], NARROW)
+    lanes = NARROW if is_narrow else planner.device.lanes
     constants = Constants(program=program, lanes=lanes, unroll=program.interleaving, streamed=streamed)
     dispatch = core_each(planner.device, ceil_div(loop.size, GRAIN), loop.nbytes)
     planner.launch(map_rows, dispatch, constants, operands, loop.shape[:-1], loop.shape[-1], PREFETCH_DISTANCE)
@@ -54,8 +57,8 @@ def _launch(loop: Loop, planner: Planner, stream: int = 0) -> None:
 def precomputed(loop: Loop, shapes: dict[Expr, Shape], planner: Planner) -> Loop:
     """Compute each float expression of `shapes` into scratch of that shape. Return `loop` reading that instead."""
     scratch = {node: planner.scratch(shape) for node, shape in shapes.items()}
-    for shape in dict.fromkeys(shapes.values()):
-        _launch(Loop(shape, tuple((scratch[node], node) for node in shapes if shapes[node] == shape)), planner)
+    for shape in {key_of(shape): shape for shape in shapes.values()}.values():
+        _launch(Loop(shape, tuple((scratch[x], x) for x in shapes if always_equal(shapes[x], shape))), planner)
     return loop.replaced({node: lift(tensor) for node, tensor in scratch.items()})
 
 
@@ -76,24 +79,27 @@ def _with_long_rows(loop: Loop, planner: Planner) -> Loop | None:
 
     Return the new loop, or None if merging is impossible or would not pay. Leftover rows are launched here.
     """
-    rank, is_whole = len(loop.shape), loop.shape[-1] % planner.device.lanes == 0
+    rank, is_whole = len(loop.shape), hint(loop.shape[-1]) % planner.device.lanes == 0
     axis = next((axis for axis in reversed(range(rank - 1)) if repeated_along(loop, [axis])), None)
     if (
         axis is None
-        or loop.shape[axis] < MIN_REPEATS
-        or loop.shape[-1] >= (SHORT_ROW if is_whole else SHORT_RAGGED_ROW)
+        or hint(loop.shape[axis]) < MIN_REPEATS
+        or hint(loop.shape[-1]) >= (SHORT_ROW if is_whole else SHORT_RAGGED_ROW)
     ):
         return None
-    rows, width = loop.shape[axis], size_of(loop.shape[axis + 1 :])
-    merged = 1 << max(min(LONG_ROW // width, rows // MIN_MERGED_ROWS), 1).bit_length() - 1
+    rows, width = loop.shape[axis], hint(size_of(loop.shape[axis + 1 :]))
+    merged = 1 << max(min(LONG_ROW // width, hint(rows) // MIN_MERGED_ROWS), 1).bit_length() - 1
     inner = range(axis + (merged == 1), rank)
     # Expanding more than stays in cache pays only where the rows are both short and ragged.
-    is_worth_it = width <= LONG_ROW or (not is_whole and loop.shape[-1] < SHORT_ROW)
+    is_worth_it = width <= LONG_ROW or (not is_whole and hint(loop.shape[-1]) < SHORT_ROW)
     if not is_worth_it or not all(tensor.merged([inner]) for tensor in loop.tensors if tensor.strides[axis]):
         return None
     count, leftover = divmod(rows, merged)
-    if leftover == 1:  # a single leftover row would need one more kernel
+    # A single leftover row would need one more kernel. With symbolic sizes, there are always some, so one plan serves.
+    if is_size(leftover) or leftover == 1:
         count, leftover = count - 1, leftover + merged
+    if count < 1:
+        return None
     if leftover:
         _launch(loop.viewed(lambda tensor: tensor.narrow(axis, rows - leftover, leftover)), planner)
     loop = loop.viewed(lambda tensor: tensor.narrow(axis, 0, rows - leftover).split(axis, (count, merged)))
@@ -111,7 +117,9 @@ def _extent(node: Expr, loop: Loop) -> Shape:
 def _with_divisions_hoisted(loop: Loop, planner: Planner) -> Loop:
     """Precompute the divisions and roots that are invariant along the first axis, such as a norm's."""
     slow = [node for node in repeated_along(loop, [0]) if any(each.op in ("div", "sqrt") for each in walk([node]))]
-    return precomputed(loop, {node: _extent(node, loop) for node in slow if loop.shape[0] >= MIN_REPEATS}, planner)
+    return precomputed(
+        loop, {node: _extent(node, loop) for node in slow if hint(loop.shape[0]) >= MIN_REPEATS}, planner
+    )
 
 
 VARIANT = Variant("cpu_vector", ON_CPU, plan, tunables={"stream": (0,)})

@@ -2,6 +2,7 @@
 
 from dpprims.kernels.language import View
 from dpprims.selector import Device, DType, Loop, Params, Tensor
+from dpprims.selector.sizes import hint
 
 
 def _fits_float32(dtype: DType) -> bool:
@@ -12,7 +13,7 @@ def _fits_float32(dtype: DType) -> bool:
 def _crossing_axis(loop: Loop) -> int | None:
     """Return the fastest axis of the largest input that is strided along the last axis."""
     crossing = [t for t in loop.sources if t.strides[-1] not in (0, 1) and 1 in t.strides and _fits_float32(t.dtype)]
-    return max(crossing, key=lambda tensor: tensor.distinct).strides.index(1) if crossing else None
+    return max(crossing, key=lambda tensor: hint(tensor.distinct)).strides.index(1) if crossing else None
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:

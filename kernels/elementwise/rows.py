@@ -4,6 +4,7 @@ from typing import Any
 
 from dpprims.kernels.language import KernelOperands, device_function, inline, misalignment, run, run_several
 from dpprims.selector import Constants, Loop
+from dpprims.selector.sizes import hint
 
 PREFETCH_DISTANCE = 512  # elements; far enough to hide the latency of memory
 STREAM_BYTES = 40 << 20  # work that moves more than this would push its own output out of a last-level cache
@@ -13,11 +14,11 @@ WIDEST_VECTOR = 16  # elements, with AVX-512
 
 def worth_streaming(loop: Loop) -> bool:
     """Whether to write a collapsed loop's first target with non-temporal stores, which do not read it first."""
-    target, width = loop.targets[0], loop.shape[-1]
+    target, width = loop.targets[0], hint(loop.shape[-1])
     fits = (
         target.strides[-1] == 1 and (width >= STREAM_WIDTH or width % WIDEST_VECTOR == 0) and target not in loop.sources
     )
-    return fits and loop.nbytes > STREAM_BYTES
+    return fits and hint(loop.nbytes) > STREAM_BYTES
 
 
 @inline

@@ -16,6 +16,7 @@ from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value
 from dpprims.kernels.language.views import View, tuple_like
 from dpprims.selector import Constants, DType, Launch, LocalMemory, Number, Tensor
+from dpprims.selector.sizes import key_of, per_shape, pin
 from dpprims.selector.tensor import NO_SLOT
 
 KERNEL_NAME = "dpprims_kernel"
@@ -47,6 +48,11 @@ class KernelKey:
         return bool(self.kernel.__module__.startswith("dpprims.kernels."))
 
 
+@per_shape
+def _as_word(struct_format: str, value: float) -> int:
+    return int.from_bytes(struct.pack(struct_format, value).ljust(8, b"\0"), "little", signed=True)
+
+
 class Arguments:
     """A launch, split into its kernel's key, its table of integers and the sources of its real arguments."""
 
@@ -69,20 +75,20 @@ class Arguments:
             case tuple():
                 return "tuple", type(argument), *map(self._describe, argument)
             case LocalMemory(count, dtype):
-                self.sources.append(Source("local", count, DType(dtype)))
+                self.sources.append(Source("local", pin(count), DType(dtype)))
                 return "local", len(self.sources), DType(dtype)
             case Number(slot, dtype, value) if slot == NO_SLOT:
-                self.table += struct.unpack("q", struct.pack(DType(dtype).struct_format, value).ljust(8, b"\0"))
+                self.table.append(_as_word(DType(dtype).struct_format, value))
                 return "scalar", dtype
             case Number(slot, dtype):
                 return "number", self._source("number", slot, DType.INT32 if dtype == DType.BOOL else dtype), dtype
             case Tensor(slot, shape, strides, dtype, offset, start):
                 first_constant = len(strides) - argument.constant_strides
                 # Strides of 0 and 1 are always compiled in. None marks a stride that is read from the table.
-                known = tuple(s if s in (0, 1) or axis >= first_constant else None for axis, s in enumerate(strides))
+                known = tuple(pin(s) if s in (0, 1) or n >= first_constant else None for n, s in enumerate(strides))
                 self.table.append(start)
                 # Views that differ only in their start share their strides, and so their index arithmetic.
-                if (geometry := (slot, shape, strides, known)) not in self._geometries:
+                if (geometry := (slot, key_of(shape), key_of(strides), known)) not in self._geometries:
                     self._geometries.append(geometry)
                     self.table += [*shape, *(s for s, value in zip(strides, known, strict=True) if value is None)]
                 pointer = None if slot == NO_SLOT else self._source("memory", slot, dtype)

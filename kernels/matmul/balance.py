@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from dpprims.kernels.language.tile import Tile
 from dpprims.selector import ceil_div, round_up
+from dpprims.selector.sizes import per_shape
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ def is_unbalanced(tasks: int, cores: int) -> bool:
     return cores > FEW_CORES and round_up(tasks, cores) > TOLERANCE * tasks
 
 
+@per_shape
 def balanced_blocks(rows: int, columns: int, cores: int, at_least: int = 1) -> int:
     """Return the number of blocks to cut `columns` into, where a task is one row of one block."""
 

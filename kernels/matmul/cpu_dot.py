@@ -37,6 +37,7 @@ from dpprims.selector import (
     ceil_div,
     core_each,
 )
+from dpprims.selector.sizes import hint
 
 COLUMNS = 4  # result columns in one tile; each element is accumulated as a whole vector of partial sums
 MAX_TILE_ROWS = 4
@@ -130,7 +131,8 @@ def plan(params: Params[Product], planner: Planner) -> None:
     b, epilogue = Matrix.viewing(product.b, axes.of_b), Epilogue(product, axes, planner)
     assert b is not None
     # The accumulators take up to half of the registers. Three rows use the four-row kernel, to save a compile.
-    rows = min(max(sizes.height, 1) if sizes.height < 3 else MAX_TILE_ROWS, device.registers // 2 // COLUMNS)
+    height = hint(sizes.height)
+    rows = min(max(height, 1) if height < 3 else MAX_TILE_ROWS, device.registers // 2 // COLUMNS)
     constants = Constants(tile=Tile(rows, COLUMNS, device.lanes), prologue=b.prologue, epilogue=epilogue.program)
     grid = (*a.shape[:-2], ceil_div(sizes.width, COLUMNS))
     dispatch = core_each(device, size_of(grid), cost_in_bytes(product))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ from dpprims.selector import (
     round_up,
 )
 from dpprims.selector.expression import tensors_in
+from dpprims.selector.sizes import attempt, hint, per_shape, sym_max, sym_min, unguarded
 
 # A block of B gets this share of a core's cache, because the next block and the rows of A need room too.
 BLOCK_SHARE = 1 / 4
@@ -67,42 +69,68 @@ MAX_ROW_IMBALANCE = 1.07  # the idle time that is worth accepting to keep each c
 FEW_TILES = 8
 
 
-class _BlockOfB(NamedTuple):
-    source: SourceOfB
-    depth: int
-    max_panels: int
-
-
-def _block_of_b(
-    b: Matrix, is_packed: bool, computes_a: bool, sizes: Sizes, tile: Tile, cache_bytes: int, depth_step: int
-) -> _BlockOfB:
-    """Return where the kernel reads B from, and the depth and the most panels of one cache block of it.
-
-    If the kernel `computes_a`, it does so again for each block, so wide blocks are better.
-    A nonzero `depth_step` comes from tuning, and overrides the limit on the depth.
-    """
+def _source_of_b(b: Matrix, is_packed: bool, sizes: Sizes, tile: Tile, capacity: int) -> tuple[SourceOfB, int]:
+    """Return where the kernel reads B from, and the most depth in one block of it, which holds `capacity` words."""
     height, width, depth = sizes
-    capacity = int(BLOCK_SHARE * cache_bytes) // tile.micro_kernel.b_word.nbytes()  # in words
-    fits_one_block, all_depth = depth * width <= WHOLE_B_BLOCKS * capacity, max(depth, 1)
     if is_packed:
-        source, max_depth = SourceOfB.PACKED, all_depth if fits_one_block else capacity // tile.columns
-    elif not has_unit_stride(b.lead, -1):
-        source, max_depth = SourceOfB.COPIED, capacity // tile.columns
-    elif not b.prologue and depth * width <= IN_PLACE_BLOCKS * capacity and height <= IN_PLACE_TILES * tile.rows:
-        source, max_depth = SourceOfB.IN_PLACE, all_depth
-    elif not b.prologue and height <= tile.rows:
-        source, max_depth = SourceOfB.IN_PLACE, STREAMED_DEPTH_STEP
-    else:
-        source, max_depth = SourceOfB.COPIED, COPIED_DEPTH_STEP
-    steps = ceil_div(all_depth, depth_step or min(max_depth, MAX_DEPTH_STEP))
-    step = tile.padded_depth(ceil_div(all_depth, steps))
+        fits_one_block = depth * width <= WHOLE_B_BLOCKS * capacity
+        return SourceOfB.PACKED, MAX_DEPTH_STEP if fits_one_block else capacity // tile.columns
+    if not has_unit_stride(b.lead, -1):
+        return SourceOfB.COPIED, capacity // tile.columns
+    if not b.prologue and depth * width <= IN_PLACE_BLOCKS * capacity and height <= IN_PLACE_TILES * tile.rows:
+        return SourceOfB.IN_PLACE, MAX_DEPTH_STEP
+    if not b.prologue and height <= tile.rows:
+        return SourceOfB.IN_PLACE, STREAMED_DEPTH_STEP
+    return SourceOfB.COPIED, COPIED_DEPTH_STEP
+
+
+def _max_panels(is_packed: bool, computes_a: bool, sizes: Sizes, tile: Tile, capacity: int, step: int) -> int:
+    """Return the most panels in a block of B. A kernel that `computes_a` does so for each block, so wide is better."""
+    height, width, depth = sizes
     if is_packed and not computes_a and height <= 2 * width and height * depth <= CACHED_A_BLOCKS * capacity:
-        return _BlockOfB(source, step, 1)  # each core then fetches only its own panels, one ahead
-    if depth <= step and fits_one_block:
-        return _BlockOfB(source, step, ceil_div(width, tile.columns))
-    return _BlockOfB(source, step, 1 if is_packed and depth > step else max(capacity // (step * tile.columns), 1))
+        return 1  # each core then fetches only its own panels, one ahead
+    if depth <= step and depth * width <= WHOLE_B_BLOCKS * capacity:
+        return ceil_div(width, tile.columns)
+    return 1 if is_packed and depth > step else max(capacity // (step * tile.columns), 1)
 
 
+class _Blocks(NamedTuple):
+    column_blocks: int
+    splits_rows: int
+    panels: int  # the most in one block
+    partial_tiles: int  # the tiles whose sums a core keeps from one step of the depth to the next
+    b_prefetch_stride: int
+
+
+@per_shape
+def _blocks(
+    is_packed: bool, computes_a: bool, matrices: int, sizes: Sizes, tile: Tile, capacity: int, step: int, cores: int
+) -> _Blocks:
+    """Cut the result into blocks, and share those among the cores."""
+    height, width, depth = sizes
+    tiles_down, tiles_across = ceil_div(height, tile.rows), ceil_div(width, tile.columns)
+    column_blocks = ceil_div(tiles_across, _max_panels(is_packed, computes_a, sizes, tile, capacity, step))
+    if not is_packed and tiles_down < tiles_across:  # split by columns, so that no two cores fetch the same part of B
+        column_blocks = min(round_up(column_blocks, cores), tiles_across)
+    # If the cores split the rows, each finds its rows of A in its own cache, where it wrote them in the previous layer.
+    # That is worth every core fetching all of B, provided that B is small.
+    is_b_small = depth * width < 2 * height * (depth + width)
+    splits_rows = is_packed and is_b_small and round_up(tiles_down, cores) <= MAX_ROW_IMBALANCE * tiles_down
+    if not splits_rows:
+        column_blocks = balanced_blocks(matrices * tiles_down, tiles_across, cores, column_blocks)
+    block_tiles = min(ceil_div(tiles_down, cores if splits_rows else 1), MAX_BLOCK_TILES)
+    block_panels = ceil_div(tiles_across, column_blocks)
+    streams_b = is_packed and (column_blocks > 1 or depth > step or tiles_down < FEW_TILES)
+    return _Blocks(
+        column_blocks,
+        int(splits_rows),
+        block_panels,
+        partial_tiles=block_tiles * block_panels if depth > step else 1,
+        b_prefetch_stride=min(ceil_div(tile.columns, block_tiles), 2 * LINE) if streams_b else 0,
+    )
+
+
+@per_shape
 def _a_prefetch(tile_stride: int, depth_stride: int, run: int, members: int) -> tuple[int, int]:
     """The distance and stride that prefetch the next tile's rows of A during a loop of `run` steps.
 
@@ -124,6 +152,7 @@ def launch(
     """Plan the launch of `multiply_blocks`. `a` is the product's first factor, with the axes `axes.of_a`.
 
     If its depth has several axes, it must have the micro-kernel's type, with a last word that is safe to read.
+    A nonzero `depth_step` comes from tuning, and overrides the limit on the depth of a block.
     """
     device, cost, members = planner.device, cost_in_bytes(product), micro_kernel.depth_per_word
     first_row_axis, first_depth_axis, last_axis = len(axes.batch), a.lead.rank - len(axes.depth), a.lead.shape[-1]
@@ -143,9 +172,9 @@ def launch(
     if matrices * height * width == 0:
         return
     epilogue = Epilogue(narrow.corrected(product, offset, planner) if offset else product, axes, planner)
-    tile = Tile.fitting(device, height, width, micro_kernel)
-    tiles_across = ceil_div(width, tile.columns)
-    tile = balanced_tile(tile, height, matrices * tiles_across, core_each(device, device.compute_units, cost).groups)
+    tile = Tile.fitting(device, hint(height), hint(width), micro_kernel)
+    tiles_across, most_cores = ceil_div(width, tile.columns), core_each(device, device.compute_units, cost).groups
+    tile = balanced_tile(tile, *hint((height, matrices * tiles_across, most_cores)))
     tiles_down = ceil_div(height, tile.rows)
     dispatch = core_each(device, matrices * tiles_down * tiles_across, cost)
     cores = dispatch.groups
@@ -158,40 +187,29 @@ def launch(
     else:
         computed = None if isinstance(product.b, Tensor) else Matrix.viewing(product.b, axes.of_b)
         b, is_packed = computed or Matrix.stored(panels.packable(product.b, axes.of_b, planner)), False
-    source, step, max_panels = _block_of_b(b, is_packed, computes_a, sizes, tile, device.cache_bytes, depth_step)
+    all_depth, capacity = max(depth, 1), int(BLOCK_SHARE * device.cache_bytes) // micro_kernel.b_word.nbytes()
+    source, max_depth = unguarded(_source_of_b, b, is_packed, sizes, tile, capacity)
+    step = tile.padded_depth(ceil_div(all_depth, ceil_div(all_depth, depth_step or min(max_depth, MAX_DEPTH_STEP))))
+    blocks = _blocks(is_packed, computes_a, matrices, sizes, tile, capacity, step, cores)
 
-    column_blocks = ceil_div(tiles_across, max_panels)
-    if not is_packed and tiles_down < tiles_across:  # split by columns, so that no two cores fetch the same part of B
-        column_blocks = min(round_up(column_blocks, cores), tiles_across)
-    # If the cores split the rows, each finds its rows of A in its own cache, where it wrote them in the previous layer.
-    # That is worth every core fetching all of B, provided that B is small.
-    is_b_small = depth * width < 2 * height * (depth + width)
-    splits_rows = is_packed and is_b_small and round_up(tiles_down, cores) <= MAX_ROW_IMBALANCE * tiles_down
-    if not splits_rows:
-        column_blocks = balanced_blocks(matrices * tiles_down, tiles_across, cores, column_blocks)
-    block_tiles = min(ceil_div(tiles_down, cores if splits_rows else 1), MAX_BLOCK_TILES)
-    block_panels = ceil_div(tiles_across, column_blocks)
-
-    workers = max(cores, 2)  # an axis of size 1 has stride 0, which would compile a separate kernel
-    partial_tiles = block_tiles * block_panels if depth > step else 1
-    b_shape = (workers, max(block_panels, 2), step, tile.columns) if source is SourceOfB.COPIED else (1, 1)
+    workers = sym_max(cores, 2)  # an axis of size 1 has stride 0, which would compile a separate kernel
+    b_shape = (workers, sym_max(blocks.panels, 2), step, tile.columns) if source is SourceOfB.COPIED else (1, 1)
+    partial_sums = workers, blocks.partial_tiles * tile.rows * tile.columns
     scratch = Scratch(
-        partial_sums=planner.scratch((workers, partial_tiles * tile.rows * tile.columns), micro_kernel.accumulator),
+        partial_sums=planner.scratch(partial_sums, micro_kernel.accumulator),
         b_panels=planner.scratch(b_shape, micro_kernel.b_word),
         a_rows=planner.scratch((workers, tile.rows, step * members), micro_kernel.a_type) if computes_a else (),
     )
 
-    streams_b = is_packed and (column_blocks > 1 or depth > step or tiles_down < FEW_TILES)
-    b_prefetch_stride = min(ceil_div(tile.columns, block_tiles), 2 * LINE) if streams_b else 0
-    run = min(step, shapes.depth[-1]) or 1
-    a_prefetch = (
-        (0, 0) if computes_a else _a_prefetch(tile.rows * a_strides[first_depth_axis - 1], a_strides[-1], run, members)
-    )
-    blocking = Blocking(column_blocks, step, int(splits_rows), b_prefetch_stride, *a_prefetch)
+    run = sym_min(step, shapes.depth[-1]) or 1
+    tile_stride = tile.rows * a_strides[first_depth_axis - 1]
+    a_prefetch = (0, 0) if computes_a else _a_prefetch(tile_stride, a_strides[-1], run, members)
+    blocking = Blocking(blocks.column_blocks, step, blocks.splits_rows, blocks.b_prefetch_stride, *a_prefetch)
 
-    has_short_runs = len(shapes.depth) > 1 and shapes.depth[-1] < SHORT_RUN and depth <= min(step, MAX_INDIRECT_DEPTH)
+    is_short = len(shapes.depth) > 1 and hint(shapes.depth[-1]) < SHORT_RUN
+    has_short_runs = is_short and attempt(operator.le, depth, sym_min(step, MAX_INDIRECT_DEPTH))
     row_span = sum(size * abs(stride) for size, stride in zip(shapes.depth, a_strides[first_depth_axis:], strict=True))
-    shallow = is_packed and depth <= min(step, SHALLOW_DEPTH)
+    shallow = is_packed and attempt(operator.le, depth, sym_min(step, SHALLOW_DEPTH))
     constants = Constants(
         tile=tile,
         source=source,
@@ -213,7 +231,7 @@ def launch(
 def _is_readable_in_place(micro_kernel: MicroKernel, a: Tensor) -> bool:
     if micro_kernel.has_words:
         return has_unit_stride(a, -1)
-    is_shallow_transpose = has_unit_stride(a, -2) and a.shape[-1] <= MAX_TRANSPOSED_DEPTH
+    is_shallow_transpose = has_unit_stride(a, -2) and hint(a.shape[-1]) <= MAX_TRANSPOSED_DEPTH
     return a.dtype == FLOAT32_FMA.a_type and (has_unit_stride(a, -1) or is_shallow_transpose)
 
 
@@ -231,7 +249,9 @@ def _axes_for(product: Product) -> Axes:
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
     product = oriented(params.work)
     axes = _axes_for(product)
-    micro_kernel = narrow.micro_kernel_for(product.a, product.b, Sizes.of(product), params.precision, planner.device)
+    micro_kernel = narrow.micro_kernel_for(
+        product.a, product.b, hint(Sizes.of(product)), params.precision, planner.device
+    )
     computed = None if isinstance(product.a, Tensor) else Matrix.viewing(product.a, axes.of_a)
     a = computed or Matrix.stored(
         as_matrix(product.a, axes.of_a, planner, functools.partial(_is_readable_in_place, micro_kernel))

@@ -12,13 +12,14 @@ from dpprims.kernels import elementwise
 from dpprims.selector import DType, Loop, Number, Planner, Product, Program, Shape, Tensor
 from dpprims.selector.expression import SUM, lift, substitute, tensors_in
 from dpprims.selector.loop import Factor, dot, lead_of
+from dpprims.selector.sizes import hint
 
 MULTIPLY_ADDS_PER_BYTE = 16  # this many cost a core about as much as moving one byte
 MIN_ROWS_TO_EXCHANGE = 32  # after `oriented` swaps the factors, fewer would not fill a register tile's columns
 
 
 def _in_memory_order(tensor: Tensor, axes: Shape) -> Shape:
-    return tuple(sorted(axes, key=lambda axis: -abs(tensor.strides[axis])))
+    return tuple(sorted(axes, key=lambda axis: -abs(hint(tensor.strides[axis]))))
 
 
 def mergeable_runs(axes: Shape, tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
@@ -44,7 +45,7 @@ class Axes:
         a, b, result = lead_of(product.a), lead_of(product.b), product.targets[0]
 
         def largest(*tensors: Tensor) -> Tensor:
-            return max(tensors, key=lambda tensor: (tensor.packed, tensor.distinct))
+            return max(tensors, key=lambda tensor: (tensor.packed, hint(tensor.distinct)))
 
         return cls(
             tuple((axis,) for axis in product.kept if axis not in product.rows + product.columns),
@@ -122,7 +123,7 @@ def as_matrix(factor: Factor, axes: Sequence[Shape], planner: Planner, suits: Ca
     view = tensor.merged(axes)
     if view and suits(view):
         return view
-    planner.note(f"reorders a {tensor.dtype} operand of {tensor.distinct} elements")
+    planner.note(f"reorders a {tensor.dtype} operand of {hint(tensor.distinct)} elements")
     source = tensor.transpose(list(itertools.chain(*axes)))
     bounds = list(itertools.accumulate(map(len, axes), initial=0))
     leading = bounds[-3]  # the axes before the last two tuples; those that are broadcast are copied only once
@@ -178,7 +179,7 @@ def oriented(product: Product) -> Product:
     That is so if the result is contiguous along its rows. It is also so if B would have to be transposed, and is so
     large that transposing A and the result moves less.
     """
-    (height, width, depth), result, b = Sizes.of(product), product.targets[0], lead_of(product.b)
+    (height, width, depth), result, b = hint(Sizes.of(product)), product.targets[0], lead_of(product.b)
     transposes_b = any(b.strides[axis] == 1 for axis in product.reduced) and b.dtype == DType.FLOAT32
     moves_less = transposes_b and height >= MIN_ROWS_TO_EXCHANGE and 2 * height * (width + depth) < width * depth
     if is_constant(product.b) or width == 1:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from dpprims.selector import DType, Planner, Shape, Tensor
+from dpprims.selector.sizes import pin
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,7 @@ def packed_as(
     contents: Hashable = None,
 ) -> Tensor:
     """Return `source` in the layout `name`. `fill` writes it: once for constant weights, otherwise at every run."""
+    if source.packed:  # the key outlives this plan
+        source, shape = source.map_sizes(pin), pin(shape)
     layout = PackedLayout(name, shape, dtype, source.start, source.shape, source.strides, contents)
     return planner.reordered(source, layout, shape, dtype, fill)

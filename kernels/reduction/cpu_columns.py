@@ -44,6 +44,7 @@ from dpprims.selector import (
     core_each,
     round_up,
 )
+from dpprims.selector.sizes import per_shape, sym_max
 
 BLOCK_COLUMNS = 2048  # few enough that their totals stay in the first-level cache
 BLOCK_ROWS = 8  # rows that are summed in registers before the totals are updated
@@ -130,6 +131,13 @@ def priority(params: Params[Loop], device: Device) -> int:
     return GOOD if loop.lead.strides[loop.kept[-1]] == 1 else FAIR
 
 
+@per_shape
+def _block_width(outer: int, width: int, cores: int, lanes: int) -> int:
+    """If the `outer` matrices do not divide evenly among the cores, make the blocks of columns do so."""
+    blocks = round_up(ceil_div(max(width, 1), BLOCK_COLUMNS), 1 if outer % cores == 0 else cores)
+    return round_up(ceil_div(max(width, 1), blocks), lanes)
+
+
 def plan(params: Params[Loop], planner: Planner) -> None:
     loop, device = params.work.collapsed, planner.device
     *outer, width = loop.sizes(loop.kept)
@@ -137,15 +145,13 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     loop = loop.viewed(lambda tensor: tensor.transpose(order), range(len(outer), len(order) - 1))
     stages, operands = schedule(loop, device.lanes)
     cores = core_each(device, device.compute_units, loop.nbytes).groups
-    # If the outer axes do not divide evenly among the cores, make the blocks of columns do so.
-    column_blocks = round_up(ceil_div(max(width, 1), BLOCK_COLUMNS), 1 if size_of(tuple(outer)) % cores == 0 else cores)
-    block_width = round_up(ceil_div(max(width, 1), column_blocks), device.lanes)
+    block_width = _block_width(size_of(tuple(outer)), width, cores, device.lanes)
     blocks = (*outer, ceil_div(width, block_width))
     constants = Constants(
         schedule=stages, lanes=device.lanes, rows_of_totals=max(stages.totals, 1), block_columns=BLOCK_COLUMNS
     )
     dispatch = core_each(device, size_of(blocks), loop.nbytes)
-    distance = max(BLOCK_ROWS, PREFETCH_DISTANCE // block_width)
+    distance = sym_max(BLOCK_ROWS, PREFETCH_DISTANCE // block_width)
     planner.launch(
         reduce_columns, dispatch, constants, operands, blocks, loop.sizes(loop.reduced), width, block_width, distance
     )

@@ -9,6 +9,7 @@ from dpprims.kernels.reduction.accumulators import run_stages
 from dpprims.kernels.reduction.stages import schedule, split_stores
 from dpprims.kernels.reduction.sweep import Prefetch, sweep
 from dpprims.selector import FAIR, GOOD, ON_CPU, Constants, Device, Loop, Params, Planner, Variant, core_each
+from dpprims.selector.sizes import unguarded
 
 MAX_PREFETCHED_ROW = 8 * PREFETCH_DISTANCE  # elements; the row after a longer one is too far ahead to stay in cache
 
@@ -47,7 +48,7 @@ def plan(params: Params[Loop], planner: Planner, stream: int = 1) -> None:
     stages, operands = schedule(loop, device.lanes, streamed)
     kept, reduced = loop.sizes(loop.kept), loop.sizes(loop.reduced)
     dispatch, constants = core_each(device, size_of(kept), loop.nbytes), Constants(schedule=stages, sweep=sweep)
-    planner.launch(reduce_planes, dispatch, constants, operands, kept, reduced, _prefetch(loop, device))
+    planner.launch(reduce_planes, dispatch, constants, operands, kept, reduced, unguarded(_prefetch, loop, device))
 
 
 VARIANT = Variant("cpu_planes", ON_CPU, plan, priority, tunables={"stream": (0,)})

@@ -27,6 +27,7 @@ from dpprims.selector import (
 from dpprims.selector.expression import REDUCTIONS, Expr, lift, runtime_scalar, variable, where
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
+from dpprims.selector.sizes import hint, is_size, sym_min
 from dpprims.selector.tensor import NO_SLOT
 
 ONE_LAUNCH = (cpu_planes.VARIANT, cpu_columns.VARIANT)
@@ -44,13 +45,13 @@ MANY_SEGMENTS = 16 * WIDE_ROW  # enough for cpu_columns to keep any number of co
 
 def _in_memory_order(loop: Loop) -> Loop:
     loop = loop.collapsed
-    order = sorted(range(len(loop.shape)), key=lambda axis: -abs(loop.lead.strides[axis]) or -math.inf)
+    order = sorted(range(len(loop.shape)), key=lambda axis: -abs(hint(loop.lead.strides[axis])) or -math.inf)
     return loop.viewed(lambda tensor: tensor.transpose(order), sorted(map(order.index, loop.reduced)))
 
 
 def _row_axis(loop: Loop) -> int:
     """Choose the reduced axis to cut into chunks: the longest, but not the last axis if there is another."""
-    return max(loop.reduced, key=lambda axis: (axis < len(loop.shape) - 1, loop.shape[axis]))
+    return max(loop.reduced, key=lambda axis: (axis < len(loop.shape) - 1, hint(loop.shape[axis])))
 
 
 def validate(params: Params[Loop], device: Device) -> str | None:
@@ -109,13 +110,17 @@ def _reduce_in_chunks(stage: Loop, final_stores: list[Store], planner: Planner) 
     One reduced axis is split into (chunks, rows of a chunk, rows merged into one), and a few rows may be left over.
     """
     axis, cores = _row_axis(stage), planner.device.compute_units
-    rows, width = stage.shape[axis], math.prod(stage.shape[axis + 1 :])
+    rows, width = stage.shape[axis], hint(math.prod(stage.shape[axis + 1 :]))
     # Merge a power of two of short rows, so that together they have up to WIDE_ROW elements.
-    merged_rows = 1 if width >= MIN_UNMERGED_WIDTH or rows < WIDE_ROW else 1 << (WIDE_ROW // width).bit_length() - 1
-    chunks = ceil_div(rows // merged_rows, CHUNK_ROWS)
+    merged_rows = (
+        1 if width >= MIN_UNMERGED_WIDTH or hint(rows) < WIDE_ROW else 1 << (WIDE_ROW // width).bit_length() - 1
+    )
+    # With symbolic sizes some rows are always left over, so that one plan serves them all.
+    count = (rows - 2 if is_size(rows) and rows > 2 + merged_rows else rows) // merged_rows
+    chunks = ceil_div(count, CHUNK_ROWS)
     if width < cpu_columns.BLOCK_COLUMNS * cores:
-        chunks = min(round_up(chunks, cores), rows // merged_rows)
-    factors = (chunks, rows // merged_rows // chunks, merged_rows)
+        chunks = sym_min(round_up(chunks, cores), count)
+    factors = (chunks, count // chunks, merged_rows)
     covered = math.prod(factors)
 
     body = _rows(stage, 0, covered).viewed(lambda tensor: tensor.split(axis, factors), [axis + 1])

@@ -16,7 +16,8 @@ import torch
 import dpprims as dp
 from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.cache import GraphCache
-from dpprims.graph.planning import checks_first, plan_steps, share_memory
+from dpprims.graph.planning import checks_first, plan_steps
+from dpprims.graph.temporaries import Temporaries
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime.streams import stream_on
 from dpprims.training import backward
@@ -232,7 +233,7 @@ def plan(function, arguments, freeze):
         lowered = GraphCache(freeze=False, optimises=True).lowered(tracer)
     assert [(each.shape, each.dtype) for each in lowered.outputs] == wanted
     gate = checks_first(lowered)
-    share_memory(lowered, plan_steps(lowered, stream_on(None).device, {}), gate)
+    Temporaries(lowered, plan_steps(lowered, stream_on(None).device, {}), gate)
     defined = set(lowered.leaves) | {each.slot for each in lowered.slots.tensors if not each.size}
     for step in lowered.steps:
         assert {each.slot for each in step.work.sources if each.size and each.slot >= 0} <= defined

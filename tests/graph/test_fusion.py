@@ -12,7 +12,8 @@ import dpprims as dp
 from dpprims.graph import placement
 from dpprims.graph.fusion import fuse
 from dpprims.graph.lowering import lower
-from dpprims.graph.planning import checks_first, plan_steps, share_memory
+from dpprims.graph.planning import checks_first, plan_steps
+from dpprims.graph.temporaries import Temporaries
 from dpprims.graph.tracer import Tracer
 from dpprims.selector import Tensor
 from tests.recorded_devices import ARC
@@ -176,7 +177,7 @@ def planned(graph):
     lowered = lower(graph, [value.tensor for value in graph.outputs])
     fuse(lowered)
     gate = checks_first(lowered)
-    share_memory(lowered, plan_steps(lowered, ARC, {}), gate)
+    Temporaries(lowered, plan_steps(lowered, ARC, {}), gate)
     return lowered
 
 

@@ -77,8 +77,8 @@ def test_serving_compiles_nothing_twice_and_shares_its_memory(net, caplog):
         for batch, y in zip(batches, pool.map(lambda batch: net(random(batch, 32)), batches), strict=True):
             assert_close(y, expected(random(batch, 32)), terms=4096)
     assert not caplog.records
-    assert len(net._graphs._entries) == 64
-    assert [arena.nbytes for arena in net._graphs._arenas.values()] == [net.explain({"x": (64, 32)}).nbytes]
+    (arena,) = net._graphs._arenas.values()
+    assert arena.nbytes <= 1.5 * net.explain({"x": (64, 32)}).nbytes
 
 
 def test_float16_integers_and_bools():

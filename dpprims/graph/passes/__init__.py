@@ -11,6 +11,7 @@ from dpprims.graph.passes.patterns import (
 from dpprims.graph.passes.products import merge_projections
 from dpprims.graph.passes.rewrite import rewrite
 from dpprims.graph.passes.simplify import (
+    drop_empty_parts,
     expand_power,
     fold_constants,
     merge_duplicates,
@@ -31,7 +32,11 @@ def optimise(tracer: Tracer, constants: ConstantPool) -> None:
     remove_dead_nodes(graph)
     merge_duplicates(graph)
     fold_constants(graph, constants)
-    for rules in ((skip_identity, merge_views, *PATTERNS), quantisation.RULES, (fold_into_weights, expand_batch_norm)):
+    for rules in (
+        (skip_identity, drop_empty_parts, merge_views, *PATTERNS),
+        quantisation.RULES,
+        (fold_into_weights, expand_batch_norm),
+    ):
         rewrite(tracer, rules)
         remove_dead_nodes(graph)
     merge_duplicates(graph)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.rewrite import Uses, commuted, made_by, rewrite
 from dpprims.graph.tracer import Tracer
-from dpprims.graph.views import SLICE
+from dpprims.graph.views import SLICE, Cut
 from dpprims.primitives.concatenate import concatenate
 from dpprims.selector import DType
 
@@ -51,6 +51,6 @@ def merge_projections(tracer: Tracer) -> None:
             columns_of.update(zip(siblings, ((merged, slice(*each)) for each in edges), strict=True))
         merged, columns = columns_of[value]
         # Slicing all the columns would give `merged` itself, which the other siblings still need.
-        return merged.view(SLICE, (*map(range, merged.shape[:-1]), range(columns.start, columns.stop)))
+        return merged.view(SLICE, (*Cut.all_of(merged.shape[:-1]), Cut.of(merged.shape[-1], columns)))
 
     rewrite(tracer, [slice_of_merged])

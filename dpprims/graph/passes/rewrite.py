@@ -18,6 +18,7 @@ from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.kernels.activations import FORMULAS
 from dpprims.selector.dtype import promote
+from dpprims.selector.sizes import is_size
 
 Operand: TypeAlias = Any  # a TracedArray, a run-time Scalar, a Python number or None
 Uses = Counter[TracedArray]
@@ -92,7 +93,8 @@ def activation_input(value: Operand, function: str) -> TracedArray | None:
 
 
 def is_number(operand: Operand) -> TypeGuard[float]:
-    return isinstance(operand, int | float)
+    """Whether it is a number that is the same in every run."""
+    return isinstance(operand, int | float) and not is_size(operand)
 
 
 def is_constant(operand: Operand) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from dpprims.graph.constants import ConstantPool
 from dpprims.graph.graph import Graph, Node, TracedArray
 from dpprims.graph.passes.rewrite import Uses, activation_input, binary, commuted, is_number, made_by
+from dpprims.primitives.concatenate import concatenate
 
 
 def remove_dead_nodes(graph: Graph) -> None:
@@ -68,6 +69,15 @@ def skip_identity(value: TracedArray, uses: Uses) -> TracedArray | None:
         if is_number(one) and one == 1 and x.dtype == value.dtype:
             return x  # type: ignore[no-any-return]
     return activation_input(value, "identity")
+
+
+def drop_empty_parts(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """A concatenation without its empty constants, with which exporters start a cache."""
+    if node := made_by(value, "concatenate"):
+        parts = [each for each in node.inputs if not each.constant or each.size]
+        if 0 < len(parts) < len(node.inputs):
+            return parts[0] if len(parts) == 1 else concatenate(parts, node.arguments.axis)
+    return None
 
 
 def merge_views(value: TracedArray, uses: Uses) -> TracedArray | None:

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from dpprims.core import checks
 from dpprims.core.operands import Array
-from dpprims.frontend.arithmetic import combine, is_float
+from dpprims.frontend.arithmetic import cast, combine, is_float
 from dpprims.frontend.values import AnyArray, is_constant, on_device, on_host
 from dpprims.graph import integer_products
 from dpprims.graph.graph import TracedArray
@@ -186,7 +186,7 @@ def _real_bias(bias: TracedArray, x_scale: AnyArray, weights_scale: AnyArray) ->
     """An int32 bias has the scale of the sums that it is added to. Its last axis is that of the output features."""
     if is_float(bias):
         raise TypeError(f"the bias must be int32, got {bias.dtype}")
-    scales = (each.astype("float32", copy=False) for each in (x_scale, weights_scale))
+    scales = (cast(each, np.dtype("float32")) for each in (x_scale, weights_scale))
     return dequantize(bias, None, _parameter(combine("mul", *scales), bias, -1))
 
 

@@ -4,7 +4,8 @@ The annotation of an input says in which form the function receives it:
 
     TracedArray   as a value of the graph
     HostArray     as a NumPy array, so its contents must be known while tracing
-    Ints          the same, as a list of integers
+    Ints          the same, as a list of integers, which may be symbolic sizes
+    Scalar        the same, as an array of one element, which may be a symbolic size
     AnyArray      as it is, on the host or in the graph
     Template      the same, but only its shape and type are used
 
@@ -20,11 +21,14 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_
 
 import numpy as np
 
+from dpprims.frontend.arithmetic import compute_on_host
+from dpprims.frontend.size_arrays import SizeArray, converter, elements
 from dpprims.frontend.values import AnyArray, HostArray, on_device, on_host
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
 
 Ints: TypeAlias = list[int]
+Scalar: TypeAlias = Annotated[AnyArray, "known while tracing"]
 Template: TypeAlias = Annotated[AnyArray, "only the shape and the type are used"]
 Refusals: TypeAlias = Callable[[Operation], Iterable[str]]  # yields phrases such as "with dilations"
 OutputType: TypeAlias = Callable[[Operation], int]  # returns an element type of `onnx.TensorProto`
@@ -39,13 +43,22 @@ class InputKind(NamedTuple):
 
 
 def _as_array(x: Any) -> AnyArray:
-    return x if isinstance(x, TracedArray) else np.asarray(x)
+    return x if isinstance(x, TracedArray | SizeArray) else np.asarray(x)
+
+
+def _known(x: Any) -> SizeArray | HostArray:
+    return x if isinstance(x, SizeArray) else on_host(x)
+
+
+def _integers(x: Any) -> list[int]:
+    return list(elements(compute_on_host(converter(np.dtype("int64")), _known(x))))
 
 
 _INPUT_KINDS: dict[Any, InputKind] = {
     TracedArray: InputKind(on_device),
     HostArray: InputKind(on_host, is_on_host=True),
-    Ints: InputKind(lambda x: on_host(x).astype("int64").ravel().tolist(), is_on_host=True),
+    Ints: InputKind(_integers, is_on_host=True),
+    Scalar: InputKind(_known, is_on_host=True),
     AnyArray: InputKind(_as_array),
     Template: InputKind(_as_array, reads_contents=False),
 }

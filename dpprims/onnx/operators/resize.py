@@ -1,5 +1,6 @@
 """Resize, and its predecessor Upsample."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
@@ -11,8 +12,35 @@ from dpprims.frontend.resize import Filter, Mode, ResizedAxis, Rounding, Transfo
 from dpprims.frontend.values import HostArray
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.operators.registry import Ints, operator
+from dpprims.selector.sizes import always_equal, per_shape
 
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
+
+
+MAX_EXACT = 1 << 24  # float32 holds every integer up to here
+
+
+@per_shape
+def _product(size: int, scale: float) -> float:
+    return float(np.float32(size) * np.float32(scale))
+
+
+@per_shape
+def _quotient(new: int, size: int) -> float:
+    return float(np.float32(new) / np.float32(size))
+
+
+def _scaled(size: int, scale: float) -> int:
+    """A whole scale keeps a symbolic size in its exact form."""
+    is_exact = scale.is_integer() and size * int(scale) <= MAX_EXACT
+    return size * int(scale) if is_exact else math.floor(_product(size, scale))
+
+
+def _ratio(new: int, size: int) -> float:
+    if not size:
+        return 1.0
+    is_exact = always_equal(new % size, 0) and new <= MAX_EXACT
+    return new // size * 1.0 if is_exact else _quotient(new, size)
 
 
 def sizes_and_scales(
@@ -22,19 +50,15 @@ def sizes_and_scales(
     if not sizes:
         if scales is None or scales.size != len(old) or not ((scales > 0) & np.isfinite(scales)).all():
             raise ValueError(f"it needs sizes, or a finite scale above 0 for each of {len(old)} axes, got {scales}")
-        return [
-            (int(size * scale), float(scale))
-            for size, scale in zip(np.array(old, "f4"), scales.astype("f4"), strict=True)
-        ]
+        pairs = zip(old, scales.astype("f4").tolist(), strict=True)
+        return [(_scaled(size, scale), scale) for size, scale in pairs]
     if len(sizes) != len(old) or min(sizes) < 0:
         raise ValueError(f"it needs a size of at least 0 for each of {len(old)} axes, got {sizes}")
-    ratios = [
-        np.float32(new) / np.float32(size) if size else np.float32(1) for new, size in zip(sizes, old, strict=True)
-    ]
+    ratios = [_ratio(new, size) for new, size in zip(sizes, old, strict=True)]
     if policy == "stretch":
-        return list(zip(sizes, map(float, ratios), strict=True))
+        return list(zip(sizes, ratios, strict=True))
     ratio = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(float(np.float32(size) * ratio) + 0.5), float(ratio)) for size in old]
+    return [(math.floor(_product(size, ratio) + 0.5), ratio) for size in old]
 
 
 @operator("Resize", "Upsample")

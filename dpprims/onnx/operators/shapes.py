@@ -10,13 +10,15 @@ import numpy as np
 from dpprims.core import checks
 from dpprims.core.operands import Array
 from dpprims.frontend import shapes
-from dpprims.frontend.shapes import MAX_RANGE, index_along, iota
-from dpprims.frontend.values import MAX_HOST_ELEMENTS, AnyArray, HostArray, fit_on_host, on_device, on_host
+from dpprims.frontend.shapes import MAX_RANGE, arange, index_along
+from dpprims.frontend.size_arrays import host_array, items_of
+from dpprims.frontend.values import MAX_HOST_ELEMENTS, AnyArray, HostArray, fit_on_host, on_device
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Body, Operation
-from dpprims.onnx.operators.registry import Ints, Template, operator
+from dpprims.onnx.operators.registry import Ints, Scalar, Template, operator
 from dpprims.primitives.concatenate import concatenate
 from dpprims.selector import ceil_div
+from dpprims.selector.sizes import is_symbolic
 
 
 @operator("Constant")
@@ -36,23 +38,24 @@ def _constant(
 
 
 @operator("Expand")
-def _expand(x: AnyArray, shape: Ints) -> AnyArray:
+def _expand(x: AnyArray, shape: Ints) -> Array:
     full = checks.broadcast_shapes(x.shape, tuple(shape))
-    if isinstance(x, np.ndarray) and math.prod(full) <= MAX_HOST_ELEMENTS:
-        return np.broadcast_to(x, full)
+    if not isinstance(x, TracedArray) and not is_symbolic(full) and math.prod(full) <= MAX_HOST_ELEMENTS:
+        return host_array(np.broadcast_to(items_of(x), full), x.dtype)
     return on_device(x).broadcast_to(full)
 
 
 @operator("ConstantOfShape")
-def _constant_of_shape(shape: Ints, *, value: AnyArray | None = None) -> AnyArray:
+def _constant_of_shape(shape: Ints, *, value: AnyArray | None = None) -> Array:
     return _expand(np.zeros((), "float32") if value is None else value.reshape(()), shape).copy()
 
 
 def _range_length(start: float, limit: float, delta: float) -> int:
-    if not delta or not math.isfinite((limit - start) / delta):
+    if not delta or not abs((limit - start) / delta) < math.inf:
         raise ValueError(f"there is no range from {start} to {limit} in steps of {delta}")
-    is_integer = isinstance(start, int) and isinstance(limit, int) and isinstance(delta, int)
-    return max(ceil_div(int(limit - start), int(delta)) if is_integer else math.ceil((limit - start) / delta), 0)
+    if isinstance(start, int) and isinstance(limit, int) and isinstance(delta, int):
+        return max(ceil_div(limit - start, delta), 0)
+    return max(math.ceil((limit - start) / delta), 0)
 
 
 def _long_range(range_node: Operation) -> Iterator[str]:
@@ -62,9 +65,9 @@ def _long_range(range_node: Operation) -> Iterator[str]:
 
 
 @operator("Range", refuses=_long_range)
-def _range(start: HostArray, limit: HostArray, delta: HostArray, *, stash_type: int = 1) -> Array:
-    count = _range_length(start.item(), limit.item(), delta.item())
-    return (start.item() + iota(count) * delta.item()).astype(start.dtype)
+def _range(start: Scalar, limit: Scalar, delta: Scalar, *, stash_type: int = 1) -> Array:
+    first, last, step = (each.item() for each in (start, limit, delta))
+    return arange(first, _range_length(first, last, step), step, start.dtype)
 
 
 @operator("Identity")
@@ -78,13 +81,13 @@ def _if(condition: HostArray, *, then_branch: Body, else_branch: Body) -> Body:
 
 
 @operator("Shape")
-def _shape(x: Template, *, start: int = 0, end: int | None = None) -> HostArray:
-    return np.array(x.shape[start:end], "int64")
+def _shape(x: Template, *, start: int = 0, end: int | None = None) -> Array:
+    return host_array(x.shape[start:end], "int64")
 
 
 @operator("Size")
-def _size(x: Template) -> HostArray:
-    return np.array(x.size, "int64")
+def _size(x: Template) -> Array:
+    return host_array(x.size, "int64")
 
 
 @operator("Reshape")
@@ -95,7 +98,7 @@ def _reshape(x: AnyArray, shape: Ints, *, allowzero: int = 0) -> AnyArray:
     if sizes.count(-1) == 1 and any(sizes[axis] == 0 for axis in copied):
         remaining = math.prod(size for axis, size in enumerate(x.shape) if axis not in copied)
         sizes[sizes.index(-1)] = remaining // -math.prod(size for axis, size in enumerate(sizes) if axis not in copied)
-    return x.reshape(sizes)
+    return (on_device(x) if is_symbolic(tuple(sizes)) else x).reshape(sizes)
 
 
 @operator("Flatten")
@@ -129,8 +132,9 @@ def _tile(x: TracedArray, repeats: Ints) -> TracedArray:
 @operator("Slice")
 def _slice(x: AnyArray, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> AnyArray:
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
+    x = on_device(x) if is_symbolic((*starts, *ends)) else x
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        x = x[index_along(axis, x.ndim, slice(max(start, -x.shape[axis]), end, step))]
+        x = x[index_along(axis, x.ndim, slice(start if start >= 0 else max(start, -x.shape[axis]), end, step))]
     return x
 
 
@@ -146,7 +150,8 @@ def _split(x: AnyArray, split: Ints | None = None, *, axis: int = 0, num_outputs
 @operator("Concat")
 def _concatenate(*inputs: AnyArray, axis: int) -> Array:
     if fit_on_host(*inputs):
-        return np.concatenate(list(map(on_host, inputs)), axis)
+        items = [items_of(each) for each in inputs if not isinstance(each, TracedArray)]
+        return host_array(np.concatenate(items, axis), inputs[0].dtype)
     return concatenate(list(map(on_device, inputs)), axis) if len(inputs) != 1 else inputs[0]
 
 

@@ -1,0 +1,88 @@
+"""Results that are an input with rows appended, such as a decoder's keys and values, without copying that input.
+
+The first such result is an ordinary array. When it is fed back, it is copied once into memory with room to spare. From
+then on the new rows are written behind the old ones, and each result is a longer, read-only view of the same memory.
+Only the longest view may be extended, and only once, so no earlier result ever changes: any other is copied again.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import dpnp
+
+from dpprims.core.apply import COPY, apply
+from dpprims.core.operands import Allocation, Array
+from dpprims.runtime.internals import address_of, new_array
+from dpprims.runtime.memory import Lease, block_size
+from dpprims.runtime.stream import Bindings, Stream
+from dpprims.selector import Shape
+from dpprims.selector.tensor import dense_strides
+
+GROWTH, MIN_ROOM = 1.5, 128  # Each copy makes room for this many times the rows, plus this many.
+
+
+class _Appendable(Lease):
+    """The memory of such a result."""
+
+    axis = capacity = 0  # the axis that grows, and the rows that it has room for
+    extendable: dict[Hashable, bool]  # holds the key of the longest view, until a run takes it
+
+
+def _key(view: Any, axis: int) -> Hashable:
+    return address_of(view), view.shape, view.strides, view.dtype, axis
+
+
+def _new_memory(nbytes: int, stream: Stream) -> _Appendable:
+    memory = _Appendable(stream.pool.take(block_size(nbytes)))
+    memory.extendable = {}
+    return memory
+
+
+def is_fed_back(array: Any) -> bool:
+    return isinstance(array, dpnp.ndarray) and type(array.get_array().usm_data) is _Appendable
+
+
+def has_room(array: Array, axis: int, rows: int) -> bool:
+    """Whether a result of `claimed` can grow to `rows` rows. One is left free, so that its strides keep their gaps."""
+    memory = array.get_array().usm_data
+    return bool(axis == memory.axis and rows < memory.capacity)
+
+
+def claimed(array: Array, axis: int, stream: Stream) -> Array:
+    """Return an array that `is_fed_back`, or a copy, such that the caller alone may write rows behind it."""
+    view = array.get_array()
+    is_longest = view.usm_data.extendable.pop(_key(view, axis), False)  # one step, so no two threads both succeed
+    return array if is_longest else copied_with_room(array, axis, array.shape[axis], stream)
+
+
+def copied_with_room(array: Array, axis: int, rows: int, stream: Stream) -> Array:
+    capacity = int(rows * GROWTH) + MIN_ROOM
+    shape = (*array.shape[:axis], capacity, *array.shape[axis + 1 :])
+    strides = dense_strides(shape)
+    memory = _new_memory(array.itemsize * shape[0] * strides[0], stream)
+    memory.axis, memory.capacity = axis, capacity
+    return apply(COPY, (array,), (None,), new_array(array.shape, array.dtype.str[1:], strides, memory))
+
+
+class FirstResult(Allocation):
+    """Allocates an ordinary result that can be recognised when it is fed back."""
+
+    def new(self, bindings: Bindings) -> Array:
+        memory = bindings[self.slot] = _Appendable(self._take(self._size))
+        memory.extendable = {}
+        return new_array(self.shape, self._typecode, self._strides, memory)
+
+
+class Extension:
+    """Makes the longer view of an input that has room."""
+
+    def __init__(self, slot: int, shape: Shape) -> None:
+        self.slot, self.shape = slot, shape
+
+    def new(self, bindings: Bindings) -> Array:
+        past = bindings[self.slot]
+        result = new_array(self.shape, past.dtype.str[1:], past.strides, past.usm_data)
+        view = result.get_array()
+        view.flags.writable = False  # it shares its rows with earlier results
+        past.usm_data.extendable[_key(view, past.usm_data.axis)] = True
+        return result

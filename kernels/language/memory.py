@@ -62,14 +62,12 @@ def read(
     `ordered` loads are volatile. Otherwise the driver's scheduler hoists all of a tile's loads and spills registers.
     """
     address = pointer.to_vector(lanes)
-    vector = address.type.pointee
     if count is None:
         stored = builder().load(address, align=_alignment(dtype, lanes, aligned))
         if ordered:
             stored.__class__ = _VolatileLoad
     else:
-        name = _masked("load", address)
-        stored = call(name, vector, address, I32(dtype.nbytes()), first_lanes(count, lanes).ir, vector(None))
+        stored = _access_first_lanes(dtype, count, address)
     return from_stored(stored, DType(dtype))
 
 
@@ -85,8 +83,7 @@ def write(
     address = pointer.to_vector(value.lanes)
     stored, emit = to_stored(value, DType(dtype)), builder()
     if count is not None:
-        mask = first_lanes(count, value.lanes).ir
-        call(_masked("store", address), ir.VoidType(), stored, address, I32(dtype.nbytes()), mask)
+        _access_first_lanes(dtype, count, address, stored)
     elif streaming:
         store = emit.store(stored, address, align=dtype.nbytes() * value.lanes)
         store.set_metadata("nontemporal", emit.module.add_metadata([I32(1)]))
@@ -107,8 +104,35 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return lane_numbers(lanes, DType.INT32) < minimum(count, lanes).to(DType.INT32)  # type: ignore[no-any-return]
 
 
-def _masked(action: str, address: Any) -> str:
-    """Return the name of LLVM's masked load or store for the vector at `address`."""
+def _masked(emit: Any, alignment: int, mask: Any, address: Any, *stored: Any) -> Any:
+    """Emit LLVM's masked load, or its masked store of `stored`."""
     vector = address.type.pointee
     suffix = f"v{vector.count}{vector.element.intrinsic_name}"
-    return f"llvm.masked.{action}.{suffix}.p{address.type.addrspace}{suffix}"
+    name = f"llvm.masked.{'store' if stored else 'load'}.{suffix}.p{address.type.addrspace}{suffix}"
+    args = (*stored, address, I32(alignment), mask) if stored else (address, I32(alignment), mask, vector(None))
+    signature = ir.FunctionType(ir.VoidType() if stored else vector, [each.type for each in args])
+    return emit.call(emit.module.declare_intrinsic(name, (), signature), args)
+
+
+def _access_first_lanes(dtype: DType, count: Value, address: Any, *stored: Any) -> Any:
+    """Load the first `count` lanes of the vector at `address`, or store those of `stored`."""
+    vector, module, alignment = address.type.pointee, builder().module, dtype.nbytes()
+    mask = first_lanes(count, vector.count).ir
+    if not DType(dtype).is_narrow_integer:
+        return _masked(builder(), alignment, mask, address, *stored)
+    # AVX2 has no masks for such narrow lanes, and would branch on each. So a whole vector takes a plain access.
+    # That branch is in a function of its own, which LLVM inlines, since the caller's code must be straight-line.
+    args = (as_value(count) >= vector.count).ir, mask, address, *stored
+    name = f"{'store' if stored else 'load'}_first_{vector.count}x{dtype.bits}_{address.type.addrspace}"
+    if name not in module.globals:
+        signature = ir.FunctionType(ir.VoidType() if stored else vector, [each.type for each in args])
+        function = ir.Function(module, signature, name)
+        function.linkage = "internal"
+        function.attributes.add("alwaysinline")
+        is_whole, mask, address, *value = function.args
+        entry, whole, partial = (ir.IRBuilder(function.append_basic_block()) for _ in range(3))
+        entry.cbranch(is_whole, whole.block, partial.block)
+        plain = whole.store(*value, address, align=alignment) if stored else whole.load(address, align=alignment)
+        for emit, result in ((whole, plain), (partial, _masked(partial, alignment, mask, address, *value))):
+            emit.ret_void() if stored else emit.ret(result)
+    return builder().call(module.globals[name], args)

@@ -31,6 +31,7 @@ class Case:
     flops: int = 0
     reference: Work | None = None  # for the check, if not the first peer
     tolerance: float = 2e-5
+    accuracy: Callable[[], str] | None = None  # measures what is printed under the times
 
 
 @dataclass
@@ -107,6 +108,8 @@ def run(suite: Suite | Report, limits: Limits, only: str) -> None:
         for name, ratio in ratios.items():
             columns.setdefault(name, []).append(ratio)
         print(f"  {case.name:44}{1e6 * ours:10.1f} us{_row(ratios)}", flush=True)
+        if case.accuracy:
+            print(f"    {case.accuracy()}", flush=True)
     for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
         print(f"  {label:57}{_row({name: summary(ratios) for name, ratios in columns.items()})}")
 

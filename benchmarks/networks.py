@@ -25,17 +25,24 @@ TOKENS = 128
 _folder = tempfile.TemporaryDirectory()
 
 
+def export(model: torch.nn.Module, name: str) -> str:
+    """The path of an image model's ONNX file."""
+    path = str(Path(_folder.name, f"{name}.onnx"))
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+        torch.onnx.export(model.eval(), (torch.zeros(1, 3, 224, 224),), path, dynamo=False, **options)
+    return path
+
+
 @functools.cache
 def exported(name: str) -> str:
     if name == "MiniLM":
         return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    path, model = str(Path(_folder.name, f"{name}.onnx")), IMAGE_MODELS[name]()
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    model = IMAGE_MODELS[name]()
+    with torch.no_grad():
         for _ in range(0 if name == "VGG-19" else 20):  # running statistics, to keep each layer's output in range
             model(torch.randn(2, 3, 64, 64))
-        options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-        torch.onnx.export(model.eval(), (torch.zeros(1, 3, 224, 224),), path, dynamo=False, **options)
-    return path
+    return export(model, name)
 
 
 def _case(name: str, batch: int) -> Case:

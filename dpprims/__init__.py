@@ -36,9 +36,10 @@ from dpprims.primitives.layer_norm import (
     rms_norm_grad,
 )
 from dpprims.primitives.lrn import lrn, lrn_grad
+from dpprims.primitives.pack import pack
 from dpprims.primitives.pooling import pooling, pooling_grad
 from dpprims.primitives.reduce import argmax, reduce, reduce_grad
-from dpprims.primitives.reorder import layout_of, pack, reorder
+from dpprims.primitives.reorder import layout_of, reorder
 from dpprims.primitives.rotary import rotary, rotary_grad
 from dpprims.primitives.scale import scale, scale_grad_input, scale_grad_weights
 from dpprims.primitives.softmax import log_softmax, log_softmax_grad, normalize, normalize_grad, softmax, softmax_grad

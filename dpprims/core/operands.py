@@ -18,6 +18,7 @@ from dpprims.runtime.memory import block_size
 from dpprims.runtime.stream import Bindings, Stream
 from dpprims.runtime.streams import stream_of
 from dpprims.selector import DType, Number, Shape, Tensor
+from dpprims.selector.compression import Compression
 from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.sizes import as_index, is_size
 from dpprims.selector.tensor import dense_strides
@@ -38,8 +39,22 @@ class Packed:
     def get_array(self) -> usm_ndarray:
         return self._snapshot.get_array()
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the snapshot, without the forms that kernels have reordered it to."""
+        return int(self._snapshot.nbytes)
+
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+
+class Compressed(Packed):
+    """Weights that `pack` has stored in a narrower type. Primitives that take them are given `words` instead."""
+
+    def __init__(self, words: Array, compression: Compression) -> None:
+        super().__init__(words)
+        self.words, self.compression = Packed(words), compression
+        self.shape, self.dtype, self.ndim = compression.shape, str(compression.encoding), len(compression.shape)
 
 
 class Symbolic:
@@ -120,6 +135,10 @@ def describe(name: str, slot: int, signature: Any) -> Tensor | Number | None:
             raise ValueError(f"{name} does not fit in 64 bits")
         case Unusable(kind) if issubclass(kind, Symbolic):
             raise TypeError(f"{name} is a traced value, which means nothing outside its trace: return it instead")
+        case Unusable(kind) if kind is Compressed:
+            raise TypeError(
+                f"{name} was packed with a dtype, which only the weights of fully_connected, gemm and embed may be"
+            )
         case Unusable(kind):
             raise TypeError(not_an_array(name, kind))
     shape, strides, dtype, _, offset, packed = signature

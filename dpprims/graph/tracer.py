@@ -13,7 +13,7 @@ from typing import Any
 import dpnp
 
 from dpprims.core.modes import changed_mode, untraced
-from dpprims.core.operands import Packed, allocation_of, description_of, identity_of, own_view, signature_of
+from dpprims.core.operands import Compressed, Packed, allocation_of, description_of, identity_of, own_view, signature_of
 from dpprims.core.prepared import check_writable, describe_all
 from dpprims.core.primitive import PRIMITIVES, Call, Primitive, check_limits, hashable_options
 from dpprims.graph.dpnp_patches import patched_dpnp
@@ -121,7 +121,7 @@ class Tracer:
         """Return the traced value of a captured dpnp array, which becomes a leaf of the graph. Others pass through."""
         if isinstance(operand, TracedArray) and operand not in self._values and not operand.constant:
             raise TypeError(f"{self.caller}: {operand!r} belongs to another trace: return it from there instead")
-        if not isinstance(operand, dpnp.ndarray | Packed):
+        if not isinstance(operand, dpnp.ndarray | Packed) or isinstance(operand, Compressed):
             return operand
         key = identity_of(operand), operand.dtype
         if key not in self.captured:
@@ -188,7 +188,7 @@ class Tracer:
         if like is not None and primitive is PRIMITIVES["reorder"]:  # the result's type may come from `out`
             options = options[0], like.dtype.name
         elif like is not None and primitive is PRIMITIVES["fully_connected_grad_input"]:  # so may this one's shape
-            options = (like.shape,)
+            options = options[0], like.shape
         tensors, written = self._checked(primitive, options, *map(traced_signature, operands), None)
         node = Node(primitive, operands, options, writes=tuple(operands[slot] for slot in written), label=self.label)
         node.results = tuple(self.adopt(TracedArray(replace(each, slot=0), node)) if each else None for each in tensors)

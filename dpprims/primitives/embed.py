@@ -2,11 +2,13 @@
 
 from dpprims.core import checks
 from dpprims.core.apply import apply
-from dpprims.core.operands import Array
+from dpprims.core.operands import Array, Packed
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise, scatter
+from dpprims.primitives.compress import described, operand_and_option
 from dpprims.selector import Loop, Tensor
-from dpprims.selector.expression import lift, take
+from dpprims.selector.compression import CompressedMatrix, Compression
+from dpprims.selector.expression import affine, lift, take
 
 
 def _checked(call: Call, indices: Description, table: Description) -> tuple[Tensor, Tensor]:
@@ -17,16 +19,23 @@ def _checked(call: Call, indices: Description, table: Description) -> tuple[Tens
 
 
 @primitive(elementwise.VARIANTS)
-def _embed(call: Call, indices: Description, table: Description) -> Loop:
-    indices, table = _checked(call, indices, table)
-    y = call.result((*indices.shape, table.shape[1]), table.dtype)
-    rows = take(table, {0: lift(indices.along(range(indices.rank), y.rank))})
+def _embed(call: Call, indices: Description, table: Description, *, compression: Compression | None) -> Loop:
+    indices, matrix = _checked(call, indices, described(table, compression))
+    y = call.result((*indices.shape, matrix.shape[1]), matrix.dtype)
+    row = lift(indices.along(range(indices.rank), y.rank))
+    if compression:
+        rows = CompressedMatrix(checks.array("table", table), compression).element(
+            row, affine(y.shape, {indices.rank: 1})
+        )
+    else:
+        rows = take(matrix, {0: row})
     return Loop(y.shape, ((y, rows),)) if indices.rank else Loop((1, *y.shape), ((y, rows),))
 
 
-def embed(indices: Array, table: Array, *, out: Array | None = None) -> Array:
+def embed(indices: Array, table: Array | Packed, *, out: Array | None = None) -> Array:
     """table[indices]. The call blocks until the indices have been bounds-checked."""
-    return apply(_embed, (indices, table), (), out)
+    table, compression = operand_and_option(table)
+    return apply(_embed, (indices, table), (compression,), out)
 
 
 @primitive(scatter.VARIANTS)

@@ -13,7 +13,10 @@ from dpprims.kernels.activations import Formula
 from dpprims.kernels.matmul import image_c4
 from dpprims.optimizers.optimizer import Optimizer, apply_or_update
 from dpprims.optimizers.updates import Gradients, Rule
+from dpprims.primitives.compress import decompressing, described, operand_and_option
+from dpprims.primitives.reduce import summed_to
 from dpprims.selector import Loop, Product, Shape, Tensor
+from dpprims.selector.compression import Compression
 from dpprims.selector.expression import SUM, reduce_sum
 from dpprims.selector.loop import dot, restride
 
@@ -71,23 +74,25 @@ def _fully_connected(
     a: Description,
     b: Description,
     *,
+    compression: Compression | None,
     activation: Formula | None,
 ) -> Product:
     x = checks.floats("x", x, min_rank=2)
-    weights = checks.floats("weights", weights, x, min_rank=2)
-    space = _IndexSpace(x.shape, weights)
+    matrix = checks.floats("weights", described(weights, compression), x, min_rank=2)
+    space = _IndexSpace(x.shape, matrix)
     y = call.result(space.shape[:2], x.dtype)
     bias = _checked_bias(bias, y.shape, x)
     stores = restride([(y, Fused(y, activation, a, b)(SUM if bias is None else SUM + bias))], space.view_y)
-    return Product.of(
+    product = Product.of(
         space.shape,
         stores,
         space.inputs,
         space.view_x(x),
-        space.view_weights(weights),
+        space.view_weights(matrix),
         rows=(BATCH,),
         columns=(OUTPUT,),
     )
+    return decompressing(product, weights, compression)
 
 
 def fully_connected(
@@ -100,22 +105,26 @@ def fully_connected(
 ) -> Array:
     """activation(x @ weights.T + bias), with both flattened from axis 1. `bias` is (outputs,) or (batch, outputs)."""
     formula, a, b = optional("fully_connected", activation)
-    return apply(_fully_connected, (x, weights, bias, a, b), (formula,), out)
+    weights, compression = operand_and_option(weights)
+    return apply(_fully_connected, (x, weights, bias, a, b), (compression, formula), out)
 
 
 @primitive(matmul.VARIANTS)
-def _fully_connected_grad_input(call: Call, dy: Description, weights: Description, *, x_shape: Shape | None) -> Product:
+def _fully_connected_grad_input(
+    call: Call, dy: Description, weights: Description, *, compression: Compression | None, x_shape: Shape | None
+) -> Product:
     dy = checks.floats("dy", dy, min_rank=2)
-    weights = checks.floats("weights", weights, dy, min_rank=2)
+    matrix = checks.floats("weights", described(weights, compression), dy, min_rank=2)
     if x_shape is None:
-        x_shape = (call.out or weights).shape
+        x_shape = (call.out or matrix).shape
         x_shape = (dy.shape[0], *x_shape[1:])
     if len(x_shape) < 2 or min(x_shape) < 0:
         raise ValueError(f"x_shape must have at least two sizes and no negative one, got {x_shape}")
-    space = _IndexSpace(x_shape, weights)
-    dy, weights = space.view_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.view_weights(weights)
-    stores = ((space.view_x(call.result(x_shape, dy.dtype)), dot(dy, weights)),)
-    return Product(space.shape, stores, (OUTPUT,), a=dy, b=weights, rows=(BATCH,), columns=space.inputs)
+    space = _IndexSpace(x_shape, matrix)
+    dy, matrix = space.view_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.view_weights(matrix)
+    stores = ((space.view_x(call.result(x_shape, dy.dtype)), dot(dy, matrix)),)
+    product = Product(space.shape, stores, (OUTPUT,), a=dy, b=matrix, rows=(BATCH,), columns=space.inputs)
+    return decompressing(product, weights, compression)
 
 
 def fully_connected_grad_input(
@@ -123,7 +132,8 @@ def fully_connected_grad_input(
 ) -> Array:
     """dx = dy @ weights, with shape `x_shape`, or else (batch, *weights.shape[1:])."""
     shape = None if x_shape is None else checks.integers("fully_connected_grad_input", "x_shape", x_shape)
-    return apply(_fully_connected_grad_input, (dy, weights), (shape,), out)
+    weights, compression = operand_and_option(weights)
+    return apply(_fully_connected_grad_input, (dy, weights), (compression, shape), out)
 
 
 @primitive(matmul.VARIANTS)
@@ -161,6 +171,9 @@ def fully_connected_grad_weights(
 def _gradient(dy: Array, forward: Forward) -> tuple[Array | None, ...]:
     x, weights, bias, *_ = forward.operands
     # dx reads the weights, so it comes first: an optimizer's update can then fuse into the weights' gradient.
-    dx = fully_connected_grad_input(dy, weights, x.shape)
+    compression = forward.arguments.compression
+    dx = apply(_fully_connected_grad_input, (dy, weights), (compression, x.shape))
+    if compression:
+        return dx, None, None if bias is None else summed_to(dy, bias)
     dweights, dbias = apply(_fully_connected_grad_weights, (dy, x, weights, bias), (None,))
     return dx, dweights, dbias

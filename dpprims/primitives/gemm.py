@@ -4,12 +4,14 @@ from dpprims.core import checks
 from dpprims.core.activations import ActivationLike, Fused, optional
 from dpprims.core.apply import apply
 from dpprims.core.operands import Array, Packed
-from dpprims.core.primitive import Call, Description, primitive
+from dpprims.core.primitive import Call, Description, Forward, primitive
 from dpprims.kernels import matmul
 from dpprims.kernels.activations import Formula
 from dpprims.primitives.activation import activation_grad
+from dpprims.primitives.compress import decompressing, described, operand_and_option
 from dpprims.primitives.quantize import Parameter, corrected_sum
 from dpprims.selector import DType, Loop, Product, Tensor
+from dpprims.selector.compression import Compression
 from dpprims.selector.expression import SUM, Expr
 from dpprims.selector.loop import restride
 
@@ -53,38 +55,51 @@ def _checked(a: Description, b: Description) -> tuple[Tensor, Tensor, _IndexSpac
 
 
 @primitive(matmul.VARIANTS, activation_at=2)
-def _gemm(call: Call, a: Description, b: Description, *parameters: Description, activation: Formula | None) -> Product:
-    a, b, space = _checked(a, b)
-    y = call.result(space.y_shape, a.dtype if a.dtype == b.dtype else DType.FLOAT32)
+def _gemm(
+    call: Call,
+    a: Description,
+    b: Description,
+    *parameters: Description,
+    compression: Compression | None,
+    activation: Formula | None,
+) -> Product:
+    a, matrix, space = _checked(a, described(b, compression))
+    y = call.result(space.y_shape, a.dtype if a.dtype == matrix.dtype else DType.FLOAT32)
     value = Fused(y, activation, *parameters)(SUM)
-    return space.product(y, value, space.y_axes, a.along(space.a_axes, space.rank), b.along(space.b_axes, space.rank))
+    factors = a.along(space.a_axes, space.rank), matrix.along(space.b_axes, space.rank)
+    return decompressing(space.product(y, value, space.y_axes, *factors), b, compression)
 
 
 def gemm(a: Array, b: Array | Packed, *, activation: ActivationLike | None = None, out: Array | None = None) -> Array:
     """activation(a @ b), with the batch axes and 1-D operands of NumPy's matmul."""
     formula, *parameters = optional("gemm", activation)
-    return apply(_gemm, (a, b, *parameters), (formula,), out)
+    b, compression = operand_and_option(b)
+    return apply(_gemm, (a, b, *parameters), (compression, formula), out)
 
 
 @primitive(matmul.VARIANTS)
-def _gemm_grad(call: Call, dy: Description, a: Description, b: Description) -> Product:
-    a, b, space = _checked(a, b)
+def _gemm_grad(
+    call: Call, dy: Description, a: Description, b: Description, *, compression: Compression | None
+) -> Product:
+    a, matrix, space = _checked(a, described(b, compression))
     dy = checks.shaped("dy", dy, space.y_shape, a).along(space.y_axes, space.rank)
-    da = space.product(call.result_like(a), SUM, space.a_axes, dy, b.along(space.b_axes, space.rank))
-    call.then(
-        space.product(call.result_like(b), SUM, space.b_axes, a.along(space.a_axes, space.rank), dy), matmul.VARIANTS
-    )
-    return da
+    da = space.product(call.result_like(a), SUM, space.a_axes, dy, matrix.along(space.b_axes, space.rank))
+    if compression:
+        call.results.append(None)
+    else:
+        db = space.product(call.result_like(matrix), SUM, space.b_axes, a.along(space.a_axes, space.rank), dy)
+        call.then(db, matmul.VARIANTS)
+    return decompressing(da, b, compression)
 
 
-def gemm_grad(dy: Array, a: Array, b: Array, *, activation: ActivationLike | None = None) -> tuple[Array, Array]:
-    """(da, db) of `gemm`, each summed over the batch axes that it was broadcast along."""
+def gemm_grad(
+    dy: Array, a: Array, b: Array | Packed, *, activation: ActivationLike | None = None
+) -> tuple[Array, Array | None]:
+    """(da, db) of `gemm`, each summed over the batch axes that it was broadcast along. Compressed `b` has None."""
     if activation is not None:
         dy = activation_grad(dy, gemm(a, b), activation)
-    return apply(_gemm_grad, (dy, a, b))  # type: ignore[no-any-return]
-
-
-_gemm.differentiate_by(lambda dy, forward: gemm_grad(dy, forward.arguments.a, forward.arguments.b))
+    b, compression = operand_and_option(b)
+    return apply(_gemm_grad, (dy, a, b), (compression,))  # type: ignore[no-any-return]
 
 
 @primitive(matmul.VARIANTS)
@@ -109,3 +124,9 @@ def integer_gemm(
 ) -> Array:
     """a @ b - a_zero_point * b_sums - b_zero_point * a_sums in int32, for 8-bit factors. None omits its term."""
     return apply(_integer_gemm, (a, b, a_zero_point, b_sums, b_zero_point, a_sums))
+
+
+@_gemm.differentiate_by
+def _gradient(dy: Array, forward: Forward) -> tuple[Array, Array | None]:
+    given = forward.arguments
+    return apply(_gemm_grad, (dy, given.a, given.b), (given.compression,))  # type: ignore[no-any-return]

@@ -1,12 +1,11 @@
-"""Layouts, conversion between them, and packed weights."""
+"""Layouts, and conversion between them."""
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dpprims.core import checks
 from dpprims.core.apply import apply
-from dpprims.core.modes import current_mode
-from dpprims.core.operands import Array, Packed, description_of
+from dpprims.core.operands import Array, description_of
 from dpprims.core.primitive import Call, Description, primitive
 from dpprims.kernels import elementwise
 from dpprims.selector import DType, Loop
@@ -41,13 +40,3 @@ _reorder.differentiate_by(lambda dy, forward: (dy,))
 def layout_of(x: Array) -> str | None:
     """The first named layout that fits the order of `x`'s axes in memory, ignoring gaps, or None if none does."""
     return next(iter(description_of("layout_of", "x", x).layouts), None)
-
-
-def pack(weights: Array | Packed) -> Packed:
-    """A snapshot of `weights` for inference. Each kernel converts it to its own layout once, and reuses that."""
-    if isinstance(weights, Packed):
-        return weights
-    checks.floats("pack: weights", description_of("pack", "weights", weights), min_rank=2)
-    if current_mode.get().tracer:
-        raise TypeError("pack: a snapshot cannot be taken during a trace: pack beforehand, or use compile(freeze=True)")
-    return Packed(reorder(weights))

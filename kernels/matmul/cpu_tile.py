@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MAX_LANES, MicroKernel
 from dpprims.kernels.language.tile import LINE, Tile
-from dpprims.kernels.matmul import narrow, panels
+from dpprims.kernels.matmul import compressed, narrow, panels
 from dpprims.kernels.matmul.balance import balanced_blocks, balanced_tile
 from dpprims.kernels.matmul.cpu_kernel import (
     MAX_BLOCK_TILES,
@@ -44,6 +44,7 @@ from dpprims.selector import (
     core_each,
     round_up,
 )
+from dpprims.selector.compression import CompressedProduct
 from dpprims.selector.expression import tensors_in
 from dpprims.selector.sizes import attempt, hint, per_shape, sym_max, sym_min, unguarded
 
@@ -247,7 +248,10 @@ def _axes_for(product: Product) -> Axes:
 
 
 def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None:
-    product = oriented(params.work)
+    remaining = compressed.launch(params.work, planner) if isinstance(params.work, CompressedProduct) else params.work
+    if remaining is None:
+        return
+    product = oriented(remaining)
     axes = _axes_for(product)
     micro_kernel = narrow.micro_kernel_for(
         product.a, product.b, hint(Sizes.of(product)), params.precision, planner.device

@@ -25,7 +25,7 @@ def gradient(dy, x, a=None):
 def layer(weights=None, bias=None):
     return (
         PRIMITIVES["fully_connected"]
-        .check((tensor(0, (2, 3)), weights or tensor(1, (4, 3)), bias, None, None), (None,))
+        .check((tensor(0, (2, 3)), weights or tensor(1, (4, 3)), bias, None, None), (None, None))
         .params
     )
 

@@ -111,7 +111,7 @@ def test_a_new_work_is_one_class():
 @pytest.mark.parametrize(
     ("name", "operands", "options", "features"),
     [
-        ("gemm", (tensor(0), tensor(1), None, None), (None,), Feature.NONE),
+        ("gemm", (tensor(0), tensor(1), None, None), (None, None), Feature.NONE),
         ("scale", (tensor(0), Number(1), Number(2), None, None), (1, None), Feature.BIAS_PER_FEATURE),
         ("scale", (tensor(0), Number(1), tensor(2), None, None), (1, None), Feature.BIAS_PER_OUTPUT),
         ("softmax_grad", (tensor(0), tensor(1)), (1,), Feature.GRADIENT),

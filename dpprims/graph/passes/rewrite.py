@@ -17,6 +17,7 @@ from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
 from dpprims.kernels.activations import FORMULAS
+from dpprims.selector.compression import Compression
 from dpprims.selector.dtype import promote
 from dpprims.selector.sizes import is_size
 
@@ -70,6 +71,8 @@ def made_by(value: Operand, name: str, **options: object) -> Node | None:
     """The node whose first result is `value`, if it is the operation `name` with these options."""
     node = value.node if isinstance(value, TracedArray) else None
     if node is None or node.op.name != name or node.results[0] is not value or not node.pure:
+        return None
+    if any(isinstance(option, Compression) for option in node.options):  # its weights are not an array of numbers
         return None
     return node if all(getattr(node.arguments, option) == wanted for option, wanted in options.items()) else None
 

@@ -28,7 +28,7 @@ from dpprims.primitives.quantize import dequantize, quantization_parameters, qua
 from dpprims.selector import DType, ceil_div
 
 
-def _type_of(position: int, otherwise: int = TensorProto.FLOAT) -> OutputType:
+def type_of(position: int, otherwise: int = TensorProto.FLOAT) -> OutputType:
     """The output has the type of the input at `position`, if that is given."""
     return lambda node: edge.type.tensor_type.elem_type if (edge := node.input(position)) else otherwise
 
@@ -95,7 +95,7 @@ def _unsupported_conversion(node: Operation) -> Iterator[str]:
 
 
 @operator("QuantizeLinear", refuses=_unsupported_conversion)
-@operator("com.microsoft.QuantizeLinear", refuses=_unsupported_conversion, output_type=_type_of(2, TensorProto.UINT8))
+@operator("com.microsoft.QuantizeLinear", refuses=_unsupported_conversion, output_type=type_of(2, TensorProto.UINT8))
 def _quantize(
     x: TracedArray,
     scale: AnyArray,
@@ -112,7 +112,7 @@ def _quantize(
 
 
 @operator("DequantizeLinear", refuses=_unsupported_conversion)
-@operator("com.microsoft.DequantizeLinear", refuses=_unsupported_conversion, output_type=_type_of(1))
+@operator("com.microsoft.DequantizeLinear", refuses=_unsupported_conversion, output_type=type_of(1))
 def _dequantize(
     x: TracedArray,
     scale: AnyArray,
@@ -155,7 +155,7 @@ def _convolution_integer(
     return integer_products.convolution(*factors, windows.convolution_geometry(x, weights, **attributes)).subtracted()
 
 
-@operator("com.microsoft.MatMulIntegerToFloat", output_type=_type_of(2))
+@operator("com.microsoft.MatMulIntegerToFloat", output_type=type_of(2))
 def _matmul_integer_to_float(
     a: TracedArray,
     b: TracedArray,
@@ -170,7 +170,7 @@ def _matmul_integer_to_float(
     return (y if bias is None else y + bias).astype(a_scale.dtype, copy=False)
 
 
-@operator("com.microsoft.DynamicQuantizeMatMul", output_type=_type_of(0))
+@operator("com.microsoft.DynamicQuantizeMatMul", output_type=type_of(0))
 def _dynamic_quantize_matmul(
     a: TracedArray,
     b: TracedArray,
@@ -224,7 +224,7 @@ def _matmul(
     return _quantised(y, y_scale, y_zero_point, a.dtype, -2)
 
 
-@operator("com.microsoft.QGemm", output_type=_type_of(8))
+@operator("com.microsoft.QGemm", output_type=type_of(8))
 def _gemm(
     a: TracedArray,
     a_scale: AnyArray,
@@ -251,7 +251,7 @@ def _gemm(
 
 
 def _register_unary(name: str, refuses: Callable[[Operation], Iterator[str]] | None = None) -> None:
-    @operator(f"com.microsoft.QLinear{name}", refuses=refuses, output_type=_type_of(0))
+    @operator(f"com.microsoft.QLinear{name}", refuses=refuses, output_type=type_of(0))
     @attributes_of(OPERATORS[name].function)
     def apply(
         x: TracedArray,
@@ -270,7 +270,7 @@ def _register_unary(name: str, refuses: Callable[[Operation], Iterator[str]] | N
 
 
 def _register_binary(name: str) -> None:
-    @operator(f"com.microsoft.QLinear{name}", output_type=_type_of(0))
+    @operator(f"com.microsoft.QLinear{name}", output_type=type_of(0))
     def apply(
         a: TracedArray,
         a_scale: AnyArray,
@@ -292,7 +292,7 @@ _register_binary("Add")
 _register_binary("Mul")
 
 
-@operator("com.microsoft.QLinearWhere", output_type=_type_of(1))
+@operator("com.microsoft.QLinearWhere", output_type=type_of(1))
 def _where(
     condition: TracedArray,
     x: TracedArray,
@@ -308,7 +308,7 @@ def _where(
     return _quantised(z, z_scale, z_zero_point, x.dtype)
 
 
-@operator("com.microsoft.QLinearConcat", output_type=_type_of(1))
+@operator("com.microsoft.QLinearConcat", output_type=type_of(1))
 def _concatenate(*inputs: AnyArray, axis: int) -> Array:
     """The inputs are the result's scale and zero point, and then each part with its own."""
     if len(inputs) < 5 or len(inputs) % 3 != 2:

@@ -84,7 +84,7 @@ def new_shape(old: Shape, sizes: Sequence[Any]) -> Shape:
     shape, size = checks.integers("reshape", "shape", sizes), math.prod(old)
     rest = math.prod(each for each in shape if each != -1)
     full = tuple(size // rest if each == -1 and rest else each for each in shape)
-    if shape.count(-1) > 1 or min(full, default=0) < 0 or math.prod(full) != size:
+    if shape.count(-1) > 1 or any(each < 0 for each in full) or math.prod(full) != size:
         raise ValueError(f"reshape: an array of shape {old} cannot take shape {shape}")
     return full
 

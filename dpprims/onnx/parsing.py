@@ -22,6 +22,7 @@ from dpprims.onnx import schemas
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.model import Body, Edge, Model, Operation
 from dpprims.onnx.operators import BY_DEFINITION, OPERATORS
+from dpprims.onnx.operators.attention import PAST_KEY, SEQUENCE, TOTAL_LENGTH
 from dpprims.onnx.ordering import in_execution_order, subgraphs
 from dpprims.onnx.reading import DTYPES, Port, read_tensor, type_name
 from dpprims.onnx.shape_inputs import needed_while_tracing
@@ -97,6 +98,7 @@ class Parser:
         self._function_sizes: dict[_FunctionName, int] = {}
         self._unsupported: set[str] = set()
         self._undefined: set[str] = set()
+        self._total_lengths: set[Edge | None] = set()  # each is a shape input if it is an input of the model itself
 
     def parse(self) -> Model:
         graph, opset = self._model.graph, _standard_opset(self._model.opset_import)
@@ -137,7 +139,7 @@ class Parser:
         return size
 
     def _shape_inputs(self, body: Body, inputs: Mapping[str, Edge]) -> frozenset[str]:
-        needed = needed_while_tracing(body)
+        needed = needed_while_tracing(body) | self._total_lengths
         ports = [Port.of(info) for info in self._model.graph.input if inputs[info.name] in needed]
         for port in (each for each in ports if inputs[each.name].contents is None):
             if math.prod(size for size in port.shape or () if isinstance(size, int)) > MAX_SHAPE_INPUT_ELEMENTS:
@@ -217,13 +219,16 @@ class Parser:
             self._unsupported.add(op_type)
             return Body((), ())
         count = max((position for position, name in enumerate(node.output, 1) if name), default=0)
+        while op_type in OPERATORS and OPERATORS[op_type].output_type and inputs and not inputs[-1]:
+            inputs.pop()
         operation = Operation(op_type, label, inputs, [Edge() for _ in range(count)], values, scope.opset)
         if not count:
             return Body((), ())
         try:
-            if op_type in BY_DEFINITION:
+            reasons = list(OPERATORS[op_type].refusals(operation)) if op_type in OPERATORS else []
+            if op_type in BY_DEFINITION and (reasons or op_type not in OPERATORS):
                 return self._by_definition(operation, _standalone(node, operation, attributes), attributes)
-            if reasons := list(OPERATORS[op_type].refusals(operation)):
+            if reasons:
                 self._unsupported.update(f"{op_type} {reason}" for reason in reasons)
                 return Body((), ())
             if self._has_typed_inputs(operation) and all(each is not None for each in values.values()):
@@ -231,7 +236,15 @@ class Parser:
                 self._infer(operation, node, attributes)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{op_type} node {label!r}: {error}") from None
+        if op_type == "com.microsoft.GroupQueryAttention":
+            self._note_cache(operation, values)
         return Body([operation], operation.outputs)
+
+    def _note_cache(self, operation: Operation, attributes: dict[str, Any]) -> None:
+        """Record what decides the length of the present cache: the total length, or else a fixed capacity."""
+        self._total_lengths.add(operation.input(TOTAL_LENGTH))
+        sizes = (operation.input(PAST_KEY) or Edge()).type.tensor_type.shape.dim
+        attributes["has_capacity"] = len(sizes) > SEQUENCE and sizes[SEQUENCE].dim_value > 0
 
     def _has_typed_inputs(self, operation: Operation) -> bool:
         """A type is unknown only downstream of something that is unsupported or undefined."""

@@ -124,7 +124,10 @@ class _Generator:
         return np.asarray(whole > 0 if dtype == "bool" else whole / 8 if np.dtype(dtype).kind == "f" else whole, dtype)
 
     def model(self, nodes, inputs, outputs, constants, functions=()):
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("own", 1)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(name, 1) for name in ("own", "com.microsoft")),
+        ]
         graph = helper.make_graph(nodes, "fuzzed", inputs, outputs, constants)
         return helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=10)
 
@@ -206,11 +209,14 @@ class _Generator:
     def _in_function(self, node):
         """The node as the body of a function, which takes all of its attributes by reference."""
         formal = [name and f"in{number}" for number, name in enumerate(node.input)]
-        inner = helper.make_node(node.op_type, formal, node.output)
+        inner = helper.make_node(node.op_type, formal, node.output, domain=node.domain)
         inner.attribute.extend(
             onnx.AttributeProto(name=a.name, type=a.type, ref_attr_name=a.name) for a in node.attribute
         )
-        name, opsets = f"F{len(self.functions)}", [helper.make_opsetid("", self.opset)]
+        name, opsets = (
+            f"F{len(self.functions)}",
+            [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)],
+        )
         attributes = [each.name for each in node.attribute]
         self.functions.append(
             helper.make_function("own", name, list(filter(None, formal)), node.output, [inner], opsets, attributes)

@@ -632,6 +632,38 @@ def attention(g):
         raise Unsuitable
 
 
+@recipe(2, needs_elements=True)
+def decoder_layers(g):
+    g.is_single_precision, runtime = True, {"domain": "com.microsoft"}
+    x = g.tensor("f", [3], lambda x: x.shape[2])
+    width, other = x.shape[2], g.node("Neg", x)
+    gamma, heads = g.weights([width], x.dtype), g.choice([1, 2])
+    match g.randint(0, 4):
+        case 0:
+            g.node("SimplifiedLayerNormalization", x, gamma, epsilon=0.125)
+        case 1:
+            name = g.choice(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+            g.node(name, x, g.node("Relu", other), gamma, g.choice([None, gamma]), epsilon=0.125, **runtime)
+        case 2:
+            g.node("MultiHeadAttention", x, x, other, num_heads=heads, unidirectional=g.flag(), **runtime)
+        case 3:
+            # ONNX Runtime needs heads whose width is a multiple of 8.
+            packed = g.node("MatMul", x, g.constant(np.eye(width, 8 * (2 * heads + 2)) + 0.125, x.dtype))
+            shape = g.node("Shape", x)
+            total = g.node("Cast", g.node("Gather", shape, g.constant(1)), to=TensorProto.INT32)
+            last = g.node(
+                "Expand", g.node("Sub", total, g.constant(1, "int32")), g.node("Gather", shape, g.constant([0]))
+            )
+            options = {"num_heads": 2 * heads, "kv_num_heads": 1, "local_window_size": g.choice([-1, 2])}
+            g.node("GroupQueryAttention", packed, *[None] * 4, last, total, outputs=3, **options, **runtime)
+        case 4:
+            starts = g.node(
+                "Expand", g.constant(g.randint(0, 1)), g.node("Gather", g.node("Shape", x), g.constant([0]))
+            )
+            cache = g.node("Concat", x, x, axis=1)
+            g.node("TensorScatter", cache, other, starts, axis=1, mode=g.choice(["linear", "circular"]))
+
+
 @recipe(4)
 def resize(g):
     x, mode = g.tensor("f", [2, 4]), g.choice(["nearest", "nearest", "linear", "cubic"][: 3 + (g.opset >= 11)])

@@ -549,11 +549,16 @@ def transpose(b):
     b.assign(f"{x}.transpose({b.shuffled(range(x.ndim))})", view_of=x)
 
 
+def reshapable(b, x):
+    """dpnp may have to copy a captured array, which a trace refuses. A gradient captures all that are not floats."""
+    if (leaf := b.program.leaves.get(x.owner)) and (leaf.captured or x.dtype not in FLOATS):
+        raise Unsuitable
+
+
 @operation(5)
 def reshape(b):
     x, shape = b.pick(types=ALL_TYPES), []
-    if x.owner in b.program.leaves and b.program.leaves[x.owner].captured:
-        raise Unsuitable  # dpnp may have to copy it, which a trace refuses
+    reshapable(b, x)
     rest = math.prod(x.shape)
     for _ in range(b.integer(0, 3)):
         shape.append(b.choice([each for each in range(1, 18) if rest % each == 0]))
@@ -608,8 +613,14 @@ def layer_then_feature_arithmetic(b):
 @operation(2)
 def projections(b):
     x = b.pick(range(1, 4))
+    is_layer = x.ndim == 2 and b.chance(0.5)
     for columns in [b.size() for _ in range(b.integer(2, 3))]:
-        b.call("eltwise", "add", b.call("gemm", x, b.weights(x.shape[-1], columns)), b.weights(columns))
+        if is_layer:
+            y = b.call("fully_connected", x, b.weights(columns, x.shape[-1]), b.maybe(b.weights, columns))
+        else:
+            y = b.call("gemm", x, b.weights(x.shape[-1], columns))
+            y = b.call("eltwise", "add", y, b.weights(columns)) if b.chance(0.6) else y
+        b.call("softmax", y)
 
 
 @operation(4)
@@ -640,6 +651,41 @@ def layer_norm_in_pieces(b):
     centred = b.call("eltwise", "sub", x, b.call("reduce", x, "mean", axes, keepdims=True))
     variance = b.call("reduce", b.call("eltwise", "pow", centred, 2), "mean", axes, keepdims=True)
     b.call("eltwise", "div", centred, b.call("activation", b.call("eltwise", "add", variance, 1e-3), "sqrt"))
+
+
+@operation(2)
+def rms_norm_in_pieces(b):
+    x = b.pick(range(1, 5))
+    axes = tuple(range(-b.integer(1, x.ndim), 0))
+    square = b.call(
+        "eltwise", "add", b.call("reduce", b.call("eltwise", "pow", x, 2), "mean", axes, keepdims=True), 1e-3
+    )
+    b.call("eltwise", "mul", x, b.call("eltwise", "div", 1, b.call("activation", square, "sqrt")))
+
+
+@operation(2)
+def rotary_in_pieces(b):
+    x = b.pick(range(1, 5))
+    half, cos = b.choice([x.shape[-1] // 2] * 3 + [1]), b.broadcasting_to(x.shape)
+    first, second = (b.assign(f"{x}[..., {cut}]", view_of=x) for cut in (f":{half}", f"{half}:"))
+    turned = b.call("concatenate", [b.call("eltwise", "mul", second, -1), first], -1)
+    b.call("eltwise", "add", b.call("eltwise", "mul", x, cos), b.call("eltwise", "mul", turned, b.shaped(cos.shape)))
+
+
+@operation(2)
+def attention_to_repeated_heads(b):
+    _, k, v = queries_keys_and_values(b, [4])
+    count, axis = b.integer(2, 3), b.choice([1, 2, 2])
+
+    def repeated(x):
+        x = b.assign(call_text("reorder", x))
+        shape = resized(x.shape, 1, count * x.shape[1])
+        spread = f"broadcast({x}[{':, ' * axis}None], {(*x.shape[:axis], count, *x.shape[axis:])})"
+        b.program.maybe_copied.add(x.owner)
+        return b.assign(f"{spread}.reshape({shape})", view_of=x, writable=False)
+
+    k, v = repeated(k), repeated(v)
+    b.call("attention", b.shaped(resized(k.shape, 2, b.size())), k, v)
 
 
 @operation(2)

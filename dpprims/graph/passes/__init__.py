@@ -2,6 +2,7 @@
 
 from dpprims.graph.constants import ConstantPool
 from dpprims.graph.passes import quantisation
+from dpprims.graph.passes.decoders import group_heads, recognise_rms_norm, recognise_rotary
 from dpprims.graph.passes.patterns import (
     recognise_attention,
     recognise_gelu,
@@ -24,7 +25,15 @@ from dpprims.graph.passes.weights import expand_batch_norm, fold_into_weights
 from dpprims.graph.tracer import Tracer
 
 # These also run before differentiation, so that the backward pass uses the fused gradients.
-PATTERNS = (expand_power, recognise_layer_norm, recognise_gelu, recognise_log_softmax, recognise_attention)
+PATTERNS = (
+    expand_power,
+    recognise_layer_norm,
+    recognise_rms_norm,
+    recognise_rotary,
+    recognise_gelu,
+    recognise_log_softmax,
+    recognise_attention,
+)
 
 
 def optimise(tracer: Tracer, constants: ConstantPool) -> None:
@@ -35,7 +44,7 @@ def optimise(tracer: Tracer, constants: ConstantPool) -> None:
     for rules in (
         (skip_identity, drop_empty_parts, merge_views, *PATTERNS),
         quantisation.RULES,
-        (fold_into_weights, expand_batch_norm),
+        (group_heads, fold_into_weights, expand_batch_norm),
     ):
         rewrite(tracer, rules)
         remove_dead_nodes(graph)

@@ -50,7 +50,7 @@ def recognise_gelu(value: TracedArray, uses: Uses) -> TracedArray | None:
     return next((activation(x, kind) for x, gate in (arrays, arrays[::-1]) if (kind := _gelu_kind(gate, x))), None)
 
 
-def _reduced_axes(value: Operand, mode: str) -> tuple[TracedArray | None, Shape]:
+def reduced_axes(value: Operand, mode: str) -> tuple[TracedArray | None, Shape]:
     """The input and the sorted axes of a reduction with keepdims, or (None, ())."""
     if not (node := made_by(value, "reduce", mode=mode, keepdims=True)):
         return None, ()
@@ -59,7 +59,7 @@ def _reduced_axes(value: Operand, mode: str) -> tuple[TracedArray | None, Shape]
     return node.arguments.x, tuple(sorted(int(each) % value.ndim for each in axes))
 
 
-def _is_square(value: Operand, x: TracedArray) -> bool:
+def is_square(value: Operand, x: TracedArray) -> bool:
     factors = binary(value, "mul")
     return (bool(factors) and all(each is x for each in factors)) or activation_input(value, "square") is x
 
@@ -68,12 +68,12 @@ def recognise_layer_norm(value: TracedArray, uses: Uses) -> TracedArray | None:
     """Match (x - mean) / sqrt(var + eps). Gamma and beta are later fused like any other elementwise arithmetic."""
     centred, deviation = binary(value, "div") or (None, None)
     x, mean = binary(centred, "sub") or (None, None)
-    source, axes = _reduced_axes(mean, "mean")
+    source, axes = reduced_axes(mean, "mean")
     if not axes or source is not x or axes != tuple(range(axes[0], value.ndim)) or is_stored_narrower(value):
         return None
     for variance, eps in commuted(activation_input(deviation, "sqrt"), "add"):
-        squares, variance_axes = _reduced_axes(variance, "mean")
-        if variance_axes == axes and _is_square(squares, centred) and is_number(eps) and 0 < eps < math.inf:
+        squares, variance_axes = reduced_axes(variance, "mean")
+        if variance_axes == axes and is_square(squares, centred) and is_number(eps) and 0 < eps < math.inf:
             return layer_norm(x, axis=axes[0], eps=eps)  # type: ignore[no-any-return]
     return None
 
@@ -82,8 +82,8 @@ def recognise_log_softmax(value: TracedArray, uses: Uses) -> TracedArray | None:
     """Match only the form that subtracts the maximum first. Otherwise exp can overflow where log_softmax does not."""
     shifted, logarithm = binary(value, "sub") or (None, None)
     x, maximum = binary(shifted, "sub") or (None, None)
-    source, axes = _reduced_axes(maximum, "max")
-    exponentials, sum_axes = _reduced_axes(activation_input(logarithm, "log"), "sum")
+    source, axes = reduced_axes(maximum, "max")
+    exponentials, sum_axes = reduced_axes(activation_input(logarithm, "log"), "sum")
     if len(axes) != 1 or source is not x or is_stored_narrower(value):
         return None
     if sum_axes == axes and activation_input(exponentials, "exp") is shifted:
@@ -123,6 +123,21 @@ def _maskings(logits: TracedArray) -> Iterator[_Masking]:
             yield _Masking(if_true, condition, float(if_false))
 
 
+def _transposed(x: TracedArray) -> TracedArray:
+    """x.mT. An exporter may have merged the batch axes of its own transpose, which would copy a strided array."""
+    reshape = made_by(x, "reshape")
+    if reshape and (node := made_by(reshape.arguments.x, "transpose")):
+        source, rank = node.arguments.x, node.arguments.x.ndim
+        if node.arguments.option == (*range(rank - 2), rank - 1, rank - 2) and source.shape[:-3:-1] == x.shape[-2:]:
+            while earlier := made_by(source, "reshape"):
+                source = earlier.arguments.x
+            return source.reshape(*x.shape[:-2], x.shape[-1], x.shape[-2])  # type: ignore[no-any-return]
+    if node := made_by(x, "transpose"):
+        *batch, rows, columns = node.arguments.option
+        return node.arguments.x.transpose(*batch, columns, rows)  # type: ignore[no-any-return]
+    return x.mT  # type: ignore[no-any-return]
+
+
 def recognise_attention(value: TracedArray, uses: Uses) -> TracedArray | None:
     """softmax(mask(q @ k.T * scale)) @ v, with one or two batch axes."""
     if not (outer := made_by(value, "gemm")) or value.ndim not in (3, 4) or value.dtype == DType.FLOAT64:
@@ -141,9 +156,11 @@ def recognise_attention(value: TracedArray, uses: Uses) -> TracedArray | None:
         q_scale, q = split_scale(inner.arguments.a, operand_depth)
         k_scale, k_transposed = split_scale(inner.arguments.b, operand_depth)
         scale *= q_scale * k_scale
-        same_batch = all(each.shape[:-2] == value.shape[:-2] for each in (q, k_transposed, v))
+        batch = value.shape[:-2]
+        # Keys and values may have one head for all.
+        same_batch = q.shape[:-2] == batch and k_transposed.shape[:-2] == v.shape[:-2] in (batch, (*batch[:-1], 1))
         if same_batch and q.dtype == value.dtype and is_movable(scale):
-            q, k, v = (each[None] if each.ndim == 3 else each for each in (q, k_transposed.mT, v))
+            q, k, v = (each[None] if each.ndim == 3 else each for each in (q, _transposed(k_transposed), v))
             mask = ~masking.mask if masking.mask is not None and masking.fills_where_true else masking.mask
             y = fused_softmax_attention(q, k, v, mask, scale, masking.fill, zeroes_nan=unguarded is not weights)
             return y.reshape(value.shape)  # type: ignore[no-any-return]

@@ -74,7 +74,7 @@ def skip_identity(value: TracedArray, uses: Uses) -> TracedArray | None:
 def drop_empty_parts(value: TracedArray, uses: Uses) -> TracedArray | None:
     """A concatenation without its empty constants, with which exporters start a cache."""
     if node := made_by(value, "concatenate"):
-        parts = [each for each in node.inputs if not each.constant or each.size]
+        parts = [each for each in node.inputs if not each.constant or each.shape[node.arguments.axis]]
         if 0 < len(parts) < len(node.inputs):
             return parts[0] if len(parts) == 1 else concatenate(parts, node.arguments.axis)
     return None

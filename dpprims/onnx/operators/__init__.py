@@ -2,6 +2,7 @@
 
 from dpprims.onnx.operators import (  # noqa: F401
     arithmetic,
+    attention,
     compressed,
     indexing,
     layers,
@@ -13,9 +14,10 @@ from dpprims.onnx.operators import (  # noqa: F401
 )
 from dpprims.onnx.operators.registry import OPERATORS
 
-# The parser replaces these with the simpler operators that ONNX defines them by.
+# The parser replaces these with the simpler operators that ONNX defines them by. One that is in OPERATORS too is
+# replaced only in the forms that its function refuses.
 BY_DEFINITION = frozenset({
-    "Attention", "CastLike", "CenterCropPad", "GeGLU", "NegativeLogLikelihoodLoss", "RMSNormalization", "Shrink",
+    "Attention", "CastLike", "CenterCropPad", "GeGLU", "NegativeLogLikelihoodLoss", "Shrink",
     "SoftmaxCrossEntropyLoss", "SwiGLU", "Swish", "ThresholdedRelu",
 })  # fmt: skip
 

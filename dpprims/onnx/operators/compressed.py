@@ -9,8 +9,7 @@ from dpprims.core.operands import Array
 from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
-from dpprims.onnx.operators.quantised import type_of
-from dpprims.onnx.operators.registry import operator
+from dpprims.onnx.operators.registry import operator, type_of
 from dpprims.primitives.compress import laid_out
 from dpprims.primitives.concatenate import concatenate
 from dpprims.primitives.eltwise import eltwise

@@ -1,4 +1,4 @@
-"""Matrix products, normalisations and rotary embeddings."""
+"""Matrix products, normalisations, and the activations that ONNX Runtime's optimiser fuses."""
 
 import math
 from collections.abc import Iterator
@@ -6,18 +6,16 @@ from collections.abc import Iterator
 from dpprims.core import checks
 from dpprims.core.operands import Array
 from dpprims.frontend.einsum import einsum
-from dpprims.frontend.indexing import take
 from dpprims.graph.graph import TracedArray
 from dpprims.onnx.model import Operation
-from dpprims.onnx.operators.registry import operator
+from dpprims.onnx.operators.registry import operator, type_of
 from dpprims.onnx.reading import DTYPES
 from dpprims.primitives.activation import activation
 from dpprims.primitives.batch_norm import batch_norm
-from dpprims.primitives.concatenate import concatenate
 from dpprims.primitives.fully_connected import fully_connected
-from dpprims.primitives.layer_norm import group_norm, layer_norm
+from dpprims.primitives.layer_norm import group_norm, layer_norm, rms_norm
 from dpprims.primitives.lrn import lrn
-from dpprims.selector import DType
+from dpprims.selector import DType, Shape
 
 
 def _integer_product(product: Operation) -> Iterator[str]:
@@ -130,9 +128,74 @@ def _layer_norm(
         y = layer_norm(x, axis=axis, eps=epsilon) * gamma + (0 if beta is None else beta)
     if outputs == 1:
         return y
+    return y, *_statistics(x, axes, epsilon, stash_type)
+
+
+def _statistics(
+    x: Array, axes: Shape, epsilon: float, stash_type: int = 1, centres: bool = True
+) -> tuple[Array, Array]:
+    """The mean, or 0 unless the norm `centres`, and the inverse of the root mean square about it."""
     stashed = x.astype(DTYPES.get(stash_type, "float32"), copy=False)
     mean = stashed.mean(axes, keepdims=True)
-    return y, mean, 1 / activation(((stashed - mean) ** 2).mean(axes, keepdims=True) + epsilon, "sqrt")
+    mean = mean if centres else (mean < mean).astype(mean.dtype)
+    return mean, 1 / activation(((stashed - mean) ** 2).mean(axes, keepdims=True) + epsilon, "sqrt")
+
+
+@operator("RMSNormalization", refuses=_negative_coefficients)
+@operator("SimplifiedLayerNormalization", refuses=_negative_coefficients, max_outputs=2, output_type=type_of(0))
+def _rms_norm(
+    x: TracedArray, gamma: TracedArray, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, outputs: int
+) -> Array:
+    """The result has the type of `gamma`. The optional output is the inverse of the root mean square."""
+    axes = tuple(range(checks.axis_of(axis, x.ndim), x.ndim))
+    if (gamma.shape, gamma.dtype) == (x.shape[axes[0] :], x.dtype):
+        y = rms_norm(x, gamma, axis=axis, eps=epsilon)
+    else:
+        y = rms_norm(x, axis=axis, eps=epsilon).astype(gamma.dtype, copy=False) * gamma
+    return y if outputs == 1 else (y, _statistics(x, axes, epsilon, stash_type, centres=False)[1])
+
+
+@operator("com.microsoft.SkipLayerNormalization", refuses=_negative_coefficients, max_outputs=4, output_type=type_of(0))
+def _skip_layer_norm(
+    x: TracedArray,
+    skip: TracedArray,
+    gamma: TracedArray,
+    beta: TracedArray | None = None,
+    bias: TracedArray | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Array:
+    """The optional outputs are the statistics, and the sum that is normalised."""
+    total = x + skip if bias is None else x + skip + bias
+    return layer_norm(total, gamma, beta, eps=epsilon), *_statistics(total, (-1,), epsilon), total
+
+
+@operator(
+    "com.microsoft.SkipSimplifiedLayerNormalization",
+    refuses=_negative_coefficients,
+    max_outputs=4,
+    output_type=type_of(0),
+)
+def _skip_rms_norm(
+    x: TracedArray, skip: TracedArray, gamma: TracedArray, bias: TracedArray | None = None, *, epsilon: float = 1e-12
+) -> Array:
+    total = x + skip if bias is None else x + skip + bias
+    return rms_norm(total, gamma, eps=epsilon), *_statistics(total, (-1,), epsilon, centres=False), total
+
+
+@operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", output_type=type_of(0))
+def _bias_gelu(x: TracedArray, bias: TracedArray | None = None) -> Array:
+    return activation(x if bias is None else x + bias, "gelu")
+
+
+@operator("com.microsoft.FastGelu", output_type=type_of(0))
+def _fast_gelu(x: TracedArray, bias: TracedArray | None = None) -> Array:
+    return activation(x if bias is None else x + bias, "gelu_tanh")
+
+
+@operator("com.microsoft.QuickGelu", output_type=type_of(0))
+def _quick_gelu(x: TracedArray, *, alpha: float = 1.702) -> Array:
+    return x * activation(x * alpha, "sigmoid")
 
 
 @operator("LRN", refuses=_negative_coefficients)
@@ -140,33 +203,3 @@ def _lrn(x: TracedArray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, 
     """An even window has its extra neighbour after the feature in ONNX, and before it in the primitive."""
     features = slice(None, None, 1 if size % 2 else -1)
     return lrn(x[:, features], size, alpha=alpha, beta=beta, k=bias)[:, features]
-
-
-@operator("RotaryEmbedding")
-def _rotary_embedding(
-    x: TracedArray,
-    cos: TracedArray,
-    sin: TracedArray,
-    position_ids: TracedArray | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Array:
-    """`x` is (batch, head, position, feature), or (batch, position, head * feature)."""
-    heads = x.swapaxes(1, 2) if x.ndim == 4 else x.reshape(*x.shape[:2], num_heads, x.shape[2] // num_heads)
-    count = rotary_embedding_dim or heads.shape[-1]
-    if position_ids is not None:
-        cos, sin = take(cos, position_ids, 0), take(sin, position_ids, 0)
-    cos, sin = cos[:, :, None, : count // 2], sin[:, :, None, : count // 2]
-    if interleaved:
-        real, imaginary = heads[..., 0:count:2], heads[..., 1:count:2]
-    else:
-        real, imaginary = heads[..., : count // 2], heads[..., count // 2 : count]
-    parts = [cos * real - sin * imaginary, sin * real + cos * imaginary]
-    if interleaved:
-        parts = [concatenate([each[..., None] for each in parts], -1).reshape(*heads.shape[:-1], count)]
-    if count < heads.shape[-1]:
-        parts.append(heads[..., count:])
-    rotated = concatenate(parts, -1)
-    return rotated.swapaxes(1, 2) if x.ndim == 4 else rotated.reshape(x.shape)

@@ -20,17 +20,12 @@ from dpprims.graph.integer_products import Integers
 from dpprims.graph.passes.rewrite import Operand
 from dpprims.onnx.model import Operation
 from dpprims.onnx.operators import arithmetic, layers, reductions, windows  # noqa: F401
-from dpprims.onnx.operators.registry import OPERATORS, OutputType, attributes_of, operator
+from dpprims.onnx.operators.registry import OPERATORS, attributes_of, operator, type_of
 from dpprims.onnx.reading import DTYPES, type_name
 from dpprims.primitives.concatenate import concatenate
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.quantize import dequantize, quantization_parameters, quantize
 from dpprims.selector import DType, ceil_div
-
-
-def type_of(position: int, otherwise: int = TensorProto.FLOAT) -> OutputType:
-    """The output has the type of the input at `position`, if that is given."""
-    return lambda node: edge.type.tensor_type.elem_type if (edge := node.input(position)) else otherwise
 
 
 def _parameter(given: AnyArray | None, x: TracedArray, axis: int, block_size: int = 0) -> Operand:

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
+from onnx import TensorProto
 
 from dpprims.frontend.arithmetic import compute_on_host
 from dpprims.frontend.size_arrays import SizeArray, converter, elements
@@ -135,6 +136,11 @@ def operator(
         return function
 
     return register
+
+
+def type_of(position: int, otherwise: int = TensorProto.FLOAT) -> OutputType:
+    """The output has the type of the input at `position`, if that is given."""
+    return lambda node: edge.type.tensor_type.elem_type if (edge := node.input(position)) else otherwise
 
 
 def attributes_of(source: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 pytestmark = pytest.mark.exhaustive
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -31,6 +33,19 @@ def test_the_photograph_and_the_new_head():
 def test_sentences():
     alike, *unlike = (float(line.split()[0]) for line in output_of("embed_sentences.py").splitlines())
     assert alike > 0.5 > 0.2 > max(unlike)
+
+
+def test_greedy_text_is_pytorchs():
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is a prime number?"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    answer = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    assert len(answer) > 20
+    expected = tokenizer.decode(answer, skip_special_tokens=True)
+    assert output_of("generate_text.py", question, "--tokens", "40") == expected + "\n"
 
 
 def test_the_cnn_alone_and_on_two_ranks(tmp_path):

@@ -58,6 +58,8 @@ class _Pickler(pickle.Pickler):
                 return _reduce_function(thing)
             case type() if not _is_importable(thing):
                 return _reduce_class(thing)
+            case type() if "._" in thing.__module__ and _is_library(thing.__module__):
+                return _by_public_name(thing)
             case staticmethod() | classmethod():
                 return type(thing), (thing.__func__,)
             case property():
@@ -86,6 +88,14 @@ def _by_name(function: Function) -> tuple[Any, ...] | None:
             if value is function:
                 return pkgutil.resolve_name, (f"{function.__module__}:{name}",)
     return None
+
+
+def _by_public_name(kind: type) -> Any:
+    """A private module, such as `pathlib._local`, may not exist in the worker's version of a library."""
+    public = kind.__module__.partition("._")[0]
+    if getattr(sys.modules[public], kind.__name__, None) is not kind:
+        return NotImplemented
+    return pkgutil.resolve_name, (f"{public}:{kind.__name__}",)
 
 
 @dataclasses.dataclass

@@ -76,8 +76,10 @@ def test_a_busy_worker_leaves_with_its_parent_although_that_has_forked(tmp_path)
             Path({str(tmp_path / "busy")!r}).touch()
             time.sleep(600)
 
-        threading.Thread(target=workers.call, args=("compile_key", KernelKey(hang, (), (), True))).start()
+        compiling = threading.Thread(target=workers.call, args=("compile_key", KernelKey(hang, (), (), True)))
+        compiling.start()
         while not Path({str(tmp_path / "busy")!r}).exists():
+            assert compiling.is_alive()
             time.sleep(0.01)
         worker = running()[0].pid
         if not os.fork():

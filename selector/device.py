@@ -22,6 +22,7 @@ class Capability(Flag):
     AVX_VNNI = auto()
     AVX512_VNNI = auto()
     AVX512_BF16 = auto()
+    FAST_VPMADDWD = auto()  # with its addition, it has the throughput of an FMA, as from AMD's Zen 3 on
 
 
 def _trust(micro_kernel: object) -> bool:

@@ -19,6 +19,7 @@ SYSTEM_DRIVERS = "/etc/OpenCL/vendors"
 INSTRUCTION_SETS = [  # each with Linux's flag for it, and the float32 lanes of its vectors
     (Capability.AVX2, "avx2", 8),
     (Capability.AVX_VNNI, "avx_vnni", 8),
+    (Capability.FAST_VPMADDWD, "vaes", 8),  # no flag says so, but VAES came with the same cores
     (Capability.AVX512, "avx512bw", 16),
     (Capability.AVX512_VNNI, "avx512_vnni", 16),
     (Capability.AVX512_BF16, "avx512_bf16", 16),

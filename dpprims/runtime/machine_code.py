@@ -9,11 +9,11 @@ import functools
 import hashlib
 import os
 from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
-from pathlib import Path
 from typing import Any
 
 from dpprims.kernels.language.arguments import KERNEL_NAME
 from dpprims.runtime import disk
+from dpprims.runtime.devices import cpu_flags
 
 DEVICE_TYPE_CPU, MEM_READ_WRITE = c_uint64(2), c_uint64(1)
 DRIVER_VERSION, PROGRAM_BINARY_SIZES, PROGRAM_BINARIES = 0x102D, 0x1165, 0x1166
@@ -62,10 +62,8 @@ class Loader:
         self._queue = _create("clCreateCommandQueueWithProperties", self._context, self._device, None)
         self._address_buffer = _create("clCreateBuffer", self._context, MEM_READ_WRITE, WORD, None)
         # Machines may share a cache, and the driver's variables change the code that it makes.
-        with Path("/proc/cpuinfo").open() as lines:
-            flags = next(line for line in lines if line.startswith("flags"))
         settings = sorted(pair for pair in os.environ.items() if pair[0].startswith("CL_CONFIG_"))
-        self._target = f"{driver_version} {flags} {settings}"
+        self._target = f"{driver_version} {cpu_flags()} {settings}"
 
     def address(self, spirv: bytes) -> int:
         """Load a module that `as_function` made, for the life of the process, and return its function's address."""

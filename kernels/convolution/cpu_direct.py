@@ -23,11 +23,15 @@ from dpprims.kernels.convolution.gathered import (
 from dpprims.kernels.convolution.padding import InputForm
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MicroKernel
 from dpprims.kernels.matmul import cpu_tile, narrow
-from dpprims.kernels.matmul.matrices import Axes, Sizes, epilogue_of, has_unit_stride, mergeable_runs
+from dpprims.kernels.matmul.matrices import Axes, Sizes, as_matrix, epilogue_of, has_unit_stride, mergeable_runs
 from dpprims.kernels.matmul.prologue import Matrix
 from dpprims.selector import FAIR, ON_CPU, Device, DType, Loop, Params, Planner, Product, Shape, Tensor, Variant
 from dpprims.selector.loop import restride
 from dpprims.selector.window import Convolution, WeightsGradient
+
+# Scaling each window to int16, or pairing its pixels for the weights' gradient, does write the windows out. That pays
+# only for this many output features, and going forward only if each input lies in at most so many windows.
+MIN_OUTPUTS_TO_COPY, MAX_OVERLAP = 128, 4
 
 
 def _multiply(
@@ -51,26 +55,39 @@ def _multiply(
     axes = Axes(
         batch=((GROUP,),), rows=mergeable_runs(rows, along_rows), columns=(OUTPUT,), depth=mergeable_runs(depth, [a])
     )
-    matrix = Matrix.viewing(a, axes.of_a)
-    if micro_kernel.has_words and matrix and not has_unit_stride(matrix.lead, -1):
-        axes = replace(axes, depth=tuple((axis,) for axis in depth))  # a lone input feature is then a word by itself
-        matrix = Matrix.viewing(a, axes.of_a)
-    assert matrix is not None
+    if micro_kernel.has_words and BATCH not in kept:  # a word's members are pixels, so the windows are transposed
+        axes = replace(axes, depth=(depth,))
+        matrix = Matrix.stored(as_matrix(a, axes.of_a, planner, lambda view: has_unit_stride(view, -1)))
+    else:
+        matrix = _viewed(a, axes)
+        if micro_kernel.has_words and not has_unit_stride(matrix.lead, -1):
+            axes = replace(axes, depth=tuple((axis,) for axis in depth))  # a lone feature is then a word by itself
+            matrix = _viewed(a, axes)
     cpu_tile.launch(product, axes, matrix, micro_kernel, planner)
+
+
+def _viewed(a: Tensor, axes: Axes) -> Matrix:
+    matrix = Matrix.viewing(a, axes.of_a)
+    assert matrix is not None
+    return matrix
 
 
 def micro_kernel_for(work: Convolution, precision: DType, device: Device) -> MicroKernel:
     """An odd number of float features stays in float32: a word's spare member could be a NaN outside the window."""
-    batch, _, outputs, height, width = work.result.shape
-    sizes = Sizes(batch * height * width, outputs, math.prod(work.weights.shape[2:]))
-    permitted = DType.FLOAT32 if work.x.shape[2] % 2 else precision
-    return narrow.micro_kernel_for(work.x, work.weights, sizes, permitted, device)
+    (batch, _, outputs, height, width), (inputs, *window) = work.result.shape, work.weights.shape[2:]
+    sizes = Sizes(batch * height * width, outputs, inputs * math.prod(window))
+    permitted = DType.FLOAT32 if inputs % 2 else precision
+    micro_kernel = narrow.micro_kernel_for(work.x, work.weights, sizes, permitted, device)
+    overlap = math.prod(window) / math.prod(axis.stride for axis in work.window_axes)
+    writes_too_much = overlap > MAX_OVERLAP or (overlap > 1 and outputs < MIN_OUTPUTS_TO_COPY)
+    return FLOAT32_FMA if narrow.is_scaled(work, micro_kernel) and writes_too_much else micro_kernel
 
 
 def plan(params: Params[Convolution], planner: Planner) -> None:
     def run(work: Convolution) -> None:
         micro_kernel = micro_kernel_for(work, params.precision, planner.device)
-        form = InputForm(micro_kernel.a_type, work.padding, narrow.offset_of_a(work.x, micro_kernel))
+        dtype = DType.FLOAT32 if narrow.is_scaled(work, micro_kernel) else micro_kernel.a_type
+        form = InputForm(dtype, work.padding, narrow.offset_of_a(work.x, micro_kernel))
         x_windows = windows(work.x, work.window_axes, work.result.shape[3:], form, planner)
         weights = work.weights.along(OF_WEIGHTS, RANK)
         _multiply(x_windows, work.x.dtype, weights, work.result, OF_OUTPUT, micro_kernel, planner)
@@ -82,7 +99,11 @@ def plan_weights(params: Params[WeightsGradient], planner: Planner) -> None:
     work = params.work
     x_windows = windows(work.x, work.window_axes, work.dy.shape[3:], InputForm(), planner)
     dy = with_features_adjacent(work.dy, planner).along(OF_OUTPUT, RANK)
-    _multiply(x_windows, x_windows.dtype, dy, work.result, OF_WEIGHTS, FLOAT32_FMA, planner)
+    (batch, _, outputs, height, width), micro_kernel = work.dy.shape, FLOAT32_FMA
+    if outputs >= MIN_OUTPUTS_TO_COPY:
+        sizes = Sizes(math.prod(work.result.shape[2:]), outputs, batch * height * width)
+        micro_kernel = narrow.micro_kernel_for(x_windows, dy, sizes, params.precision, planner.device)
+    _multiply(x_windows, x_windows.dtype, dy, work.result, OF_WEIGHTS, micro_kernel, planner)
 
 
 VARIANT = Variant("cpu_direct", ON_CPU, plan, FAIR, not_empty)

@@ -137,14 +137,14 @@ def sum_tiles(c: Constants, x: View, dy: View, sums: View, padding: Padding, scr
             for t in range(tiles):
                 image, row, column = unravel(first_tile + t, tile_grid)
                 top, left = TILE_SIZE * row - padding.top, TILE_SIZE * column - padding.left
-                transform_patch(c.x_transform, at(x, (group, image)), top, left, select(x_points, 2, t))
+                transform_patch(c.x_transform, at(x, (group, image)), top, left, select(x_points, 2, t), 0)
             for panel in range(max(first - part_and_group * panels, 0), min(last - part_and_group * panels, panels)):
                 columns = min(register_tile.columns, outputs - panel * register_tile.columns)
                 for t in range(tiles):
                     image, row, column = unravel(first_tile + t, tile_grid)
                     source = _slice_features(at(dy, (group, image)), panel * register_tile.columns, columns)
                     target = split_into_vectors(select(dy_points, 1, t), register_tile.lanes)
-                    transform_patch(c.dy_transform, source, TILE_SIZE * row, TILE_SIZE * column, target)
+                    transform_patch(c.dy_transform, source, TILE_SIZE * row, TILE_SIZE * column, target, 0)
                 _add_panel(
                     register_tile, x_points, dy_points, tiles, columns, at(sums, (part, group, panel)), block == 0
                 )

@@ -65,7 +65,7 @@ def _write(c: Constants, row: View, begin: int, end: int, value: Value | View) -
 
 
 @inline
-def _scalar(value: Value | View) -> Value:
+def scalar(value: Value | View) -> Value:
     return load(value) if isinstance(value, View) else value
 
 
@@ -73,7 +73,7 @@ def _scalar(value: Value | View) -> Value:
 def pad_rows(c: Constants, source: View, target: View, padding: Padding, value: Value | View) -> None:
     first, last = share(size_of(target.shape[:-1]))
     height, width = source.shape[-2:]
-    border = _scalar(value)
+    border = scalar(value)
     for number in range(first, last):
         index = unravel(number, target.shape[:-1])
         row, begin, end = at(target, index), 0, 0

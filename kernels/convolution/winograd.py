@@ -14,13 +14,14 @@ from typing import TypeVar
 import numpy as np
 
 from dpprims.kernels.convolution.channels_last import not_empty
-from dpprims.kernels.language import Value, View, at, device_function, inline, load, private, shifted, store
-from dpprims.selector import Device, Params, Shape, Tensor, ceil_div
+from dpprims.kernels.language import Value, View, at, device_function, inline, load, private_of, shifted, store
+from dpprims.kernels.language.integers import Integers
+from dpprims.selector import Device, DType, Params, Shape, Tensor, ceil_div
 from dpprims.selector.expression import Expr, fma
 from dpprims.selector.window import Convolution, WeightsGradient
 
 Matrix = tuple[tuple[float, ...], ...]
-Element = TypeVar("Element", Value, Expr)  # weights are transformed by a formula, and images inside a kernel
+Element = TypeVar("Element", Value, Expr, Integers)  # weights are transformed by a formula, and images inside a kernel
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ class Scheme:
     inputs: Matrix  # B
     weights: Matrix  # G
     outputs: Matrix  # A
+    divisor: int = 1  # the outputs are this many times too large, where that makes all three matrices integers
+
+    @property
+    def lost_bits(self) -> int:
+        """The exponent of the power of two in `divisor`."""
+        return (self.divisor & -self.divisor).bit_length() - 1
+
+    @property
+    def exact_range(self) -> int:
+        """Integer sums of a smaller magnitude than this survive being multiplied by `divisor` in int32."""
+        return 1 << 31 - self.lost_bits
 
     @property
     def tile_size(self) -> int:
@@ -83,6 +95,19 @@ def _scheme(nodes: Sequence[float], taps: int) -> Scheme:
 _NODES = 0, 3 / 4, -3 / 4, 11 / 8, -11 / 8
 SCHEME_FOR_TAPS = {taps: _scheme(_NODES, taps) for taps in (2, 3, 4, 5)}
 F4, F2 = SCHEME_FOR_TAPS[3], _scheme((0, 1, -1), 3)  # F(4 x 4, 3 x 3) and F(2 x 2, 3 x 3)
+
+
+def _in_integers(nodes: Sequence[int], scale: int, last_scale: int) -> Scheme:
+    """Return the scheme for three taps with G times `scale`. Its last row takes only `last_scale`, and A the rest."""
+    real = _scheme(nodes, 3)
+    scales = [*(scale for _ in nodes), last_scale]
+    weights = tuple(tuple(round(each * by) for each in row) for row, by in zip(real.weights, scales, strict=True))
+    outputs = tuple(tuple(each * scale // by for each, by in zip(row, scales, strict=True)) for row in real.outputs)
+    return Scheme(real.inputs, weights, outputs, scale**2)
+
+
+# With these nodes, both transforms fit int16: a point is at most 100 times an input, or 144 times a weight.
+IN_INTEGERS = {F4: _in_integers((0, 1, -1, 2, -2), 24, 6), F2: _in_integers((0, 1, -1), 2, 2)}
 
 
 def _linear_combination(terms: Sequence[tuple[float, Element]]) -> Element:
@@ -154,6 +179,7 @@ class Transform:
 
     matrix: Matrix
     lanes: int
+    in_int16: bool = False  # whether it computes in int16, and stores words of two features
 
     @property
     def patch_size(self) -> int:
@@ -165,23 +191,30 @@ def _transform_vector(transform: Transform, patch: View, target: View) -> None:
     def element(y: int, x: int) -> Value:
         return load(patch, (y, x), transform.lanes, ordered=True)  # type: ignore[no-any-return]
 
-    for row, column, value in transform_2d(transform.matrix, element):
-        store(target, (row * len(transform.matrix) + column,), value, transform.lanes)
+    points: Iterator[tuple[int, int, Value]]
+    if transform.in_int16:
+        integers = transform_2d(transform.matrix, lambda y, x: Integers.of(element(y, x), DType.INT16))
+        points = ((row, column, value.words) for row, column, value in integers)
+    else:
+        points = transform_2d(transform.matrix, element)
+    for row, column, value in points:
+        store(target, (row * len(transform.matrix) + column,), value, value.lanes)
 
 
 @inline
-def _zero_patch(transform: Transform) -> View:
-    patch = private(transform.patch_size, transform.patch_size, transform.lanes)
+def _filled_patch(transform: Transform, value: Value | int) -> View:
+    dtype = DType.INT16 if transform.in_int16 else DType.FLOAT32
+    patch = private_of(dtype, transform.patch_size, transform.patch_size, transform.lanes)
     for index in itertools.product(range(transform.patch_size), repeat=2):
-        store(patch, index, 0.0, transform.lanes)
+        store(patch, index, value, transform.lanes)
     return patch
 
 
 @device_function
-def transform_patch(transform: Transform, image: View, top: int, left: int, target: View) -> None:
+def transform_patch(transform: Transform, image: View, top: int, left: int, target: View, border: Value | int) -> None:
     """Transform the patch at (`top`, `left`) of `image[y, x, feature]` into `target[vector of features, point, lane]`.
 
-    Pixels outside the image count as zeros.
+    Pixels outside the image have the value `border`.
     """
     features, size, lanes, unmasked = image.shape[2], transform.patch_size, transform.lanes, 0
     if top >= 0 and left >= 0 and top + size <= image.shape[0] and left + size <= image.shape[1]:
@@ -189,12 +222,15 @@ def transform_patch(transform: Transform, image: View, top: int, left: int, targ
     for feature in range(0, unmasked, lanes):
         _transform_vector(transform, shifted(image, (top, left, feature)), at(target, (feature // lanes,)))
     if unmasked < features:  # copying the part inside the image costs far less than masking each load of the transform
-        patch = _zero_patch(transform)
+        patch = _filled_patch(transform, border)
         for feature in range(unmasked, features, lanes):
             source = shifted(image, (top, left, feature))
             for y in range(max(-top, 0), min(image.shape[0] - top, size)):
                 for x in range(max(-left, 0), min(image.shape[1] - left, size)):
-                    store(patch, (y, x), load(source, (y, x), lanes, features - feature), lanes)
+                    if transform.in_int16 and features - feature >= lanes:  # AVX2 has no masks for bytes
+                        store(patch, (y, x), load(source, (y, x), lanes), lanes)
+                    else:
+                        store(patch, (y, x), load(source, (y, x), lanes, features - feature), lanes)
             _transform_vector(transform, patch, at(target, (feature // lanes,)))
 
 
@@ -219,4 +255,6 @@ def validate_features(params: Params[Convolution | WeightsGradient], device: Dev
     work = params.work
     if work.x.shape[2] < 2 or (isinstance(work, WeightsGradient) and work.dy.shape[2] < 2):
         return "needs more than one feature a group"
+    if isinstance(work, Convolution) and work.is_integer and work.weights.dtype is DType.UINT8:
+        return "needs integer weights to be signed, so that their transform fits int16"
     return not_empty(params, device)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dpprims.kernels.convolution.channels_last import ImageShape
 from dpprims.kernels.convolution.padding import Padding
 from dpprims.kernels.convolution.winograd import split_into_vectors, transform_2d, transform_patch
+from dpprims.kernels.convolution.winograd_int16 import clear_last_features, scale_points, unscaled
 from dpprims.kernels.convolution.winograd_repair import Patch, measure_windows, repair_outputs
 from dpprims.kernels.language import (
     Index,
@@ -31,6 +32,7 @@ from dpprims.kernels.language import (
     store,
     unravel,
 )
+from dpprims.kernels.language.micro_kernel import Sums
 from dpprims.kernels.language.tile import (
     Prefetch,
     multiply,
@@ -61,17 +63,44 @@ class Originals(NamedTuple):
     records: View  # for each tile, the magnitudes that `measure_windows` stored
 
 
+Scaling = tuple[View, View] | tuple[()]  # for int16, scratch for one tile's float points, and `scales[tile, point]`
+
+
 @device_function
-def _transform_inputs(c: Constants, task: Task, x: View, padding: Padding, x_points: View, records: View) -> None:
+def task_at(c: Constants, number: int, groups: int, blocks: int, panels: int, shape: ImageShape) -> Task:
+    """Tasks are numbered by group, block of tiles and panel. A block is a multiple of the register tile's rows."""
+    size, rows = c.scheme.tile_size, c.register_tile.rows
+    tile_grid = shape.batch, (shape.height + size - 1) // size, (shape.width + size - 1) // size
+    register_tiles = (size_of(tile_grid) + rows - 1) // rows
+    group, block, panel = unravel(number, (groups, blocks, panels))
+    first_tile = register_tiles * block // blocks * rows
+    tiles = min(register_tiles * (block + 1) // blocks * rows, size_of(tile_grid)) - first_tile
+    return Task(group, panel, tile_grid, first_tile, tiles)
+
+
+@inline
+def _transform_tile(c: Constants, patch: Patch, t: int, x_points: View, scaling: Scaling) -> None:
+    target = select(x_points, 1, t)
+    if not scaling:
+        return transform_patch(c.transform, *patch, split_into_vectors(target, c.register_tile.lanes), 0)
+    floats, scales = scaling
+    clear_last_features(c, floats)
+    transform_patch(c.transform, *patch, split_into_vectors(floats, c.register_tile.lanes), 0)
+    scale_points(c, floats, target, at(scales, (t,)))
+
+
+@device_function
+def _transform_inputs(
+    c: Constants, task: Task, x: View, padding: Padding, x_points: View, records: View, scaling: Scaling
+) -> None:
     """Transform the task's patches into `x_points[point, tile, feature]`, and record their magnitudes."""
     size = c.scheme.tile_size
     for t in range(task.tiles):
         image, row, column = unravel(task.first_tile + t, task.tile_grid)
-        target = split_into_vectors(select(x_points, 1, t), c.register_tile.lanes)
-        top, left = row * size - padding.top, column * size - padding.left
-        transform_patch(c.transform, at(x, (task.group, image)), top, left, target)
+        patch = Patch(at(x, (task.group, image)), row * size - padding.top, column * size - padding.left)
+        _transform_tile(c, patch, t, x_points, scaling)
         # This comes second because the transform hides the cache misses behind its arithmetic, and this would not.
-        measure_windows(c, Patch(at(x, (task.group, image)), top, left), at(records, (t,)))
+        measure_windows(c, patch, at(records, (t,)))
 
 
 @inline
@@ -82,18 +111,35 @@ def _image_prefetches(c: Constants, task: Task, x: View, y: View, tile: int, row
     (image, down, across), size = unravel(tile, task.tile_grid), c.scheme.tile_size
     corner = task.group, image, down * size + row, across * size
     outputs = as_dense(as_dense(y, corner, 1), (task.panel * size * c.register_tile.columns,), 1)
-    return Prefetch(as_dense(x, corner, 1), size), Prefetch(outputs, c.output_prefetch_stride)
+    of_inputs = Prefetch(as_dense(x, corner, 1), size * c.register_tile.micro_kernel.depth_per_word)
+    return of_inputs, Prefetch(outputs, c.output_prefetch_stride)
+
+
+@inline
+def _as_products(c: Constants, sums: Sums, scaling: Scaling, point: int, t: int, b: View) -> Sums:
+    if not scaling:
+        return sums
+    return unscaled(c.register_tile, sums, select(shifted(scaling[1], (t,)), 1, point), at(b, (b.shape[0] - 1,)))
 
 
 @device_function
-def _multiply_points(
-    c: Constants, task: Task, x: View, y: View, weights: View, prefetch_stride: int, x_points: View, products: View
+def multiply_points(
+    c: Constants,
+    task: Task,
+    x: View,
+    y: View,
+    weights: View,
+    depth: int,
+    prefetch_stride: int,
+    x_points: View,
+    products: View,
+    scaling: Scaling,
 ) -> None:
-    """Run one GEMM for each point, from `x_points` and `weights` into `products`.
+    """Run one GEMM for each point, over `depth` words, from `x_points` and `weights` into `products`.
 
     Meanwhile, prefetch the next point's weights, and the parts of the input `x` and output `y` under the next block.
     """
-    register_tile, rows, depth = c.register_tile, c.register_tile.rows, x.shape[-1]
+    register_tile, rows = c.register_tile, c.register_tile.rows
     for point in range(c.scheme.points):
         b = at(weights, (task.group, task.panel, point))
         next_b = as_dense(weights, (task.group, task.panel, point + 1), 1)
@@ -102,7 +148,8 @@ def _multiply_points(
             of_weights = prefetch_two_lines(next_b, t // rows * depth * prefetch_stride, prefetch_stride)
             of_images = _image_prefetches(c, task, x, y, task.first_tile + task.tiles + t + point % rows, point // rows)
             sums = multiply(register_tile, zero_sums(register_tile), a, b, depth, None, of_weights + of_images)
-            store_sums(register_tile, as_dense(products, (point, t), rows, register_tile.columns), sums)
+            results = _as_products(c, sums, scaling, point, t, b)
+            store_sums(register_tile, as_dense(products, (point, t), rows, register_tile.columns), results)
 
 
 @inline
@@ -117,7 +164,7 @@ def _transform_output_vector(c: Constants, products: View, column: int, pixels: 
 
 
 @device_function
-def _finish_tile(c: Constants, pixels: View, operands: KernelOperands, height: int, width: int, outputs: int) -> None:
+def finish_tile(c: Constants, pixels: View, operands: KernelOperands, height: int, width: int, outputs: int) -> None:
     """Run the epilogue on one tile's `pixels`, each of `outputs` features.
 
     `operands` are (y, x, output) from the tile's corner, and `height` and `width` reach to the image's edges.
@@ -151,7 +198,7 @@ def _transform_outputs(
         patch = Patch(at(originals.x, (task.group, image)), top - padding.top, left - padding.left)
         repair_outputs(c, patch, at(originals.records, (t,)), taps, height, width, pixels)
         corner = shifted(at(operands, (task.group, image)), (top, left, first_output))
-        _finish_tile(c, pixels, corner, height, width, outputs)
+        finish_tile(c, pixels, corner, height, width, outputs)
 
 
 @kernel
@@ -159,7 +206,6 @@ def convolve_tiles(
     c: Constants,
     x: View,
     weights: View,
-    taps: View,
     operands: KernelOperands,
     groups: int,
     shape: ImageShape,
@@ -167,24 +213,26 @@ def convolve_tiles(
     blocks: int,
     prefetch_stride: int,
     scratch: tuple[View, View, View],
+    taps: View,
+    scaling: Scaling,
 ) -> None:
-    """Run this core's share of the tasks, which are numbered by group, block of tiles and panel of output features.
+    """Run this core's share of the tasks.
 
     `x` and `operands` are (group, batch, height, width, feature). `weights` is (group, panel, point, input, column),
     and `taps` is the weights before their transform, as (group, tap y, tap x, input, output). `shape` is that of one
-    group's result. Its Winograd tiles are cut into `blocks` blocks, each a multiple of the register tile's rows.
+    group's result. Its Winograd tiles are cut into `blocks` blocks.
     """
-    size, rows, panels = c.scheme.tile_size, c.register_tile.rows, weights.shape[1]
-    tile_grid = shape.batch, (shape.height + size - 1) // size, (shape.width + size - 1) // size
-    register_tiles = (size_of(tile_grid) + rows - 1) // rows
+    panels, members, own_scaling = (
+        weights.shape[1],
+        c.register_tile.micro_kernel.depth_per_word,
+        at(scaling, (item_id(),)),
+    )
+    depth = (x.shape[-1] + members - 1) // members
     x_points, products, records = at(scratch, (item_id(),))  # the first two are (point, tile, feature)
     first, last = share(groups * blocks * panels)
     for number in range(first, last):
-        group, block, panel = unravel(number, (groups, blocks, panels))
-        first_tile = register_tiles * block // blocks * rows
-        tiles = min(register_tiles * (block + 1) // blocks * rows, size_of(tile_grid)) - first_tile
-        task = Task(group, panel, tile_grid, first_tile, tiles)
-        if panel == 0 or number == first:
-            _transform_inputs(c, task, x, padding, x_points, records)
-        _multiply_points(c, task, x, operands[0], weights, prefetch_stride, x_points, products)
+        task = task_at(c, number, groups, blocks, panels, shape)
+        if task.panel == 0 or number == first:
+            _transform_inputs(c, task, x, padding, x_points, records, own_scaling)
+        multiply_points(c, task, x, operands[0], weights, depth, prefetch_stride, x_points, products, own_scaling)
         _transform_outputs(c, task, products, operands, shape, Originals(x, taps, padding, records))

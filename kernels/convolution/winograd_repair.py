@@ -81,7 +81,7 @@ def _store_record(c: Constants, rows: View, largest: Value, record: View) -> Non
         store(record, (first,), maxima, per_reduction)
         smallest.append(maxima)
     store(record, (SMALLEST,), reduce_lanes("min", [functools.reduce(minimum, smallest)]))
-    store(record, (THRESHOLD,), least_accurate_window(reduce_lanes("max", [largest])))
+    store(record, (THRESHOLD,), least_accurate_window(reduce_lanes("max", [largest]), c.max_ratio, c.scaled))
 
 
 @device_function

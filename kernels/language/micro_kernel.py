@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dpprims.kernels.language.functions import builder
+from dpprims.kernels.language.integers import Integers
 from dpprims.kernels.language.llvm import ir
 from dpprims.kernels.language.values import I32, Value, constant, shuffle, to_stored, vector_type
 from dpprims.kernels.language.views import Index, View, load, reinterpreted
@@ -105,7 +106,7 @@ class MicroKernel:
 
 def as_int16_pairs(values: Value) -> Value:
     """Wrap integers to int16, and join each two neighbouring lanes into a word."""
-    return Value(builder().bitcast(to_stored(values, DType.INT16), vector_type(I32, values.lanes // 2)))
+    return Integers.of(values, DType.INT16).words
 
 
 def _members(word: Value, dtype: DType) -> list[Value]:

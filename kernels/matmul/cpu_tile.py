@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MAX_LANES, MicroKernel
 from dpprims.kernels.language.tile import LINE, Tile
-from dpprims.kernels.matmul import compressed, narrow, panels
+from dpprims.kernels.matmul import compressed, narrow, panels, scaled
 from dpprims.kernels.matmul.balance import balanced_blocks, balanced_tile
 from dpprims.kernels.matmul.cpu_kernel import (
     MAX_BLOCK_TILES,
@@ -152,11 +152,15 @@ def launch(
 ) -> None:
     """Plan the launch of `multiply_blocks`. `a` is the product's first factor, with the axes `axes.of_a`.
 
-    If its depth has several axes, it must have the micro-kernel's type, with a last word that is safe to read.
+    If its depth has several axes, it must be scaled here, or have the micro-kernel's type and a last word to read.
     A nonzero `depth_step` comes from tuning, and overrides the limit on the depth of a block.
     """
     device, cost, members = planner.device, cost_in_bytes(product), micro_kernel.depth_per_word
-    first_row_axis, first_depth_axis, last_axis = len(axes.batch), a.lead.rank - len(axes.depth), a.lead.shape[-1]
+    first_row_axis, first_depth_axis = len(axes.batch), len(axes.batch) + len(axes.rows)
+    if is_scaled := narrow.is_scaled(product, micro_kernel):
+        integers, row_scales = scaled.rows(product, axes, a, planner)
+        a = Matrix.stored(integers)
+    last_axis = a.lead.shape[-1]
     converts_a = len(axes.depth) == 1 and (a.lead.dtype != micro_kernel.a_type or last_axis % members > 0)
     computes_a, offset = bool(a.prologue) or converts_a, narrow.offset_of_a(product.a, micro_kernel)
     words = narrow.in_words(a.lead, micro_kernel) if micro_kernel.has_words else a.lead
@@ -172,7 +176,6 @@ def launch(
     matrices = math.prod(shapes.batch)
     if matrices * height * width == 0:
         return
-    epilogue = Epilogue(narrow.corrected(product, offset, planner) if offset else product, axes, planner)
     tile = Tile.fitting(device, hint(height), hint(width), micro_kernel)
     tiles_across, most_cores = ceil_div(width, tile.columns), core_each(device, device.compute_units, cost).groups
     tile = balanced_tile(tile, *hint((height, matrices * tiles_across, most_cores)))
@@ -180,7 +183,11 @@ def launch(
     dispatch = core_each(device, matrices * tiles_down * tiles_across, cost)
     cores = dispatch.groups
 
-    if micro_kernel.has_words:
+    if is_scaled:
+        integers, column_scales = scaled.columns(product, axes, tile, planner)
+        product = narrow.with_sums(product, lambda sums: sums * column_scales * row_scales)
+        b, is_packed = Matrix.stored(integers), True
+    elif micro_kernel.has_words:
         assert isinstance(product.b, Tensor)
         b, is_packed = Matrix.stored(panels.packed_in_words(product.b, axes.of_b, last_axis, tile, planner)), True
     elif isinstance(product.b, Tensor) and product.b.packed and product.b.distinct == matrices * depth * width:
@@ -188,6 +195,7 @@ def launch(
     else:
         computed = None if isinstance(product.b, Tensor) else Matrix.viewing(product.b, axes.of_b)
         b, is_packed = computed or Matrix.stored(panels.packable(product.b, axes.of_b, planner)), False
+    epilogue = Epilogue(narrow.corrected(product, offset, planner) if offset else product, axes, planner)
     all_depth, capacity = max(depth, 1), int(BLOCK_SHARE * device.cache_bytes) // micro_kernel.b_word.nbytes()
     source, max_depth = unguarded(_source_of_b, b, is_packed, sizes, tile, capacity)
     step = tile.padded_depth(ceil_div(all_depth, ceil_div(all_depth, depth_step or min(max_depth, MAX_DEPTH_STEP))))
@@ -253,9 +261,7 @@ def plan(params: Params[Product], planner: Planner, depth_step: int = 0) -> None
         return
     product = oriented(remaining)
     axes = _axes_for(product)
-    micro_kernel = narrow.micro_kernel_for(
-        product.a, product.b, hint(Sizes.of(product)), params.precision, planner.device
-    )
+    micro_kernel = narrow.micro_kernel_for(product.a, product.b, Sizes.of(product), params.precision, planner.device)
     computed = None if isinstance(product.a, Tensor) else Matrix.viewing(product.a, axes.of_a)
     a = computed or Matrix.stored(
         as_matrix(product.a, axes.of_a, planner, functools.partial(_is_readable_in_place, micro_kernel))

@@ -157,10 +157,8 @@ def _with_longer_runs(b: Tensor, run: int, longer: int, planner: Planner) -> Ten
 
 def packed_in_words(b: Tensor, axes: Sequence[Shape], run: int, tile: Tile, planner: Planner) -> Tensor:
     """Return all of `b` as panels of the micro-kernel's words. Each `run` elements of the depth start a new word."""
-    micro_kernel, (*whole_batch, depth, columns) = tile.micro_kernel, _merged_shape(b, axes)
-    for (axis,) in axes[:-2]:  # a matrix that is broadcast is packed once
-        b = b if b.strides[axis] else b.narrow(axis, 0, 1)
-    longer = round_up(run, micro_kernel.depth_per_word)
+    micro_kernel, (*whole_batch, depth, columns) = tile.micro_kernel, merged_shape(b, axes)
+    b, longer = without_broadcast_batch(b, axes), round_up(run, micro_kernel.depth_per_word)
     words = depth // run * longer // micro_kernel.depth_per_word if run else 0
     of_matrix = ceil_div(columns, tile.columns), tile.padded_depth(words), tile.columns
 
@@ -171,18 +169,25 @@ def packed_in_words(b: Tensor, axes: Sequence[Shape], run: int, tile: Tile, plan
         dispatch = core_each(planner.device, math.prod(panels.shape[:-2]), b.nbytes + panels.nbytes)
         planner.launch(pack_word_panels, dispatch, Constants(tile=replace(tile, rows=1)), matrices, panels)
 
-    source, shape = b.transpose(list(itertools.chain(*axes))), (*_merged_shape(b, axes[:-2]), *of_matrix)
+    source, shape = b.transpose(list(itertools.chain(*axes))), (*merged_shape(b, axes[:-2]), *of_matrix)
     panels = packed_as("panels", source, shape, micro_kernel.b_word, fill, planner, (micro_kernel.b_type, run))
     return panels.broadcast_to((*whole_batch, *of_matrix)).with_constant_strides(2)
 
 
-def _merged_shape(b: Tensor, axes: Sequence[Shape]) -> Shape:
+def without_broadcast_batch(b: Tensor, axes: Sequence[Shape]) -> Tensor:
+    """Keep one of each matrix that `b` repeats, so that it is packed only once."""
+    for (axis,) in axes[:-2]:
+        b = b if b.strides[axis] else b.narrow(axis, 0, 1)
+    return b
+
+
+def merged_shape(b: Tensor, axes: Sequence[Shape]) -> Shape:
     return tuple(math.prod(b.shape[axis] for axis in run) for run in axes)
 
 
 def packed(b: Tensor, axes: Sequence[Shape], tile: Tile, planner: Planner) -> Tensor:
     """Return all of `b` packed into panels. They keep its type, since a tile converts them as it loads."""
-    *batch, depth, columns = _merged_shape(b, axes)
+    *batch, depth, columns = merged_shape(b, axes)
     shape = (*batch, ceil_div(columns, tile.columns), tile.padded_depth(depth), tile.columns)
 
     def fill(planner: Planner, panels: Tensor) -> None:

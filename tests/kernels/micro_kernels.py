@@ -6,7 +6,7 @@ from dpprims.kernels.language import micro_kernel
 from dpprims.runtime.streams import stream_on
 from dpprims.selector import Capability, Constants
 
-OF_AVX2 = Capability.AVX2 | Capability.AVX_VNNI
+OF_AVX2 = Capability.AVX2 | Capability.FAST_VPMADDWD | Capability.AVX_VNNI
 OF_AVX512 = Capability.AVX512 | Capability.AVX512_VNNI | Capability.AVX512_BF16
 
 

@@ -91,3 +91,25 @@ def test_no_sum_saturates(dtypes, cpu):
 )
 def test_depthwise_is_exact(problem, dtypes):
     check(problem, "cpu_depthwise", dtypes)
+
+
+@pytest.mark.parametrize(
+    ("problem", "name", "x_type"),
+    [
+        (Forward(35, 21, size=(13, 14), packed=True), "cpu_winograd_4x4", U8),
+        slow(Forward(6, 9, groups=2, padding=3, image_order=PLANAR), "cpu_winograd_2x2", S8),
+        slow(Transposed(16, 32), "cpu_winograd_4x4", S8),
+    ],
+)
+def test_winograd_is_exact(problem, name, x_type, cpu):
+    assert depths_per_word(check(problem, name, (x_type, S8), cpu)) == {2}
+
+
+@pytest.mark.parametrize("x_type", [U8, slow(S8)])
+def test_winograd_is_exact_where_its_sums_or_points_are_largest(x_type):
+    problem, (lowest, highest) = Forward(300, 21, size=(13, 14), packed=True), DType(x_type).limits
+    checkerboard = np.where(np.indices(problem.size).sum(0) % 4 < 2, lowest, highest)
+    # The first panels of outputs stay within the exact range, and the last does not.
+    weights = np.where(np.arange(21) < 20, 3, -128)[:, None, None, None]
+    for x in (max(lowest, highest, key=abs), checkerboard):
+        check(problem, "cpu_winograd_4x4", (x_type, S8), fill=[x, weights])

@@ -1,7 +1,8 @@
 """An output of a Winograd convolution depends only on its own window.
 
 No NaN or infinity outside the window reaches it, a window of zeros gives exactly the bias, and the error is at most
-1e-4 of the window's largest magnitude times the sum of the absolute weights.
+1e-4 of the window's largest magnitude times the sum of the absolute weights. In int16, which the precision bfloat16
+permits, that factor is `IN_INT16`.
 """
 
 import functools
@@ -12,8 +13,11 @@ import torch
 import torch.nn.functional as F
 
 import dpprims as dp
+from dpprims.kernels.matmul.narrow import int16_for_floats
+from dpprims.runtime.streams import stream_on
 from tests.support import device, forced, random
 
+IN_INT16 = 2**-9 * 19**0.5
 SHAPE = (2, 19, 14, 17)
 OUTLIERS = (np.nan, np.inf, -np.inf, np.finfo("float32").min, 1e30, 1e6, 1e3, 100, 20)
 
@@ -43,7 +47,7 @@ def filters(shape):
     return random(*shape), np.ones(shape, "float32"), single
 
 
-def check(got, convolve, x, weights, window_maximum, bias=0):
+def check(got, convolve, x, weights, window_maximum, bias=0, factor=1e-4):
     exact, finite = (
         torch.tensor(np.ascontiguousarray(each), dtype=torch.float64)
         for each in (x, np.nan_to_num(x, posinf=0, neginf=0))
@@ -52,7 +56,7 @@ def check(got, convolve, x, weights, window_maximum, bias=0):
     expected, got = convolve(finite, weights).numpy(), got.asnumpy()
     reached = convolve((~exact.isfinite()).double(), torch.ones_like(weights)).numpy() > 0
     assert not np.isfinite(got[reached]).any()
-    bound = 1e-4 * window_maximum(finite.abs(), weights.abs()).numpy()
+    bound = factor * window_maximum(finite.abs(), weights.abs()).numpy()
     fits = ~reached & (bound < 1e34)  # or else float32 itself may overflow
     error = np.abs(got - (expected + bias))
     assert (error <= bound + np.where(bound > 0, 1e-7 * np.abs(bias), 0))[fits].all()
@@ -94,6 +98,28 @@ def test_forward(variant, window, options, packed):
             with forced(variant, "convolution"):
                 got = dp.convolution(device(x, "byxf"), ours, device(bias), **options)
             check(got, convolve, x, weights, bound, bias[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("variant", "size"), [("cpu_winograd_4x4", 3), pytest.param("cpu_winograd", 5, marks=pytest.mark.exhaustive)]
+)
+def test_forward_in_int16(variant, size):
+    convolve, errors = functools.partial(F.conv2d, padding=1), []
+
+    def bound(x, weights):
+        return largest_in_window(convolve, x, weights) * weights.sum((1, 2, 3))[:, None, None]
+
+    for weights in filters((96, 19, size, size)):
+        ours = dp.pack(device(weights))
+        for x in (*(random(*SHAPE) * np.float32(scale) for scale in (1, 1e-25, 1e-13, 1e13, 1e25)), *images()):
+            with forced(variant, "convolution"), dp.precision("bfloat16"):
+                got = dp.convolution(device(x, "byxf"), ours, padding=1)
+            check(got, convolve, x, weights, bound, factor=IN_INT16)
+            if not errors:
+                expected = convolve(torch.tensor(x), torch.tensor(weights)).numpy()
+                errors.append(np.linalg.norm(got.asnumpy() - expected) / np.linalg.norm(expected))
+    assert errors[0] < 1e-3  # less than half of bfloat16's
+    assert errors[0] > 1e-5 or not int16_for_floats(stream_on(None).device)
 
 
 @pytest.mark.parametrize(

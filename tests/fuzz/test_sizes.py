@@ -5,6 +5,7 @@ DPPRIMS_FUZZ_CASES and DPPRIMS_FUZZ_SEED apply as in the other fuzzers.
 
 import copy
 import logging
+import math
 import random
 import re
 from dataclasses import replace
@@ -104,23 +105,19 @@ def tensors_in(item):
 
 
 def checked_shapes(found):
-    """Returns the shapes of a graph's outputs, after checking that its steps stay inside their temporaries."""
+    """Returns the shapes of a graph's outputs, after checking that its launches stay inside their temporaries."""
     entry, sizing = found
     graph = entry.graph
     owned = [*graph._lowered.slots.tensors, *(x for each in graph.planned for x in each.plan.scratch)]
-    views = [x for each in graph.planned for x in tensors_in((*each.step.work.sources, *each.step.work.targets))]
+    views = tensors_in(tuple(launch.arguments for each in graph.planned for launch in each.plan.launches))
     geometry = tuple((x.slot, x.start, x.shape, x.strides) for x in views)
-    sizes, geometry = graph.sizer.resolve((tuple((x.slot, x.size) for x in owned), geometry), sizing)
+    shapes, geometry = graph.sizer.resolve((tuple((x.slot, x.shape) for x in owned), geometry), sizing)
+    sizes = {slot: math.prod(shape) for slot, shape in shapes}
     for slot, start, shape, strides in geometry:
-        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
         assert min(shape, default=0) >= 0
-        if slot in dict(sizes) and all(shape):
-            assert (
-                0
-                <= start + sum(min(x, 0) for x in reaches)
-                <= start + sum(max(x, 0) for x in reaches)
-                < dict(sizes)[slot]
-            )
+        if slot in sizes and all(shape):
+            reaches = np.multiply(np.subtract(shape, 1), strides)
+            assert 0 <= start + reaches.clip(max=0).sum() <= start + reaches.clip(min=0).sum() < sizes[slot]
     return [each.shape for each in sizing.outputs]
 
 

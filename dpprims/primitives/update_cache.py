@@ -6,6 +6,7 @@ from dpprims.core.operands import Array, Symbolic
 from dpprims.core.primitive import Call, Description, Primitive, primitive
 from dpprims.kernels import elementwise
 from dpprims.kernels.scatter.rows import VARIANTS, CacheUpdate
+from dpprims.primitives.concatenate import copies
 from dpprims.primitives.reorder import reorder
 from dpprims.selector import Loop, Number, Tensor
 from dpprims.selector.expression import affine, lift, take, where, within
@@ -48,6 +49,11 @@ def _checked(call: Call, cache: Description, x: Description, position: Descripti
     return CacheUpdate(cache, x, position, axis)
 
 
+def _start(work: CacheUpdate) -> Tensor | Number:
+    """The position, in a form that broadcasts with the cache."""
+    return work.position.along([0], work.x.rank) if isinstance(work.position, Tensor) else work.position
+
+
 @primitive(VARIANTS)
 def _update_cache(call: Call, cache: Description, x: Description, position: Description, *, axis: int) -> CacheUpdate:
     return _checked(call, cache, x, position, axis)
@@ -83,10 +89,30 @@ def updated_cache(cache: Array, x: Array, position: Array, axis: int) -> Array:
     return apply(_UPDATED_COPY, (cache, x, position), (axis,))
 
 
+def _extended_copy(
+    call: Call, cache: Description, x: Description, position: Description, *, axis: int, length: int
+) -> Loop:
+    cache = checks.floats("cache", cache)
+    y, old = call.result(cache.narrow(axis, 0, length).shape, cache.dtype), cache.shape[axis]
+    work = _checked(call, y, x, position, axis)
+    kept = where(affine(cache.shape, {axis: 1}) < _start(work), cache, 0.0)
+    first = copies(call, [(y.narrow(axis, 0, old), kept), (y.narrow(axis, old, length - old), 0.0)])
+    call.then(work, VARIANTS)
+    return first
+
+
+_EXTENDED_COPY = Primitive("extended_cache", _extended_copy, elementwise.VARIANTS)
+
+
+def extended_cache(cache: Array, x: Array, position: Array, axis: int, length: int) -> Array:
+    """A new cache of `length` rows, no fewer than `cache` has: its rows before `position`, then `x`, then zeros."""
+    return apply(_EXTENDED_COPY, (cache, x, position), (axis, length))
+
+
 def _gradients(call: Call, dy: Tensor, x: Tensor, position: Description, *, axis: int) -> Loop:
     work = _checked(call, dy, x, position, axis)
     dcache, dx, axis = call.result_like(dy), call.result_like(x), work.axis
-    start = work.position.along([0], x.rank) if isinstance(work.position, Tensor) else work.position
+    start = _start(work)
     call.then(Loop(x.shape, ((dx, take(dy, {axis: affine(x.shape, {axis: 1}) + start})),)), elementwise.VARIANTS)
     return Loop(dy.shape, ((dcache, where(within(affine(dy.shape, {axis: 1}) - start, x.shape[axis]), 0.0, dy)),))
 

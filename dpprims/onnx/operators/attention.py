@@ -24,7 +24,7 @@ from dpprims.primitives.concatenate import concatenate, pad
 from dpprims.primitives.eltwise import eltwise, where
 from dpprims.primitives.gather import scatter
 from dpprims.primitives.rotary import rotary
-from dpprims.primitives.update_cache import updated_cache
+from dpprims.primitives.update_cache import extended_cache, updated_cache
 from dpprims.selector import DType, Loop, Tensor
 from dpprims.selector.expression import lift
 
@@ -256,18 +256,6 @@ def _unsupported_groups(node: Operation) -> Iterator[str]:
         yield "with the output output_qk"
 
 
-def _written(past: Array, x: Array, starts: Array, length: int) -> Array:
-    """A cache of `length` rows that holds each batch item's rows of `past` before its start, then `x`, then zeros."""
-    kept = (
-        pad(past, [(0, 0), (0, 0), (0, length - past.shape[SEQUENCE]), (0, 0)])
-        if length > past.shape[SEQUENCE]
-        else past
-    )
-    return updated_cache(
-        where(_indices(length, SEQUENCE, 4) < starts.reshape(-1, 1, 1, 1), kept, 0.0), x, starts, SEQUENCE
-    )
-
-
 @operator("com.microsoft.GroupQueryAttention", refuses=_unsupported_groups, max_outputs=3, output_type=type_of(0))
 def _group_query_attention(
     q: TracedArray,
@@ -344,7 +332,7 @@ def _group_query_attention(
         )
     pairs = (past_key, keys), (past_value, values)
     keys, values = (
-        _after(old, x) if appends else _written(x[:, :, :0] if old is None else old, x, starts, length)
+        _after(old, x) if appends else extended_cache(x[:, :, :0] if old is None else old, x, starts, SEQUENCE, length)
         for old, x in pairs
     )
 

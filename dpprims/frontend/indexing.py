@@ -11,6 +11,7 @@ from dpprims.frontend.values import AnyArray, fit_on_host, on_device, on_host
 from dpprims.graph.graph import TracedArray
 from dpprims.primitives.eltwise import where
 from dpprims.primitives.gather import gather, scatter
+from dpprims.primitives.reorder import layout_of, reorder
 
 
 def _insert_axes(x: TracedArray, position: int, count: int) -> TracedArray:
@@ -26,7 +27,10 @@ def take(x: AnyArray, indices: AnyArray, axis: int) -> Array:
     if not isinstance(indices, TracedArray) and indices.size == 1:
         return on_device(x)[index_along(axis, x.ndim, indices.item())].reshape(shape)
     flat_indices = on_device(indices).reshape([indices.size if each == axis else 1 for each in range(x.ndim)])
-    return gather(on_device(x), flat_indices, axis).reshape(shape)
+    taken = gather(on_device(x), flat_indices, axis)
+    if axis == 0 and x.ndim == 2 and layout_of(taken) == "fb":
+        taken = reorder(taken, "bf")  # the table is a transposed output layer, whose layout later layers would inherit
+    return taken.reshape(shape)
 
 
 def gather_elements(x: TracedArray, indices: TracedArray, axis: int) -> Array:

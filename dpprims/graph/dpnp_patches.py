@@ -16,6 +16,7 @@ import dpnp.random.dpnp_iface_random
 from dpprims.core.modes import current_mode, untraced
 from dpprims.core.operands import Symbolic
 from dpprims.runtime.internals import ARRAY_FROM_NUMPY, OrderManager
+from dpprims.selector.sizes import is_symbolic
 
 Handler = Callable[..., Any]  # takes the tracer, the original function and its arguments
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "mod", "pow", "matmul", "and", "or")
@@ -48,6 +49,13 @@ def _write(tracer: Any, original: Any, array: Any, *arguments: Any) -> Any:
         return _create(tracer, original, array, *arguments)  # for zeros_like or ones_like
     result = getattr(tracer.value_of(array), original.__name__)(*arguments)
     return None if result is None else array
+
+
+def _index(tracer: Any, original: Any, array: Any, key: Any) -> Any:
+    """A view at symbolic sizes is part of the graph. dpnp would fix them at their present values."""
+    items = key if isinstance(key, tuple) else (key,)
+    bounds = tuple((each.start, each.stop) if isinstance(each, slice) else each for each in items)
+    return tracer.value_of(array)[key] if is_symbolic(bounds) else original(array, key)
 
 
 def _read(tracer: Any, original: Any, array: Any, *arguments: Any, **options: Any) -> Any:
@@ -87,6 +95,7 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
     targets: list[tuple[Any, Sequence[str], Handler]] = [
         (dpnp.ndarray, _BINARY, _binary),
         (dpnp.ndarray, _WRITING, _write),
+        (dpnp.ndarray, ["__getitem__"], _index),
         (dpnp.ndarray, _READING, _read),
         (dpnp.random.RandomState, _SAMPLING, _sample),
         (sampling, [name for name in vars(sampling) if name.startswith("dpnp_rng_") or name == "call_origin"], _sample),

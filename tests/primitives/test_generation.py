@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import dpnp
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import dpprims as dp
+from dpprims.graph.lowering import lower
 from tests.support import assert_close, check_primitive, described_as, device, exact, forced, random
 
 
@@ -200,13 +202,18 @@ def test_gradients_pass_through_a_cache():
 
 
 def test_a_compiled_step_decodes_as_one_causal_call():
-    q, k, v = heads(12, 12, (9, 3), (64, 64), batch=1)
+    (q, k, v), tables = heads(12, 12, (9, 3), (64, 64), batch=1), [random(12, 32, seed=seed) for seed in range(2)]
     keys, values = (dpnp.full((1, 3, 16, 64), np.nan, dtype="float32") for _ in range(2))
+    cos, sin = map(device, tables)
 
     def step(q, k, v, position):
-        cached = dp.update_cache(keys, k, position), dp.update_cache(values, v, position)
+        turned = dp.rotary(k, cos[position : position + 1], sin[position, None])
+        cached = dp.update_cache(keys, turned, position), dp.update_cache(values, v, position)
         return dp.attention(q, *cached, causal="end", key_length=position + 1)
 
     step = dp.compile(step, freeze=True)
-    rows = [step(*(device(each[:, :, n : n + 1]) for each in (q, k, v)), n) for n in range(12)]
-    assert_close(dpnp.concatenate(rows, axis=2), attended(*exact(q, k, v), 12, True))
+    with mock.patch("dpprims.graph.cache.lower", wraps=lower) as lowering:
+        rows = [step(*(device(each[:, :, n : n + 1]) for each in (q, k, v)), n) for n in range(12)]
+    assert lowering.call_count <= 3
+    q, k, v, *tables = exact(q, k, v, *tables)
+    assert_close(dpnp.concatenate(rows, axis=2), attended(q, rotated(k, *tables), v, 12, True), 1024)

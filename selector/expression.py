@@ -135,6 +135,8 @@ class Expr(Symbol):
     dtype: DType
 
     def __new__(cls, op: str, args: tuple[Expr, ...] = (), leaf: Tensor | Number | str | None = None) -> Expr:
+        if op == "to_weak_float" and (saturated := _saturated_source(args[0])) is not None:
+            return saturated
         key = op, leaf, *map(id, args)
         if (node := cls._interned.get(key)) is not None:
             return node
@@ -148,6 +150,17 @@ class Expr(Symbol):
 
     def __bool__(self) -> bool:
         return branch_oracle.get()(self)
+
+
+def saturate(value: Expr, dtype: DType) -> Expr:
+    """Clamp a float that is a whole number to the range of a narrow integer type. NaN becomes the lowest."""
+    return Expr.apply(f"saturate_{dtype}", value)
+
+
+def _saturated_source(node: Expr) -> Expr | None:
+    """The float that `node` converts to an integer, if that is exact. Fusion makes this of a requantisation."""
+    is_exact = node.op.startswith("to_") and node.args[0].op == node.op.replace("to_", "saturate_")
+    return node.args[0] if is_exact else None
 
 
 def literal_type(text: str) -> DType:

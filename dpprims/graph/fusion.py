@@ -16,7 +16,7 @@ from dpprims.selector.sizes import attempt
 from dpprims.selector.tensor import NO_SLOT
 
 MAX_NODES = 160  # in a fused step's expressions, beyond which registers spill and compiles get slow
-MAX_DEQUANTISATION_NODES = 6  # those of float(x - zero point) * scale
+MAX_DEQUANTISATION_NODES = 7  # those of (float(x) - float(zero point)) * scale
 MAX_SLOTS = 16  # limits both the slots and the stores of a fused step, since each needs a pointer in a register
 
 

@@ -44,6 +44,9 @@ def _split_correction(zero_point: Operand, sums: Operand) -> tuple[Operand, Oper
 def product(a: Integers, b: Integers) -> Integers:
     """a @ b in int32, for factors of two or more axes whose zero points do not vary along the depth."""
     (a_values, p), (b_values, q) = a, _signed_if_symmetric(b)
+    for zero_point, depth_axis in ((p, -1), (q, -2)):
+        if (1, 1, *getattr(zero_point, "shape", ()))[depth_axis] != 1:
+            raise ValueError(f"a zero point must not vary along the summed axis, got shape {zero_point.shape}")
     b_sums = None if p is None else centred_sum(b_values, q, (b_values.ndim - 2,))
     a_sums = None if q is None else centred_sum(a_values, None, (a_values.ndim - 1,))
     b_sums, offset = _split_correction(p, b_sums)

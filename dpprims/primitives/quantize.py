@@ -22,6 +22,7 @@ from dpprims.selector.expression import (
     operation,
     reduce_fmax,
     reduce_sum,
+    saturate,
     where,
 )
 
@@ -34,14 +35,13 @@ def _aligned(name: str, operand: Tensor | Number, shape: Shape) -> Tensor | Numb
 
 
 def _centred(x: Tensor, zero_point: Description) -> Expr:
-    return lift(x) - _aligned("the zero point", zero_point, x.shape) if zero_point else lift(x)
-
-
-def _saturated(value: Expr, dtype: DType) -> Expr:
-    """Clamp to the range of `dtype`. NaN becomes the lowest value, so that each bound takes one instruction."""
-    lowest, highest = map(float, dtype.limits)
-    value = where(value > lowest, value, lowest)
-    return where(value < highest, value, highest)  # type: ignore[no-any-return]
+    """x - zero_point as a float. Narrow integers convert exactly, and doing that first cancels a fused `quantize`."""
+    if not zero_point:
+        return checks.as_float(x)
+    zero_point = _aligned("the zero point", zero_point, x.shape)
+    if x.dtype.is_narrow_integer:
+        return checks.as_float(x) - checks.as_float(zero_point)
+    return (lift(x) - zero_point).to(DType.WEAK_FLOAT)
 
 
 _round = operation("rint")  # to the nearest integer, or the even one on a tie
@@ -55,7 +55,7 @@ def _quantize(call: Call, x: Description, scale: Description, zero_point: Descri
     value = _round(lift(x) / _aligned("the scale", scale, x.shape) if scale else checks.as_float(x))
     if zero_point:
         value += checks.as_float(_aligned("the zero point", zero_point, x.shape))
-    return Loop(x.shape, ((call.result_like(x, dtype), _saturated(value, dtype)),))
+    return Loop(x.shape, ((call.result_like(x, dtype), saturate(value, dtype)),))
 
 
 def quantize(x: Array, scale: Parameter, zero_point: Parameter, dtype: DType) -> Array:
@@ -69,8 +69,7 @@ def _dequantize(call: Call, x: Description, zero_point: Description, *scales: De
     if not x.dtype.is_integer:
         raise TypeError(f"x must hold integers, got {x.dtype}")
     scale = functools.reduce(operator.mul, (lift(_aligned("the scale", each, x.shape)) for each in scales if each))
-    value = _centred(x, zero_point).to(DType.WEAK_FLOAT) * scale
-    return Loop(x.shape, ((call.result_like(x, DType.FLOAT32), value),))
+    return Loop(x.shape, ((call.result_like(x, DType.FLOAT32), _centred(x, zero_point) * scale),))
 
 
 def dequantize(x: Array, zero_point: Parameter, *scales: Array | float) -> Array:
@@ -84,7 +83,7 @@ def _quantization_parameters(call: Call, x: Description) -> Loop:
     above, below = (maximum(reduce_fmax(each), 0.0) for each in (lift(x), -lift(x)))
     _, steps = DType.UINT8.limits
     scale = where(above + below == 0, 1.0, (above + below) / float(steps))
-    values = {DType.FLOAT32: scale, DType.UINT8: _saturated(_round(below / scale), DType.UINT8)}
+    values = {DType.FLOAT32: scale, DType.UINT8: saturate(_round(below / scale), DType.UINT8)}
     stores = tuple((call.result((), dtype).along((), x.rank), value) for dtype, value in values.items())
     return Loop(x.shape, stores, tuple(range(x.rank)))
 
@@ -100,7 +99,7 @@ def _centred_sum(call: Call, x: Description, zero_point: Description, *, axes: S
     y = call.result(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), DType.INT32)
     # The float32 reductions are the fastest.
     is_short = math.prod(x.shape[axis] for axis in axes) <= MAX_TERMS_IN_FLOAT32
-    total = reduce_sum(_centred(x, zero_point).to(DType.WEAK_FLOAT))
+    total = reduce_sum(_centred(x, zero_point))
     return Loop(x.shape, ((y, total),), axes, DType.FLOAT32 if is_short else DType.INT64)
 
 

@@ -168,3 +168,11 @@ def _remainder(op: str, *args: Value | float) -> Any:
 def _floor_divide(op: str, *args: Value | float) -> Value:
     x, y = unify(*args, at_least=DType.FLOAT32)
     return builtin("rint", (x - x % y) / y)
+
+
+@implements(*(f"saturate_{dtype}" for dtype in DType if dtype.is_narrow_integer))
+def _saturate(op: str, x: Value) -> Any:
+    """These comparisons drop a NaN, so each bound takes one instruction."""
+    lowest, highest = map(float, DType(op.removeprefix("saturate_")).limits)
+    x = where(x > lowest, x, lowest)
+    return where(x < highest, x, highest)

@@ -59,11 +59,12 @@ def validate(params: Params[Loop], device: Device) -> str | None:
 
 
 def _has_broadcast_integers(loop: Loop) -> bool:
-    """Whether a non-float tensor is written, is broadcast or is an index tensor.
+    """Whether a non-float tensor is written for each element, is broadcast or is an index tensor.
 
     Only broadcast floats are expanded in memory, so such a tensor would keep short rows from merging.
     """
-    others = (tensor for tensor in loop.tensors if not tensor.dtype.is_float)
+    per_element = [target for target, _ in split_stores(loop).per_element]
+    others = (tensor for tensor in per_element + loop.sources if not tensor.dtype.is_float)
     return any(tensor in loop.targets or tensor.distinct < loop.size or tensor.slot == NO_SLOT for tensor in others)
 
 

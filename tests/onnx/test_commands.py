@@ -122,3 +122,16 @@ def test_tune(command, tmp_path, monkeypatch):
     assert "after" in command("tune", "--shape", "batch=5")
     (record,) = (tmp_path / "cache/tuning").iterdir()
     assert "gemm(a: float32[5, 32]" in record.read_text()
+
+
+def test_an_image_of_bytes_is_an_ordinary_input(command):
+    text = """g (uint8[1, height, 5, 3] x) => (float[1, 3, height, 5] y) {
+        planes = Transpose<perm=[0, 3, 1, 2]>(x)  real = Cast<to=1>(planes)  y = Div(real, levels)
+    }"""
+    onnx.save(parsed(text, levels=np.array(255, "float32")), "my model.onnx")
+    image = np.arange(60, dtype="uint8").reshape(1, 4, 5, 3) * 4
+    np.save("image.npy", image)
+    command("run", "image.npy", "-o", "y.npz")
+    np.testing.assert_array_equal(np.load("y.npz")["y"], image.transpose(0, 3, 1, 2) / np.float32(255), strict=True)
+    np.save("too bright.npy", image.astype("int64") + 100)
+    assert "must be uint8" in command("run", "too bright.npy", "-o", "y.npz", status=1)

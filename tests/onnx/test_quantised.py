@@ -1,5 +1,6 @@
 """Models as ONNX Runtime's quantiser writes them: their results, and the steps that they are compiled to."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -11,8 +12,10 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import dpprims as dp
 from dpprims.core.transfers import row_major
+from dpprims.graph.planning import plan_steps
 from dpprims.graph.tracer import Tracer
 from tests.onnx.models import model_of, parsed
+from tests.recorded_devices import ARC
 
 U8, S8 = QuantType.QUInt8, QuantType.QInt8
 RESIDUAL = """g (float[n, 3, 18, 14] x) => (float[n, 10] y) {
@@ -87,15 +90,15 @@ def assert_agrees(model, optimize=True):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=2.01 * np.ptp(wanted) / 255, strict=True)
 
 
-def steps_of(model):
+def lowered(model):
     net, tracer = dp.load_onnx(model), Tracer("run")
     tracer.graph.outputs = net._traced(tracer, [tracer.input(row_major(sample(model).shape, np.dtype("float32")))])
-    return net._graphs.lowered(tracer).steps
+    return net._graphs.lowered(tracer)
 
 
 def outline(model):
     """Each step's primitive, and the types that it stores."""
-    return [(step.nodes[0].op.name, *(each.dtype for each in step.work.targets)) for step in steps_of(model)]
+    return [(step.nodes[0].op.name, *(each.dtype for each in step.work.targets)) for step in lowered(model).steps]
 
 
 @pytest.mark.parametrize("form", QuantFormat)
@@ -146,6 +149,53 @@ def test_an_unoptimised_model_agrees_too(quantised):
     assert_agrees(quantised(RESIDUAL, QuantFormat.QOperator), optimize=False)
 
 
+def test_a_static_model_can_be_planned_for_a_gpu(quantised):
+    planned = plan_steps(lowered(quantised(BRANCHES, QuantFormat.QDQ)), ARC, {})
+    assert all(each.variant.startswith("gpu_") for each in planned)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("text", "form"), [(RESIDUAL, QuantFormat.QDQ), (PROJECTIONS, None)], ids=["static", "dynamic"]
+)
+def test_the_gpu_variants_agree(quantised, text, form):
+    model = quantised(text, form)
+    chosen = {each.step.nodes[0].op.name: each.variant for each in plan_steps(lowered(model), ARC, {})}
+    with contextlib.ExitStack() as stack:
+        for name in chosen.keys() - {"attention"}:
+            stack.enter_context(dp.force_kernel(name, chosen[name]))
+        assert_agrees(model)
+
+
+# Scales are powers of 2, so both runtimes compute exactly, and must break ties in the same way.
+CONSTANTS = {
+    "s": np.float32(0.25), "t": np.float32(0.5), "big": np.float32(8), "z": np.uint8(131), "wz": np.int8(0),
+    "w": np.arange(-15, 15, dtype="int8").reshape(6, 5), "ws": np.float32([1, 2, 4, 2, 1]) / 8,
+    "wzs": np.int8([0, 1, -2, 0, 3]), "c": np.int32([7, -900, 0, 31, 2]), "bias": np.float32([1, 2, 3, 4, 5]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = com.microsoft.QGemm<alpha=0.5>(a, s, z, w, ws, wzs, c, big, z)",
+        "y = com.microsoft.QLinearAdd(a, s, z, a, t, z, t)",
+        slow("y = com.microsoft.QGemm<transA=1>(a, s, z, w, s, wz)"),
+        slow("y = com.microsoft.MatMulIntegerToFloat(a, w, s, ws, z, wzs, bias)"),
+        slow("f = Cast<to=1>(a)  y = com.microsoft.DynamicQuantizeMatMul(f, w, ws, , bias)"),
+        slow("f = com.microsoft.DequantizeLinear(a, s, z)  y = com.microsoft.QuantizeLinear(f, t, wz)"),
+        slow("y = com.microsoft.QLinearConcat<axis=0>(t, z, a, s, z, a, t, z)"),
+        slow("m = Less(a, z)  y = com.microsoft.QLinearWhere(m, a, s, z, a, t, z, t, z)"),
+    ],
+)
+def test_operators_of_onnx_runtime_agree_exactly(body):
+    a = np.linspace(0, 255, 36).astype("uint8").reshape(6, 6)
+    model = model_of(body, a, **{name: np.asarray(each) for name, each in CONSTANTS.items()})
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    np.testing.assert_array_equal(dp.load_onnx(model)(a).asnumpy(), session.run(None, {"a": a})[0], strict=True)
+
+
 def test_integer_sums_are_exact_beyond_float32():
     a, b = np.full((3, 2001), 255, "uint8"), np.full((2001, 5), -128, "int8")
     a[1], b[::2, 2] = 254, 127
@@ -162,6 +212,7 @@ def test_integer_sums_are_exact_beyond_float32():
         ("y = QuantizeLinear<axis=2>(a, scales)", "axis 2 is out of range"),
         ("y = QuantizeLinear<block_size=2>(a, scales)", r"need parameters of shape \(2, 2\)"),
         ("y = QuantizeLinear<output_dtype=22>(a, scales)", "QuantizeLinear to int4"),
+        ("i = Cast<to=2>(a)  t = Transpose(i)  y = MatMulInteger(i, t, i)", "must not vary along the summed axis"),
         ("y = com.microsoft.QLinearAdd(a, scales, , , scales, , scales)", "'b' is required"),
         ("y = com.microsoft.DynamicQuantizeMatMul(a, a, scales)", "must be uint8 or int8, got float32"),
     ],

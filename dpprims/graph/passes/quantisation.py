@@ -35,6 +35,7 @@ from dpprims.primitives.quantize import dequantize, quantize
 from dpprims.selector import DType
 
 MAX_DEPTH = 8  # how many operations a rule looks through
+MAX_BIAS = 1 << 30  # a larger one, which a tiny scale causes, could make the sums overflow
 SCALE_TOLERANCE = 1e-6  # a quantiser may have rounded the scale of a bias, which is a product of two, differently
 
 
@@ -161,6 +162,8 @@ def _with_bias(sums: _Quantised, bias: _Quantised | None) -> TracedArray | None:
         return None
     if not np.allclose(contents(bias.scale), contents(sums.scale), rtol=SCALE_TOLERANCE, atol=0):
         return None
+    if np.abs(contents(bias.values).astype("int64")).max(initial=0) > MAX_BIAS:
+        return None
     offset = -bias.values if sums.zero_point is None else sums.zero_point - bias.values
     return dequantize(sums.values, offset, sums.scale)  # type: ignore[no-any-return]
 
@@ -211,9 +214,11 @@ def convolve_integers(value: TracedArray, uses: Uses) -> TracedArray | None:
 
 
 def add_integer_bias(value: TracedArray, uses: Uses) -> TracedArray | None:
+    """A dequantised bias that follows an integer product, as part of that product's constant offset."""
     for y, bias in commuted(value, "add"):
         sums = _quantised(y, depth=0)
-        if sums and y.shape == value.shape and (found := _with_bias(sums, _quantised(bias, depth=0))) is not None:
+        is_product = sums and made_by(sums.values, "integer_gemm") and y.shape == value.shape
+        if sums and is_product and (found := _with_bias(sums, _quantised(bias, depth=0))) is not None:
             return found
     return None
 

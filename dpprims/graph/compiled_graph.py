@@ -56,7 +56,10 @@ class CompiledGraph:
         self._temporaries, self.appends = Temporaries(lowered, self.planned, checks_end), lowered.appends
         split = checks_end if lowered.checks else 0
         self._phases = self.planned[:split], self.planned[split:]
-        self._commands = [stream.load([x for each in phase for x in each.plan.launches]) for phase in self._phases]
+        checking, main = ([x for each in phase for x in each.plan.launches] for phase in self._phases)
+        packing = (x for each in self.planned for reorder in each.plan.reorders for x in reorder.plan.launches)
+        main_commands = stream.load(main, later=[*checking, *packing])
+        self._commands = [stream.load(checking), main_commands]
         self._may_borrow = all(each.reads_host_memory for each in self._commands)
         self._constant_bindings = self._bind_leaves()
         self._bound: Bindings | None = None  # the constant bindings, plus the temporaries in the arena

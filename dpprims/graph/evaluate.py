@@ -29,7 +29,9 @@ def run_nodes(nodes: Sequence[Node], given: Mapping[Any, Any], wanted: Sequence[
             return known[operand] if isinstance(operand, Scalar) else operand
         uses[operand] -= 1
         if operand not in known:
-            return operand.array if operand.array is not None else evaluate(operand)
+            if operand.array is not None:
+                return operand.array
+            return operand.read() if operand.read else evaluate(operand)
         return known[operand] if uses[operand] else known.pop(operand)
 
     with untraced():

@@ -37,6 +37,7 @@ class TracedArray(ArrayMethods):
         self.constant = False  # known before any run
         self.volatile = False  # its memory is written in place, so it is not one value throughout
         self.array: Any = None  # set for a captured array, and for a constant once it is evaluated
+        self.read: Callable[[], Any] | None = None  # gives the array of a constant that is kept on disk
         self.recipe: Recipe | None = None
         self.reordered: dict[object, Any] = {}  # a constant's packed copies, by layout
 

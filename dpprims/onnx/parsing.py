@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import onnx
 
 from dpprims.core.primitive import MAX_RANK
-from dpprims.core.transfers import uploaded
 from dpprims.frontend.values import MAX_HOST_ELEMENTS
-from dpprims.graph.constants import constant_of
+from dpprims.graph.weight_file import WeightFile
 from dpprims.onnx import schemas
 from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.model import Body, Edge, Model, Operation
@@ -93,7 +92,7 @@ class Parser:
     """Continues past anything unsupported, so that one error can list it all."""
 
     def __init__(self, model: onnx.ModelProto, path: Path | None, stream: Stream) -> None:
-        self._model, self._path, self._stream = model, path, stream
+        self._model, self._path, self._weights = model, path, WeightFile(stream)
         self._functions = {_FunctionName(each.domain, each.name, each.overload): each for each in model.functions}
         self._function_sizes: dict[_FunctionName, int] = {}
         self._unsupported: set[str] = set()
@@ -167,7 +166,7 @@ class Parser:
             raise ValueError(f"the tensor {tensor.name!r} has no element type")
         if edge.dtype is not None and (is_small or not self._unsupported):
             host = read_tensor(tensor, self._path)
-            edge.contents = host.copy() if is_small else constant_of(uploaded(host, self._stream), tensor.name)
+            edge.contents = host.copy() if is_small else self._weights.constant(host, tensor.name)
         return edge
 
     def _edge(self, name: str, scope: _Scope) -> Edge | None:

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from dpprims.core.primitive import MAX_ELEMENTS
+from dpprims.onnx.wire import parse_file
 from dpprims.selector.dtype import ARRAY_TYPES
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -86,7 +87,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
             f"{path} is over 2 GiB, which no ONNX file is: larger models keep their weights in other files"
         )
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes() if path else source)
+        model = parse_file(path) if path else onnx.ModelProto.FromString(source)
     except DecodeError:
         raise ValueError(f"{path or 'the model'} is truncated, damaged or not an ONNX file") from None
     if not model.graph.output or not model.opset_import:

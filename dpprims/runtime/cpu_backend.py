@@ -37,13 +37,14 @@ class CpuStream(Stream):
         check = functools.cache(functools.partial(gives_known_answer, stream=self))
         self.device = replace(self.device, passes_check=check)
 
-    def load(self, launches: Sequence[Launch]) -> CommandList:
-        arguments = list(map(Arguments, launches))
-        for launch, each in zip(launches, arguments, strict=True):
-            # A user's kernel may ask about its work-group, which a function does not have.
-            if launch.dispatch.on_cores and each.key.is_built_in:
-                each.key = replace(each.key, is_function=True)
-        self._build_all(each.key for each in arguments)
+    def _arguments(self, launch: Launch) -> Arguments:
+        arguments = Arguments(launch)
+        # A user's kernel may ask about its work-group, which a function does not have.
+        if launch.dispatch.on_cores and arguments.key.is_built_in:
+            arguments.key = replace(arguments.key, is_function=True)
+        return arguments
+
+    def _commands(self, launches: Sequence[Launch], arguments: Sequence[Arguments]) -> CommandList:
         return _CpuCommands(launches, arguments, self)
 
     def wait(self) -> None:

@@ -21,7 +21,8 @@ def reordered(reorder: Reorder, bindings: Bindings, stream: Stream, observer: Ob
 
 class Executable:
     def __init__(self, plan: Plan, stream: Stream) -> None:
-        self._stream, self._commands, self._reorders = stream, stream.load(plan.launches), plan.reorders
+        packing = (launch for reorder in plan.reorders for launch in reorder.plan.launches)
+        self._stream, self._commands, self._reorders = stream, stream.load(plan.launches, packing), plan.reorders
         self._scratch = [(tensor.slot, block_size(tensor.nbytes)) for tensor in plan.scratch]
 
     def run(self, bindings: Bindings, operands: Sequence[Any] = (), observer: Observer | None = None) -> None:

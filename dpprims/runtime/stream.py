@@ -75,9 +75,17 @@ class Stream(ABC):
         self._kernels: dict[KernelKey, Any] = {}
         self._building = threading.Lock()
 
+    def load(self, launches: Sequence[Launch], later: Iterable[Launch] = ()) -> CommandList:
+        """Build the kernels of `launches`, with no slot bound yet. Those of `later` compile at the same time."""
+        arguments = list(map(self._arguments, launches))
+        self._build_all(each.key for each in (*arguments, *map(self._arguments, later)))
+        return self._commands(launches, arguments)
+
+    def _arguments(self, launch: Launch) -> Arguments:
+        return Arguments(launch)
+
     @abstractmethod
-    def load(self, launches: Sequence[Launch]) -> CommandList:
-        """Build the kernels of `launches`, with no slot bound yet."""
+    def _commands(self, launches: Sequence[Launch], arguments: Sequence[Arguments]) -> CommandList: ...
 
     @abstractmethod
     def wait(self) -> None:

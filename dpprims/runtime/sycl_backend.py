@@ -35,9 +35,7 @@ class SyclStream(Stream):
         super().__init__(queue, Pool(queue), threading.RLock())
         self._pending = deque[_Pending]()
 
-    def load(self, launches: Sequence[Launch]) -> CommandList:
-        arguments = list(map(Arguments, launches))
-        self._build_all(each.key for each in arguments)
+    def _commands(self, launches: Sequence[Launch], arguments: Sequence[Arguments]) -> CommandList:
         return _SyclCommands(launches, arguments, self)
 
     def wait(self) -> None:

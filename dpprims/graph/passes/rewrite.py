@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpprims.core.modes import PLAIN, changed_mode
+from dpprims.core.transfers import downloaded
 from dpprims.graph.evaluate import evaluate
 from dpprims.graph.graph import Node, TracedArray
 from dpprims.graph.tracer import Tracer
@@ -109,4 +110,4 @@ def contents(operand: Operand) -> NDArray[np.generic]:
     if not isinstance(operand, TracedArray):
         return np.asarray(float(operand))
     with changed_mode(lambda _: vars(PLAIN)):  # not traced, profiled or tuned
-        return np.asarray(dpnp.asnumpy(evaluate(operand).get_array()))
+        return downloaded(evaluate(operand))

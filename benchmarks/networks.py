@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -45,14 +45,17 @@ def exported(name: str) -> str:
     return export(model, name)
 
 
-def _case(name: str, batch: int) -> Case:
-    path, generator = exported(name), np.random.default_rng(0)
-    net, options = dp.load_onnx(path), onnxruntime.SessionOptions()
+def _inputs(name: str, batch: int) -> dict[str, Any]:
+    generator = np.random.default_rng(0)
     if name == "MiniLM":
         ids = generator.integers(0, 30000, (batch, TOKENS))
-        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    else:
-        inputs = {"x": generator.standard_normal((batch, 3, 224, 224), "float32")}
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return {"x": generator.standard_normal((batch, 3, 224, 224), "float32")}
+
+
+def _case(name: str, batch: int) -> Case:
+    path, inputs = exported(name), _inputs(name, batch)
+    net, options = dp.load_onnx(path), onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session, core = onnxruntime.InferenceSession(path, options), openvino.Core()
     model = core.read_model(path)
@@ -79,24 +82,41 @@ def _cases() -> Iterator[Case]:
 
 _PROCESS = """
 import sys, numpy
-x = numpy.zeros((1, 3, 224, 224), "float32")
+path, inputs = sys.argv[1], dict(numpy.load(sys.argv[2]))
 {}
 print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
 """
-_OURS = "import dpprims; dpprims.load_onnx(sys.argv[1])(x).asnumpy()"
-_THEIRS = 'import openvino; openvino.compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)'
+_OURS = "import dpprims; [y.asnumpy() for y in dpprims.load_onnx(path).run(inputs).values()]"
+_THEIRS = 'import openvino; openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)'
+_DRIVER_ALONE = "import dpnp; dpnp.empty(1)"  # which finds the driver through the variable that dpprims has set here
+
+
+class _Start(NamedTuple):
+    seconds: float
+    peak_mib: int
+
+
+def _start(code: str, name: str, folder: str) -> _Start:
+    """Run `code` on a model at batch 1 in a new process, whose cache is in `folder`."""
+    np.savez(inputs := Path(folder, "inputs.npz"), **_inputs(name, 1))
+    command = [sys.executable, "-c", _PROCESS.format(code), exported(name), inputs]
+    start = time.perf_counter()
+    peak = subprocess.check_output(command, env=os.environ | {"DPPRIMS_CACHE_DIR": folder})
+    return _Start(time.perf_counter() - start, int(peak) >> 10)
 
 
 def _start_up() -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as cache:
-        for label, code in (("empty cache", _OURS), ("warm cache", _OURS), ("OpenVINO", _THEIRS)):
-            command = [sys.executable, "-c", _PROCESS.format(code), exported("ResNet-50")]
-            start = time.perf_counter()
-            peak = subprocess.check_output(command, env=os.environ | {"DPPRIMS_CACHE_DIR": cache})
-            yield f"{label:44}{time.perf_counter() - start:6.1f} s  {int(peak) >> 10:5} MiB at the peak"
+    yield f"{'':16}{'empty cache':>14}{'warm cache':>14}{'OpenVINO':>14}    MiB at the peak, beyond dpnp and the driver"
+    for name in (*IMAGE_MODELS, "MiniLM"):
+        with tempfile.TemporaryDirectory() as folder:
+            empty, warm, theirs, floor = (_start(code, name, folder) for code in (_OURS, _OURS, _THEIRS, _DRIVER_ALONE))
+        plan = dp.load_onnx(exported(name)).explain(_inputs(name, 1))
+        times = "".join(f"{each.seconds:12.1f} s" for each in (empty, warm, theirs))
+        parts = f"packed weights {plan.packed_bytes >> 20}, temporaries {plan.nbytes >> 20}"
+        yield f"{name:16}{times}    {warm.peak_mib - floor.peak_mib} ({parts})"
 
 
 SUITES = [
     Suite("models from ONNX", _cases, {"best in float32": ("ORT", "OpenVINO")}),
-    Report("start-up of ResNet-50, from a new process to its first result", _start_up),
+    Report("start-up, from a new process to its first result", _start_up),
 ]

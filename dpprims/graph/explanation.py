@@ -42,6 +42,7 @@ class Layer:
 class GraphExplanation:
     layers: tuple[Layer, ...]
     nbytes: int  # of all the temporaries
+    packed_bytes: int  # of the weights in the layouts that the kernels read
 
     @classmethod
     def of(cls, graph: CompiledGraph, sizing: Sizing) -> GraphExplanation:
@@ -55,7 +56,8 @@ class GraphExplanation:
             layers.append(Layer(*names, each.variant, len(each.plan.launches), result, notes, after))
             for slot in step.writes:
                 writers.setdefault(slot, []).append(number)
-        return cls(tuple(layers), graph.nbytes(sizing))
+        packed = {(x.source.slot, x.layout): x.target.nbytes for each in graph.planned for x in each.plan.reorders}
+        return cls(tuple(layers), graph.nbytes(sizing), sum(packed.values()))
 
     @property
     def launches(self) -> int:

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
-import dpnp
 import numpy as np
 from numpy.typing import NDArray
 

@@ -31,6 +31,12 @@ def floats(name: str, operand: Description, beside: Tensor | None = None, min_ra
     return tensor
 
 
+def selectable(name: str, operand: Description) -> Tensor:
+    """Check the input of a layer that only picks elements: floats, or the integers of an image or a quantised model."""
+    tensor = array(name, operand)
+    return tensor if tensor.dtype.is_narrow_integer else floats(name, tensor)
+
+
 def eight_bit(name: str, operand: Description, min_rank: int = 0) -> Tensor:
     tensor = array(name, operand)
     if tensor.dtype not in (DType.UINT8, DType.INT8):

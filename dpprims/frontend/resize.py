@@ -142,7 +142,8 @@ def _repeats_each_input(axis: ResizedAxis, filter: Filter) -> bool:
 
 def _is_whole_upsampling(x: TracedArray, axes: Mapping[int, ResizedAxis], filter: Filter) -> bool:
     """Whether the `upsample` primitive computes the same, in one kernel and without index arrays."""
-    if x.ndim != 4 or not is_float(x) or axes.keys() != {2, 3}:
+    takes_type = is_float(x) or (filter.mode == "nearest" and x.tensor.dtype.is_narrow_integer)
+    if x.ndim != 4 or not takes_type or axes.keys() != {2, 3}:
         return False
     if not all(1 < axis.scale <= MAX_SCALE and axis.outputs == axis.size * axis.scale for axis in axes.values()):
         return False

@@ -74,7 +74,7 @@ class _Layer:
             size + sum(pair) - window_axis.span
             for size, pair, window_axis in zip(sizes, self.padding, self.window_axes, strict=True)
         ]
-        if min(last_starts) < 0:
+        if any(start < 0 for start in last_starts):
             raise ValueError(
                 f"the window of weights {self.weights.shape} is larger than x of shape {x_shape} with its padding"
             )

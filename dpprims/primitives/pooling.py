@@ -110,9 +110,7 @@ class _Pool:
 
 @primitive(reduction.VARIANTS, windowed=True)
 def _pooling(call: Call, x: Description, *, mode: str, geometry: Any, ceil_mode: bool, count_include_pad: bool) -> Loop:
-    x = checks.array("x", x)
-    if not (mode == "max" and x.dtype.is_narrow_integer):
-        checks.floats("x", x)
+    x = checks.selectable("x", x) if mode == "max" else checks.floats("x", x)
     pool = _Pool(x, mode, geometry, ceil_mode, count_include_pad)
     value, inside = pool.taps()
     if pool.is_max:

@@ -117,7 +117,7 @@ def _scales(caller: str, scale: Any) -> tuple[float, ...]:
 
 @primitive(elementwise.VARIANTS, windowed=True)
 def _upsample(call: Call, x: Description, *, scale: tuple[float, ...], mode: str) -> Loop:
-    x = checks.floats("x", x)
+    x = checks.selectable("x", x) if mode == "nearest" else checks.floats("x", x)
     axes, shape = _axes(x, scale, mode)
     terms = []
     for corner in itertools.product(*(axis.sources(affine(shape, {n: 1})) for n, axis in enumerate(axes, 2))):

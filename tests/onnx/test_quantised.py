@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -14,7 +15,7 @@ import dpprims as dp
 from dpprims.core.transfers import row_major
 from dpprims.graph.planning import plan_steps
 from dpprims.graph.tracer import Tracer
-from tests.onnx.models import model_of, parsed
+from tests.onnx.models import assert_matches_onnx_runtime, model_of, parsed
 from tests.recorded_devices import ARC
 
 U8, S8 = QuantType.QUInt8, QuantType.QInt8
@@ -194,6 +195,33 @@ def test_operators_of_onnx_runtime_agree_exactly(body):
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     session = onnxruntime.InferenceSession(model.SerializeToString())
     np.testing.assert_array_equal(dp.load_onnx(model)(a).asnumpy(), session.run(None, {"a": a})[0], strict=True)
+
+
+def test_selections_run_on_the_bytes():
+    a = np.linspace(0, 255, 48).astype("uint8").reshape(1, 3, 4, 4)
+    body = """x = DequantizeLinear(a, s, z)  r = Relu(x)  u = Resize(r, , twice)  p = Pad(u, pads)
+        g = Gather<axis=1>(p, picks)  y = QuantizeLinear(g, s, z)"""
+    constants = {
+        "twice": np.float32([1, 1, 2, 2]),
+        "pads": np.int64([0, 0, 1, 0, 0, 0, 0, 2]),
+        "picks": np.int64([2, 0]),
+    }
+    model = model_of(body, a, s=np.array(0.3, "float32"), z=np.array(100, "uint8"), **constants)
+    net = assert_matches_onnx_runtime(model, {"a": a}, tolerance=0)
+    assert "float32" not in str(net.explain({"a": a}))
+
+
+@pytest.mark.parametrize(("groups", "features"), [(2, 6), slow(1, 5), slow(4, 4), slow(4, 8)])
+def test_a_convolution_with_a_zero_point_for_each_feature_is_exact(groups, features):
+    generator = np.random.default_rng(0)
+    a = generator.integers(-128, 128, (2, 4, 9, 7), "int8")
+    w, zeros = (generator.integers(0, 256, shape, "uint8") for shape in ((features, 4 // groups, 3, 2), features))
+    body = f"y = ConvInteger<group={groups}, pads=[2, 1, 2, 1], strides=[2, 1], dilations=[1, 2]>(a, w, b, zeros)"
+    b = np.array(-77, "int8")
+    centred = torch.tensor(a).double() + 77, torch.tensor(w).double() - torch.tensor(zeros).reshape(-1, 1, 1, 1)
+    exact = torch.nn.functional.conv2d(*centred, None, (2, 1), (2, 1), (1, 2), groups).int().numpy()
+    got = dp.load_onnx(model_of(body, a, b, w=w, zeros=zeros))(a, b)
+    np.testing.assert_array_equal(got.asnumpy(), exact, strict=True)
 
 
 def test_integer_sums_are_exact_beyond_float32():

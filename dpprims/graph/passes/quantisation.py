@@ -85,10 +85,10 @@ def _in_float32(operation: Callable[[Any, Any], Any], first: Operand, second: Op
         return float(operation(np.float32(first), np.float32(second)))
 
 
-def _applied_to(node: Node, inputs: Sequence[TracedArray]) -> TracedArray:
-    """Trace a view, a pooling or a concatenation again, on other inputs."""
+def _applied_to(node: Node, inputs: Sequence[Operand]) -> TracedArray:
+    """Trace a node again, on other operands."""
     if isinstance(node.op, ViewOp):
-        return inputs[0].view(node.op, *node.options)
+        return inputs[0].view(node.op, *node.options)  # type: ignore[no-any-return]
     return apply(node.op, tuple(inputs), node.options)  # type: ignore[no-any-return]
 
 
@@ -121,6 +121,13 @@ def _concatenated(node: Node, depth: int) -> _Quantised | None:
     )
 
 
+def _selection(value: Operand) -> Node | None:
+    """The node that makes `value`, if each of its elements is one of the first operand's, or else 0."""
+    nodes = [made_by(value, name) for name in ("transpose", "reshape", "slice", "broadcast", "gather", "pad")]
+    nodes += [made_by(value, "pooling", mode="max"), made_by(value, "upsample", mode="nearest")]
+    return value.node if any(nodes) or activation_input(value, "relu") is not None else None
+
+
 def _quantised(value: Operand, depth: int = MAX_DEPTH) -> _Quantised | None:
     """`value` as quantised integers, if it only rearranges or selects dequantised ones."""
     if node := made_by(value, "dequantize"):
@@ -130,18 +137,23 @@ def _quantised(value: Operand, depth: int = MAX_DEPTH) -> _Quantised | None:
         return None
     if node := made_by(value, "concatenate"):
         return _concatenated(node, depth - 1)
-    view = next(filter(None, (made_by(value, name) for name in ("transpose", "reshape", "slice", "broadcast"))), None)
-    node = view or made_by(value, "pooling", mode="max")
-    source = node.inputs[0] if node else activation_input(value, "relu")
-    found = _quantised(source, depth - 1) if source is not None else None
-    if found and view and view.op.name == "transpose":
-        return found.transpose(view.arguments.option)
-    if not found or not found.is_per_tensor or not found.values.tensor.dtype.is_narrow_integer:
+    if not (node := _selection(value)) or not (found := _quantised(node.operands[0], depth - 1)):
         return None
-    if not view and not _is_positive(found.scale):  # the largest integer must stand for the largest value
+    if node.op.name == "transpose":
+        return found.transpose(node.arguments.option)
+    compares = node.op.name in ("pooling", "activation")  # so the largest integer must stand for the largest value
+    if not found.is_per_tensor or not found.values.tensor.dtype.is_narrow_integer:
         return None
-    floor = 0 if found.zero_point is None else found.zero_point
-    return found._replace(values=_applied_to(node, [found.values]) if node else eltwise("max", found.values, floor))
+    if compares and not _is_positive(found.scale):
+        return None
+    zero, (_, *others) = 0 if found.zero_point is None else found.zero_point, node.operands
+    if node.op.name == "activation":
+        return found._replace(values=eltwise("max", found.values, zero))
+    if node.op.name == "pad":
+        if not is_number(zero) or not _is_same(node.arguments.value, 0):
+            return None
+        others = [zero]
+    return found._replace(values=_applied_to(node, [found.values, *others]))
 
 
 def _factors(*operands: Operand) -> list[_Quantised]:

@@ -85,6 +85,22 @@ def compile_kernel(function: Callable[..., None], parameters: Any, alone: bool) 
     return bytes(result.kernel_device_ir_module.kernel_bitcode).decode()
 
 
+def _promote_variables(library: Any, module: Any) -> None:
+    """Take each function's variables out of memory once, which halves what is later copied, linked and inlined."""
+    passes = llvm.ModulePassManager()
+    passes.add_sroa_pass()
+    passes.run(module)
+
+
+def _linkable(library: Any) -> Any:
+    """numba would copy a device function's module, only to let the copy be defined more than once."""
+    library._ensure_finalized()
+    for function in library.final_module.functions:
+        if not function.is_declaration:
+            function.linkage = "linkonce_odr"
+    return library.final_module
+
+
 def _simplify(module: Any) -> None:
     """Only inline and clean up, as the driver optimises anyway, for its own hardware."""
     passes = llvm.ModulePassManager()
@@ -167,6 +183,8 @@ numba.types.BaseTuple.__hash__ = _hash_once
 # Without the native widths LLVM emits integers such as i2 or i63, and the driver's build crashes.
 codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
 codegen.SPIRVCodeLibrary._optimize_final_module = lambda self: None  # `_finish` does it once, for the whole kernel
+codegen.SPIRVCodeLibrary._optimize_functions = _promote_variables
+codegen.SPIRVCodeLibrary._get_module_for_linking = _linkable
 spirv_generator.llvm_to_spirv = _finish
 dispatcher.SPIRVKernelDispatcher._get_dispatcher_for_current_target = lambda self: self
 dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None  # our kernels take bare pointers

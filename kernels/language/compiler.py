@@ -115,23 +115,25 @@ class _Emitter:
                 return tuple_like(getattr(numba_type, "instance_class", tuple), items)
         return Value(value)
 
-    def to_llvm(self, thing: Any) -> ir.Value:
+    def to_llvm(self, numba_type: Any, thing: Any) -> ir.Value:
         match thing:
             case bool() | int() | float():
                 return as_value(thing).ir
             case Value() | Pointer():
                 return thing.ir
             case tuple():
-                return self.context.make_tuple(self.builder, _type_of(thing), [self.to_llvm(item) for item in thing])
-        return self.context.get_constant_null(_type_of(thing))
+                return self.context.make_tuple(self.builder, numba_type, list(map(self.to_llvm, numba_type, thing)))
+        return self.context.get_constant_null(numba_type)
 
     def call(self, function: DeviceFunction, args: tuple[Any, ...]) -> Any:
-        callee = _function_type(function)
-        signature = adapter.typing_context.resolve_function_type(callee, tuple(map(_type_of, args)), {})
+        callee, arg_types = _function_type(function), tuple(map(_type_of, args))
+        signature = adapter.typing_context.resolve_function_type(callee, arg_types, {})
         if self.infers_types:
             result = self.context.get_constant_null(signature.return_type)
         else:
-            result = self.context.get_function(callee, signature)(self.builder, list(map(self.to_llvm, args)))
+            result = self.context.get_function(callee, signature)(
+                self.builder, list(map(self.to_llvm, arg_types, args))
+            )
         return self.to_python(signature.return_type, result)
 
     def run(self, function: Callable[..., Any], arg_types: Sequence[Any], args: Sequence[ir.Value]) -> Any:
@@ -161,9 +163,8 @@ def _numba_function(function: DeviceFunction | InlineFunction) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
         emitting, (arg_types,) = _Emitter(context, builder, infers_types=False), signature.args
-        return emitting.to_llvm(
-            emitting.run(function, arg_types, cgutils.unpack_tuple(builder, args[0], len(arg_types)))
-        )
+        result = emitting.run(function, arg_types, cgutils.unpack_tuple(builder, args[0], len(arg_types)))
+        return emitting.to_llvm(signature.return_type, result)
 
     def resolve(typing_context: Any, *arg_types: Any) -> Any:
         # numba files an implementation under itself, and searches all the signatures that share one.

@@ -102,7 +102,9 @@ class CompiledGraph:
             operand = leaf.array if isinstance(leaf, TracedArray) else leaf
             if operand is not None and not isinstance(operand, Scalar):
                 bindings[slot] = binding_of(operand)
-        for reorder in (reorder for each in self.planned for reorder in each.plan.reorders):
+        # Packing needs memory of its own for a while, so the largest go first, before the packed forms have piled up.
+        reorders = [reorder for each in self.planned for reorder in each.plan.reorders]
+        for reorder in sorted(reorders, key=lambda each: -each.target.nbytes):
             weights = leaves[reorder.source.slot]
             if reorder.layout not in weights.reordered:
                 source = {reorder.source.slot: binding_of(_materialised(weights))}

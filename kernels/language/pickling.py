@@ -165,20 +165,22 @@ def _defines(node: ast.AST, code: types.CodeType) -> bool:
     if not isinstance(node, ast.Lambda) or code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
         return False
     # A line may hold several lambdas.
-    body = node.body.lineno, node.body.end_lineno, node.body.col_offset, node.body.end_col_offset
-    return body in code.co_positions()
+    body: Any = node.body
+    spans = (((line, column), (end, stop)) for line, end, column, stop in code.co_positions() if column is not None)
+    return any((body.lineno, body.col_offset) <= a < b <= (body.end_lineno, body.end_col_offset) for a, b in spans)
 
 
 def _source_of(code: types.CodeType) -> str:
     """Return a module that defines the function of `code`, on the same line and with the same free variables."""
     text = _file_of(code)
     tree = compile(text, code.co_filename, "exec", ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    node: Any = next((each for each in ast.walk(tree) if _defines(each, code)), None)
-    if node is None:
+    found: list[Any] = [each for each in ast.walk(tree) if _defines(each, code)]
+    if not found:
         raise pickle.PicklingError(
             f"the source of {code.co_qualname} in {code.co_filename} cannot be found, and the kernel compiler needs it "
             "on this version of Python: define the function in a file or a notebook"
         )
+    node = found[-1]  # the innermost
     source, outer = ast.get_source_segment(text, node, padded=True), f"def _({', '.join(code.co_freevars)}):"
     above = "\n" * int(node.lineno - 1)
     if isinstance(node, ast.Lambda):

@@ -43,11 +43,14 @@ class Pair(typing.NamedTuple):
     first: int
     second: int = 0
 
+BIG = True
+
 @functools.cache
 def seven():
     return 7
 
-twice, weigh = inline(lambda x: x * 2), inline(lambda c, x: x * c.rule.factor + Value(I64(seven())))
+_, twice = (lambda x: x * 3), (lambda: inline(lambda x: x * 2 if BIG else x))()
+weigh = inline(lambda c, x: x * c.rule.factor + Value(I64(seven())))
 
 def make(offset):
     @kernel

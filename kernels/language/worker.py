@@ -63,7 +63,8 @@ def _resident_bytes() -> int:
 
 def serve(parent_version: str, idle_seconds: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group, and the parent may go on
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # a lock or a socket that it inherited must not stay open
+    # A lock or a socket that it inherited must not stay open.
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     os.dup2(2, 1)  # standard output is the parent's own
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     gc.disable()  # numba makes millions of short-lived objects, so they are scanned only once, after each kernel

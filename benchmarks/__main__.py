@@ -3,10 +3,21 @@ import argparse
 import dpnp
 import torch
 
-from benchmarks import convolutions, harness, layers, layouts, memory_bound, networks, products, quantised, training
+from benchmarks import (
+    convolutions,
+    generation,
+    harness,
+    layers,
+    layouts,
+    memory_bound,
+    networks,
+    products,
+    quantised,
+    training,
+)
 from benchmarks.limits import Limits
 
-GROUPS = memory_bound, products, layouts, convolutions, layers, networks, quantised, training
+GROUPS = memory_bound, products, layouts, convolutions, layers, networks, quantised, generation, training
 SUITES = [suite for group in GROUPS for suite in group.SUITES]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers, in float32.")

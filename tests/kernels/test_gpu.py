@@ -63,7 +63,22 @@ def train(name, dtype):
     step(dpnp.zeros(shape, dtype="int64" if is_text else dtype))
 
 
+def decoder_layer(dtype):
+    x, weights, tables, keys, values = (
+        dpnp.empty(shape, dtype=dtype) for shape in [(4, 576), (960, 576), (4, 1, 32), *[(4, 3, 512, 64)] * 2]
+    )
+
+    def step(x, position):
+        heads = dp.fully_connected(dp.rms_norm(x), weights).reshape(4, 15, 1, 64)
+        dp.update_cache(keys, dp.rotary(heads[:, 9:12], tables, tables), position)
+        dp.update_cache(values, heads[:, 12:], position)
+        return dp.attention(heads[:, :9], keys, values, causal="end", key_length=position + 1)
+
+    dp.compile(step)(x, dpnp.zeros(4, dtype="int32"))
+
+
 WORKLOADS = {
+    "a decoder's layer": decoder_layer,
     "ResNet-50": resnet_50,
     "MiniLM": minilm,
     "training ResNet-18": lambda dtype: train("ResNet-18, 16x3x128x128", dtype),

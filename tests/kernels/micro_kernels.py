@@ -8,6 +8,11 @@ from dpprims.selector import Capability, Constants
 
 OF_AVX2 = Capability.AVX2 | Capability.FAST_VPMADDWD | Capability.AVX_VNNI
 OF_AVX512 = Capability.AVX512 | Capability.AVX512_VNNI | Capability.AVX512_BF16
+CPUS = {  # the instruction sets and the lanes of each
+    "avx2": (Capability.AVX2 | Capability.FAST_VPMADDWD, 8),
+    "avx_vnni": (OF_AVX2, 8),
+    "avx512_vnni": (OF_AVX2 | OF_AVX512, 16),
+}
 
 
 def emulated(patch, sets, lanes):

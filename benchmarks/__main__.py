@@ -10,6 +10,7 @@ from benchmarks import (
     layers,
     layouts,
     memory_bound,
+    narrow_layers,
     networks,
     products,
     quantised,
@@ -17,7 +18,7 @@ from benchmarks import (
 )
 from benchmarks.limits import Limits
 
-GROUPS = memory_bound, products, layouts, convolutions, layers, networks, quantised, generation, training
+GROUPS = memory_bound, products, layouts, convolutions, layers, narrow_layers, networks, quantised, generation, training
 SUITES = [suite for group in GROUPS for suite in group.SUITES]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers, in float32.")

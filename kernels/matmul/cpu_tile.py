@@ -46,7 +46,7 @@ from dpprims.selector import (
 )
 from dpprims.selector.compression import CompressedProduct
 from dpprims.selector.expression import tensors_in
-from dpprims.selector.sizes import attempt, hint, per_shape, sym_max, sym_min, unguarded
+from dpprims.selector.sizes import attempt, hint, is_size, per_shape, sym_max, sym_min, unguarded
 
 # A block of B gets this share of a core's cache, because the next block and the rows of A need room too.
 BLOCK_SHARE = 1 / 4
@@ -218,7 +218,7 @@ def launch(
     is_short = len(shapes.depth) > 1 and hint(shapes.depth[-1]) < SHORT_RUN
     has_short_runs = is_short and attempt(operator.le, depth, sym_min(step, MAX_INDIRECT_DEPTH))
     row_span = sum(size * abs(stride) for size, stride in zip(shapes.depth, a_strides[first_depth_axis:], strict=True))
-    shallow = is_packed and attempt(operator.le, depth, sym_min(step, SHALLOW_DEPTH))
+    shallow = is_packed and not is_size(depth) and attempt(operator.le, depth, sym_min(step, SHALLOW_DEPTH))
     constants = Constants(
         tile=tile,
         source=source,
@@ -229,7 +229,7 @@ def launch(
         epilogue=epilogue.program,
         indirect=has_short_runs and row_span < 1 << 31 and source is not SourceOfB.IN_PLACE,  # offsets are int32
         shallow=shallow,  # K is too short for prefetching A and B to pay
-        ragged=shallow and width % tile.lanes > 0,  # a row's last vector needs a mask
+        ragged=shallow and (is_size(width) or width % tile.lanes > 0),  # a row's last vector may need a mask
         from_registers=shallow and len(epilogue.program.instructions) <= SHORT_EPILOGUE,
     )
     arguments = a.argument if computes_a else words, b.argument, epilogue.operands, shapes, blocking, scratch

@@ -30,6 +30,7 @@ from dpprims.kernels.matmul.prologue import FactorOperands, Prologue, prefetch_f
 from dpprims.selector import Constants, Planner, Shape, Tensor, ceil_div, core_each, round_up
 from dpprims.selector.expression import minimum, where
 from dpprims.selector.loop import Factor
+from dpprims.selector.sizes import always_equal, sym_max
 
 PREFETCH_ROWS = 8  # each row may be on a new page, where the hardware prefetcher has to start again
 
@@ -129,9 +130,10 @@ def _step_of(tile: Tile, b: View) -> int:
 @kernel
 def pack_word_panels(c: Constants, b: View, panels: View) -> None:
     tile, (depth, width) = c.tile, b.shape[-2:]
-    first, last = share(size_of(panels.shape[:-2]))
+    grid = (*b.shape[:-2], (width + tile.columns - 1) // tile.columns)
+    first, last = share(size_of(grid))
     for number in range(first, last):
-        index = unravel(number, panels.shape[:-2])
+        index = unravel(number, grid)
         matrix, left = at(b, index[:-1]), index[-1] * tile.columns
         for k in range(0, depth, _step_of(tile, matrix)):
             for column in range(0, tile.columns, tile.lanes):
@@ -159,14 +161,16 @@ def packed_in_words(b: Tensor, axes: Sequence[Shape], run: int, tile: Tile, plan
     """Return all of `b` as panels of the micro-kernel's words. Each `run` elements of the depth start a new word."""
     micro_kernel, (*whole_batch, depth, columns) = tile.micro_kernel, merged_shape(b, axes)
     b, longer = without_broadcast_batch(b, axes), round_up(run, micro_kernel.depth_per_word)
-    words = depth // run * longer // micro_kernel.depth_per_word if run else 0
-    of_matrix = ceil_div(columns, tile.columns), tile.padded_depth(words), tile.columns
+    words = (depth // run * longer if run else 0) // micro_kernel.depth_per_word
+    across = ceil_div(columns, tile.columns)
+    # An axis of size 1 has stride 0, which would compile a separate kernel.
+    of_matrix = sym_max(across, 2), tile.padded_depth(words), tile.columns
 
     def fill(planner: Planner, panels: Tensor) -> None:
         matrices = packable(b, axes, planner)
-        if longer > run and depth > run:
+        if not always_equal(depth, run) and longer > run:
             matrices = _with_longer_runs(matrices, run, longer, planner)
-        dispatch = core_each(planner.device, math.prod(panels.shape[:-2]), b.nbytes + panels.nbytes)
+        dispatch = core_each(planner.device, math.prod(panels.shape[:-3]) * across, b.nbytes + panels.nbytes)
         planner.launch(pack_word_panels, dispatch, Constants(tile=replace(tile, rows=1)), matrices, panels)
 
     source, shape = b.transpose(list(itertools.chain(*axes))), (*merged_shape(b, axes[:-2]), *of_matrix)

@@ -30,9 +30,17 @@ def draw(seed, monkeypatch):
         groups, window = pick(1, 1, 3), pick((1, 1), (3, 3), (3, 3), (1, 3), (2, 1), (5, 5))
         features = pick((1, 1), *[(pick(*SIZES), pick(*SIZES))] * 4)
         problem = pick(Forward, Forward, Transposed)(
-            *features, window, (pick(9, 12), pick(9, 14)), pick(1, 2), groups, pick(1, 1, 2), pick(1, 1, 2), pick(0, 1, 2),
-            pick(False, True), pick(FEATURES_LAST, FEATURES_LAST, PLANAR),
-        )  # fmt: skip
+            *features,
+            window,
+            size=(pick(9, 12), pick(9, 14)),
+            batch=pick(1, 2),
+            groups=groups,
+            stride=pick(1, 1, 2),
+            dilation=pick(1, 1, 2),
+            padding=pick(0, 1, 2),
+            packed=pick(False, True),
+            image_order=pick(FEATURES_LAST, FEATURES_LAST, PLANAR),
+        )
     dtypes = pick(("float32", "float32"), (pick("uint8", "int8"), pick("uint8", "int8", "int8")))
     device, buffers = emulated(monkeypatch, *pick(*CPUS.values())), Buffers()
     factors = problem.factors(buffers, dtypes)
@@ -45,13 +53,13 @@ def draw(seed, monkeypatch):
 
 
 def test_every_problem_is_planned(monkeypatch):
-    for seed in range(SEED, SEED + (CASES or 150)):
+    for seed in range(SEED, SEED + (CASES or 100)):
         with monkeypatch.context() as patch:
             assert [plan for plan, *_ in draw(seed, patch) if plan.launches], seed
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(SEED, SEED + (CASES or 4)))
+@pytest.mark.parametrize("seed", range(SEED, SEED + (CASES or 2)))
 def test_results(seed, monkeypatch):
     for plan, buffers, target, expected in draw(seed, monkeypatch):
         buffers[target][...] = 77

@@ -4,7 +4,7 @@ import dataclasses
 
 from dpprims.kernels.language import micro_kernel
 from dpprims.runtime.streams import stream_on
-from dpprims.selector import Capability, Constants
+from dpprims.selector import Capability
 
 OF_AVX2 = Capability.AVX2 | Capability.FAST_VPMADDWD | Capability.AVX_VNNI
 OF_AVX512 = Capability.AVX512 | Capability.AVX512_VNNI | Capability.AVX512_BF16
@@ -28,10 +28,8 @@ def emulated(patch, sets, lanes):
     return dataclasses.replace(real, capabilities=capabilities, lanes=lanes, passes_check=lambda _: True)
 
 
-def micro_kernels_of(plan):
-    constants = [vars(launch.arguments[0]) for launch in plan.launches if isinstance(launch.arguments[0], Constants)]
-    return {each[name].micro_kernel for each in constants for name in ("tile", "register_tile") if name in each}
-
-
 def depths_per_word(plan):
-    return {each.depth_per_word for each in micro_kernels_of(plan)}
+    """Those of the launches that multiply, which have both a tile and an epilogue."""
+    constants = [vars(launch.arguments[0]) for launch in plan.launches]
+    tiles = [each.get("tile") or each.get("register_tile") for each in constants if "epilogue" in each]
+    return {tile.micro_kernel.depth_per_word for tile in tiles if tile}

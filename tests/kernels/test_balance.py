@@ -50,7 +50,7 @@ TASK_SIZES = {
     "attend": ("_each_row", lambda step, operands, head, top, blocks, rows, keys: rows * keys),
 }
 MULTIPLYING_KERNELS = {*TASK_SIZES, "multiply_rows"}
-TASK_ARITHMETIC = {"share", "size_of", "_next_band", "visible_keys"}  # the functions that run; all others do nothing
+TASK_ARITHMETIC = {"share", "size_of", "_next_band", "task_at", "visible_keys"}  # these run; all others do nothing
 
 
 class _Shared(Exception):

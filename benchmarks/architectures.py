@@ -95,6 +95,27 @@ def small_vgg() -> nn.Module:
     return nn.Sequential(*(layer for stage in stages for layer in stage), nn.Flatten(), nn.Linear(256 * 16, 10))
 
 
+class UNetLevel(nn.Module):
+    """Two convolutions, the levels below at half the size, and two more on the concatenation of both."""
+
+    def __init__(self, inputs: int, width: int, levels_below: int) -> None:
+        super().__init__()
+        self.down, self.below = nn.Sequential(unit(inputs, width, 3), unit(width, width, 3)), None
+        if levels_below:
+            inner = UNetLevel(width, 2 * width, levels_below - 1)
+            self.below = nn.Sequential(nn.MaxPool2d(2), inner, nn.ConvTranspose2d(2 * width, width, 2, 2))
+            self.up = nn.Sequential(unit(2 * width, width, 3), unit(width, width, 3))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.down(x)
+        return x if self.below is None else self.up(torch.cat([x, self.below(x)], 1))
+
+
+def unet() -> nn.Module:
+    """For sides that are multiples of 16."""
+    return nn.Sequential(UNetLevel(3, 32, 4), nn.Conv2d(32, 2, 1))
+
+
 IMAGE_MODELS: dict[str, Callable[[], nn.Module]] = {
     "VGG-19": vgg19,
     "ResNet-18": lambda: resnet((2, 2, 2, 2), bottleneck=False),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from dpprims.selector.dispatch import ceil_div
 from dpprims.selector.dtype import DType
 from dpprims.selector.expression import Expr, affine, maximum, quotient, runtime_scalar, within
 from dpprims.selector.loop import Loop
@@ -57,7 +58,7 @@ def sliding(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape) -> Ten
 
 
 def _strided_slice(axis: int, first: int, step: int, tensor: Tensor) -> Tensor:
-    return tensor.narrow(axis, first, len(range(first, tensor.shape[axis], step)), step)
+    return tensor.narrow(axis, first, max(ceil_div(tensor.shape[axis] - first, step), 0), step)
 
 
 @dataclass(frozen=True, eq=False)

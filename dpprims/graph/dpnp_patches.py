@@ -12,11 +12,14 @@ from typing import Any
 
 import dpnp
 import dpnp.random.dpnp_iface_random
+import numpy as np
 
 from dpprims.core.modes import current_mode, untraced
 from dpprims.core.operands import Symbolic
+from dpprims.graph.graph import Recipe
 from dpprims.runtime.internals import ARRAY_FROM_NUMPY, OrderManager
-from dpprims.selector.sizes import is_symbolic
+from dpprims.selector import DType, ceil_div
+from dpprims.selector.sizes import as_index, is_symbolic
 
 Handler = Callable[..., Any]  # takes the tracer, the original function and its arguments
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "mod", "pow", "matmul", "and", "or")
@@ -42,6 +45,22 @@ def _create(tracer: Any, original: Any, *arguments: Any, **options: Any) -> Any:
     """Filling a new array reads nothing on the device."""
     with untraced():
         return original(*arguments, **options)
+
+
+def _filled(tracer: Any, original: Any, shape: Any, *arguments: Any, **options: Any) -> Any:
+    """`zeros` and its kind, of a symbolic shape, broadcast one element."""
+    sizes = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
+    if not is_symbolic(sizes) or "order" in options or any(size < 0 for size in sizes):
+        return original(shape, *arguments, **options)
+    return tracer.value_of(original((), *arguments, **options)).broadcast_to(tuple(map(as_index, sizes))).copy()
+
+
+def _range(tracer: Any, original: Any, *bounds: Any, **options: Any) -> Any:
+    if not is_symbolic(bounds) or not all(isinstance(x, int) for x in bounds) or options.keys() - {"dtype"}:
+        return original(*bounds, **options)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    dtype = DType(original(0, **options).dtype.name)
+    return tracer.computed((max(ceil_div(stop - start, step), 0),), dtype, Recipe(np.arange, bounds)).copy()
 
 
 def _write(tracer: Any, original: Any, array: Any, *arguments: Any) -> Any:
@@ -100,6 +119,8 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
         (dpnp.random.RandomState, _SAMPLING, _sample),
         (sampling, [name for name in vars(sampling) if name.startswith("dpnp_rng_") or name == "call_origin"], _sample),
         (*ARRAY_FROM_NUMPY, _create),
+        (dpnp, ("zeros", "ones", "full"), _filled),
+        (dpnp, ["arange"], _range),
         # Every dpnp kernel that reads an array asks for this first. Those that only fill a new array do not.
         (OrderManager, ["submitted_events"], _compute),
     ]

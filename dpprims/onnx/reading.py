@@ -58,7 +58,7 @@ def check_shapes(ports: Sequence[Port], shapes: Sequence[Sequence[int]]) -> None
     """Each shape must fit its port, and the inputs must agree on each named size."""
     seen: dict[str, tuple[int, Port]] = {}
     for port, shape in zip(ports, shapes, strict=True):
-        if not port.accepts(shape) or min(shape, default=0) < 0:
+        if not port.accepts(shape) or any(size < 0 for size in shape):
             raise ValueError(f"the input {port} cannot have shape {shape}")
         named = [(name, size) for name, size in zip(port.shape or (), shape, strict=False) if isinstance(name, str)]
         # Exporters also use placeholders such as "?", or one name for unrelated axes. Those constrain nothing.

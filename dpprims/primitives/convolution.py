@@ -61,7 +61,7 @@ class _Layer:
 
     def _spatial(self, shape: Shape, features: int, name: str) -> Shape:
         """The height and width of an input, after checking its rank and features."""
-        if len(shape) != self.weights.rank or shape[1] != features or min(shape) < 0:
+        if len(shape) != self.weights.rank or shape[1] != features or any(size < 0 for size in shape):
             raise ValueError(
                 f"{name} must have {self.weights.rank} axes and {features} features to match "
                 f"weights of shape {self.weights.shape} and groups={self.groups}, got {shape}"
@@ -95,7 +95,7 @@ class _Layer:
             window_axis.reach(size) - sum(pair) + extra
             for window_axis, size, pair, extra in zip(self.window_axes, sizes, self.padding, extras, strict=True)
         ]
-        if min(*counts, *sizes) < 1:
+        if any(size < 1 for size in (*counts, *sizes)):
             raise ValueError(f"x of shape {x_shape} leaves no output after the padding is taken off")
         return x_shape[0], self.weights.shape[1] * self.groups, *counts[-self.rank :]
 

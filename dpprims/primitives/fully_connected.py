@@ -118,7 +118,7 @@ def _fully_connected_grad_input(
     if x_shape is None:
         x_shape = (call.out or matrix).shape
         x_shape = (dy.shape[0], *x_shape[1:])
-    if len(x_shape) < 2 or min(x_shape) < 0:
+    if len(x_shape) < 2 or any(size < 0 for size in x_shape):
         raise ValueError(f"x_shape must have at least two sizes and no negative one, got {x_shape}")
     space = _IndexSpace(x_shape, matrix)
     dy, matrix = space.view_y(checks.shaped("dy", dy, space.shape[:2], dy)), space.view_weights(matrix)

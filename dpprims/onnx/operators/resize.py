@@ -52,7 +52,7 @@ def sizes_and_scales(
             raise ValueError(f"it needs sizes, or a finite scale above 0 for each of {len(old)} axes, got {scales}")
         pairs = zip(old, scales.astype("f4").tolist(), strict=True)
         return [(_scaled(size, scale), scale) for size, scale in pairs]
-    if len(sizes) != len(old) or min(sizes) < 0:
+    if len(sizes) != len(old) or any(size < 0 for size in sizes):
         raise ValueError(f"it needs a size of at least 0 for each of {len(old)} axes, got {sizes}")
     ratios = [_ratio(new, size) for new, size in zip(sizes, old, strict=True)]
     if policy == "stretch":

@@ -141,7 +141,7 @@ def _slice(x: AnyArray, starts: Ints, ends: Ints, axes: Ints | None = None, step
 @operator("Split", max_outputs=None)
 def _split(x: AnyArray, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Array]:
     size, count = x.shape[axis], num_outputs or outputs
-    if split and (sum(split) != size or min(split) < 0 or len(split) < outputs):
+    if split and (sum(split) != size or any(part < 0 for part in split) or len(split) < outputs):
         raise ValueError(f"there must be {outputs} parts that add up to {size}, got {split}")
     bounds = [0, *itertools.accumulate(split or [ceil_div(size, count)] * max(count, outputs))]
     return [x[index_along(axis, x.ndim, slice(start, end))] for start, end in itertools.pairwise(bounds)]

@@ -4,6 +4,7 @@ import dpnp
 import torch
 
 from benchmarks import (
+    changing_sizes,
     convolutions,
     generation,
     harness,
@@ -18,7 +19,19 @@ from benchmarks import (
 )
 from benchmarks.limits import Limits
 
-GROUPS = memory_bound, products, layouts, convolutions, layers, narrow_layers, networks, quantised, generation, training
+GROUPS = (
+    memory_bound,
+    products,
+    layouts,
+    convolutions,
+    layers,
+    narrow_layers,
+    networks,
+    changing_sizes,
+    quantised,
+    generation,
+    training,
+)
 SUITES = [suite for group in GROUPS for suite in group.SUITES]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers, in float32.")

@@ -52,7 +52,7 @@ def forward(module: nn.Module, params: dict[str, Any], x: Any, prefix: str = "")
         case nn.AdaptiveAvgPool2d():
             return dp.pooling(x, "average")
         case nn.Flatten():
-            return x.reshape(len(x), -1)
+            return x.reshape(x.shape[0], -1)
         case nn.ReLU():
             return dp.activation(x, "relu")
         case nn.ReLU6():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -177,6 +177,9 @@ class ArrayMethods(Symbolic):
             raise TypeError("a traced value with no axes has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
     def _unknown(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             f"{self!r} has no contents while its function is traced, so Python cannot branch on it or convert it: "
@@ -197,7 +200,7 @@ class ArrayMethods(Symbolic):
         if not isinstance(value, ArrayMethods):
             tracer.assign(target, value)
         elif value.root is not self.root or value.tensor != target.tensor:  # otherwise `+=` has already written it
-            while value.ndim > target.ndim and len(value) == 1:
+            while value.ndim > target.ndim and value.shape[0] == 1:
                 value = value[0]
             tracer.assign(target, reorder(value.broadcast_to(target.shape), dtype=self.dtype))
 

@@ -147,6 +147,7 @@ class GraphCache:
                     traced = trace(template.traced_sizes)
                     if traced.changed or not template.pinned_places:
                         return traced, self._build(traced, template)
+                log.info("tracing again, since the function needs the values of some sizes, as len() and range() do")
                 fixed |= template.pinned_places  # as plain numbers, they let more be folded
             except Exception as error:
                 if not template.scope.symbols:

@@ -154,7 +154,10 @@ def _fully_connected_grad_weights(
     stores = gradients.stores(weights, dot(left, right), space.view_weights)
     if bias := _checked_bias(bias, dy.shape, x):
         bias_stores = gradients.stores(bias, reduce_sum(dy), lambda tensor: tensor)
-        call.then(Loop(dy.shape, bias_stores, () if bias.shape == dy.shape else (BATCH,)), reduction.VARIANTS)
+        call.then(
+            Loop(dy.shape, bias_stores, () if bias.rank == dy.rank and bias.shape == dy.shape else (BATCH,)),
+            reduction.VARIANTS,
+        )
     else:
         gradients.skip()
     return Product(space.shape, stores, (BATCH,), a=left, b=right, rows=(OUTPUT,), columns=space.inputs)

@@ -14,7 +14,7 @@ from dpprims.kernels.matmul.matrices import is_streamed
 from dpprims.kernels.matmul.narrow import scratch_with_slack
 from dpprims.selector import Device, DType, Loop, Params, Planner, Shape, Tensor
 from dpprims.selector.expression import SUM, lift
-from dpprims.selector.sizes import sym_min
+from dpprims.selector.sizes import is_size, sym_min
 from dpprims.selector.window import Convolution, WeightsGradient, WindowAxis, sliding
 
 CHANNELS_LAST = (0, 3, 4, 1, 2)  # the order in memory of (batch, group, feature, y, x)
@@ -77,6 +77,12 @@ def padded_copy(
     return padded
 
 
+def _needs_padding(window: WindowAxis, needed: int, present: int) -> bool:
+    """The phases of a strided gradient overhang the image only at odd or only at even sizes. One plan serves both."""
+    overhang = needed - window.before - present
+    return window.before > 0 or (is_size(overhang) and window.stride == 1 < window.size) or overhang > 0
+
+
 def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, form: InputForm, planner: Planner) -> Tensor:
     """Return the windows as (batch, group, feature, y, x, tap y, tap x): a view of `x`, or of a padded copy.
 
@@ -87,8 +93,7 @@ def windows(x: Tensor, window_axes: Sequence[WindowAxis], outputs: Shape, form: 
     planar = x.shape[2] <= FEW_PLANES and x.strides[4] == 1 and x.dtype == form.dtype == DType.FLOAT32
     members, has_taps = 32 // form.dtype.bits, any(window.size > 1 for window in window_axes)
     lacks_words = members > 1 and has_taps and (x.dtype != form.dtype or x.shape[2] % members > 0)
-    sides = zip(window_axes, size, x.shape[3:], strict=True)
-    if lacks_words or any(window.before > 0 or needed - window.before > present for window, needed, present in sides):
+    if lacks_words or any(map(_needs_padding, window_axes, size, x.shape[3:])):
         return sliding(padded_copy(x, window_axes, size, form, planar, planner), window_axes, outputs)
     image, (top, left) = x if planar else with_features_adjacent(x, planner, members > 1), Padding.of(window_axes)
     return sliding(image.narrow(3, -top, size[0]).narrow(4, -left, size[1]), window_axes, outputs)

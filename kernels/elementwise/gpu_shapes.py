@@ -6,6 +6,7 @@ from dataclasses import replace
 from dpprims.kernels.language.int32 import LIMIT
 from dpprims.selector import FOR_GPU, Capability, DType, Tensor
 from dpprims.selector.expression import Expr, steps_of_take, tensors_in, walk
+from dpprims.selector.sizes import attempt, hint
 
 WITH_LOCAL_MEMORY = replace(FOR_GPU, requires=Capability.LOCAL_MEMORY)
 VECTOR = 4  # elements; 16 bytes of float32, the widest load that a work-item does in one instruction
@@ -17,7 +18,7 @@ def too_large(tensors: Iterable[Tensor], values: Iterable[Expr] = ()) -> str | N
     taken = sum(abs(step) * size for node in walk(values) for step, size in steps_of_take(node))
     for tensor in tensors:
         reach = sum(abs(stride) * size for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-        if max(reach + taken, tensor.distinct) >= MAX_INDEX:
+        if reach + taken >= MAX_INDEX or tensor.distinct >= MAX_INDEX:
             return "indexes in 32 bits"
     return None
 
@@ -28,8 +29,8 @@ def vector_lanes(width: int, values: Sequence[Expr], targets: Sequence[Tensor] =
     An aligned vector never straddles a cache line.
     """
     tensors = [each for each in (*targets, *tensors_in(values)) if each.dtype != DType.POSITION]
-    largest = max((each.distinct for each in tensors), default=0)
-    if any(each.strides[-1] not in (0, 1) and each.distinct == largest for each in tensors):
+    largest = max((hint(each.distinct) for each in tensors), default=0)
+    if any(each.strides[-1] not in (0, 1) and hint(each.distinct) == largest for each in tensors):
         return 1
     vectors = [each for each in tensors if each.strides[-1] == 1]
     # A run-time offset may have any alignment, so it counts as a step of 1.
@@ -37,4 +38,8 @@ def vector_lanes(width: int, values: Sequence[Expr], targets: Sequence[Tensor] =
     steps += [
         step for node in walk(values) if node.op == "take" and node.leaf in vectors for step, _ in steps_of_take(node)
     ]
-    return next(lanes for lanes in (8, 4, 2, 1) if lanes <= most and not any(step % lanes for step in steps))
+
+    def is_aligned(lanes: int) -> bool:
+        return not any(step % lanes for step in steps)
+
+    return next(lanes for lanes in (8, 4, 2, 1) if lanes <= most and attempt(is_aligned, lanes))

@@ -38,6 +38,7 @@ from dpprims.selector import (
     ceil_div,
 )
 from dpprims.selector.expression import lift, minimum
+from dpprims.selector.sizes import hint
 
 ITEMS = 256  # the work-group size
 MAX_TRANSPOSED = 3  # inputs; the squares of more would take so much local memory that fewer work-groups run at once
@@ -103,7 +104,7 @@ def plan(params: Params[Loop], planner: Planner) -> None:
     loop = crossing.in_planes(params.work)
     (*planes, height, width), (program, operands) = loop.shape, loop.as_program()
     crossed, rank = list(filter(crossing.is_column_major, loop.sources)), len(loop.shape)
-    side = 2 * SIDE if len(crossed) == 1 and min(height, width) > SIDE else SIDE
+    side = 2 * SIDE if len(crossed) == 1 and min(hint((height, width))) > SIDE else SIDE
     transposed_inputs = [lift(each.transpose([*range(rank - 2), rank - 1, rank - 2])) for each in crossed]
     lanes = vector_lanes(width, [lift(each) for each in loop.sources if each not in crossed], loop.targets)
     constants = Constants(

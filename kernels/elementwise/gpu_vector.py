@@ -4,6 +4,7 @@ from dpprims.kernels.elementwise.gpu_shapes import VECTOR, too_large, vector_lan
 from dpprims.kernels.language import KernelOperands, item_id, kernel, run
 from dpprims.kernels.language.int32 import Divisors, divisors, split_index, with_int32_indexing
 from dpprims.selector import FOR_GPU, Constants, Device, Loop, Params, Planner, Variant, item_each
+from dpprims.selector.sizes import hint
 
 MIN_SIZE_FOR_TAIL = 1 << 12  # elements; from here on, vectors pay for a second launch that does the remainder
 
@@ -27,7 +28,7 @@ def _launch(loop: Loop, planner: Planner, most: int) -> None:
 def plan(params: Params[Loop], planner: Planner, lanes: int = 0) -> None:
     loop = params.work.collapsed
     lanes = lanes or (2 * VECTOR if loop.lead.dtype.bits == 16 and not loop.gathers else VECTOR)
-    if len(loop.shape) == 1 and loop.size >= MIN_SIZE_FOR_TAIL and (tail := loop.size % lanes):
+    if len(loop.shape) == 1 and hint(loop.size) >= MIN_SIZE_FOR_TAIL and (tail := loop.size % lanes):
         whole = loop.size - tail
         _launch(loop.viewed(lambda tensor: tensor.narrow(0, whole, tail)), planner, most=1)
         loop = loop.viewed(lambda tensor: tensor.narrow(0, 0, whole))

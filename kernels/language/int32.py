@@ -9,6 +9,7 @@ from dpprims.kernels.language.functions import inline
 from dpprims.kernels.language.values import Value, as_value
 from dpprims.kernels.language.views import Index, KernelOperands, View
 from dpprims.selector import DType, Shape, ceil_div
+from dpprims.selector.sizes import per_shape
 
 LIMIT = 1 << 31  # every count and offset must be below this
 
@@ -24,7 +25,9 @@ class Divisor(NamedTuple):
 Divisors = tuple[Divisor, ...]
 
 
+@per_shape
 def _divisor(size: int) -> Divisor:
+    size = max(size, 1)
     shift = (size - 1).bit_length()  # ceil(log2(size))
     # With this multiplier, which fits in 32 unsigned bits, n // size == (n * multiplier) >> (31 + shift) for n < 2**31.
     return Divisor(size, multiplier=ceil_div(LIMIT << shift, size), shift=shift)
@@ -32,7 +35,7 @@ def _divisor(size: int) -> Divisor:
 
 def divisors(shape: Shape) -> Divisors:
     """Return a divisor for each size of `shape` but the first, which is all that `split_index` needs."""
-    return tuple(_divisor(max(size, 1)) for size in shape[1:])
+    return tuple(_divisor(size) for size in shape[1:])
 
 
 @inline

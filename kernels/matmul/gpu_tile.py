@@ -30,6 +30,7 @@ from dpprims.selector import (
     round_up,
 )
 from dpprims.selector.expression import SUM, Expr, lift, reduce_sum, substitute, tensors_in
+from dpprims.selector.sizes import hint
 
 # Each tile's speed on a full device, relative to the largest one's.
 TILES = {
@@ -156,12 +157,12 @@ def launch(
     batch_shape, sizes = result.sizes(batch), Sizes(*(math.prod(result.sizes(each)) for each in (rows, columns, depth)))
     a_program, a_arguments = _factor(a, result.shape, batch, rows, depth)
     b_program, b_arguments = _factor(b, result.shape, batch, columns, depth)
-    choices = _choices((a_program, b_program), sizes.depth, planner.device, tile, 1 if is_integer else parts)
-    best = min(choices, key=lambda choice: _cost(choice, math.prod(batch_shape), sizes, planner.device))
+    choices = _choices((a_program, b_program), hint(sizes.depth), planner.device, tile, 1 if is_integer else parts)
+    best = min(choices, key=lambda choice: _cost(choice, *hint((math.prod(batch_shape), sizes)), planner.device))
     if is_integer:  # it has one part, since the GPU's reductions sum only floats
         best = best._replace(tile=replace(best.tile, micro_kernel=INT32_MULTIPLY_ADD))
     part_depth = round_up(ceil_div(sizes.depth, best.parts), best.tile.depth)
-    parts = ceil_div(sizes.depth, part_depth)
+    parts = 1 if best.parts == 1 else ceil_div(sizes.depth, part_depth)
 
     merging = _Merging(result.tensors, batch, rows, columns)
     final = result.viewed(lambda tensor: merging.view(tensor).broadcast_to((parts, *merging.view(tensor).shape)), [0])

@@ -44,6 +44,7 @@ from dpprims.selector import (
     ceil_div,
 )
 from dpprims.selector.dispatch import GROUP_SIZE, group_size
+from dpprims.selector.sizes import hint
 
 MIN_ACROSS = 32  # work-items, if there are enough segments; their vectors then span several cache lines
 ROWS_PER_ITEM = 8  # A work-item needs this many rows to outweigh its part in the work-group reduction.
@@ -152,8 +153,8 @@ def launch_shape(loop: Loop, device: Device) -> LaunchShape:
     lanes = vector_lanes(loop.shape[-1], loop.values, loop.targets)
     vectors, rows = size_of(loop.sizes(loop.kept[1:])) // lanes, size_of(loop.sizes(loop.reduced)) // parts
     # Both sides of the rectangle are sized in powers of two. Segments are shared only if they cannot fill the GPU.
-    items, widest = group_size(device, GROUP_SIZE), 1 << max(vectors - 1, 0).bit_length()
-    tallest = 1 if vectors >= device.busy_items else 1 << max(rows // ROWS_PER_ITEM, 1).bit_length() - 1
+    items, widest = group_size(device, GROUP_SIZE), 1 << max(hint(vectors) - 1, 0).bit_length()
+    tallest = 1 if hint(vectors) >= device.busy_items else 1 << max(hint(rows) // ROWS_PER_ITEM, 1).bit_length() - 1
     down = min(tallest, items // min(widest, MIN_ACROSS))
     across = min(items // down, widest)
     return LaunchShape(Dispatch(parts * ceil_div(vectors, across), across * down), lanes, down)

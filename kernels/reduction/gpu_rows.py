@@ -33,6 +33,7 @@ from dpprims.kernels.reduction.gpu_work_group import launch_shape, local_memory_
 from dpprims.kernels.reduction.stages import Stage, levels, schedule
 from dpprims.selector import Constants, Device, DType, Loop, Planner, Tensor, ceil_div
 from dpprims.selector.expression import minimum, where
+from dpprims.selector.sizes import hint
 
 MAX_CACHED = 32  # floats for each work-item, which leaves most of its registers to the formula
 
@@ -103,14 +104,15 @@ def is_worthwhile(loop: Loop, device: Device) -> bool:
         return False
     dispatch, lanes = launch_shape(loop, device)
     floats = ceil_div(loop.shape[-1], dispatch.group_size * lanes) * lanes  # of each input, for each work-item
-    return floats * max(len(_inputs_to_cache(loop)), 1) <= MAX_CACHED
+    return hint(floats) * max(len(_inputs_to_cache(loop)), 1) <= MAX_CACHED
 
 
 def launch(loop: Loop, planner: Planner) -> None:
     (dispatch, lanes), (*kept, width) = launch_shape(loop, planner.device), loop.shape
     stages, operands = schedule(loop, lanes, caches_exponentials=False)
     cached = tuple(operands.index(each) for each in _inputs_to_cache(loop) if each not in loop.targets)
-    vectors = ceil_div(width, dispatch.group_size * lanes)
+    needed = ceil_div(width, dispatch.group_size * lanes)
+    vectors = max(hint(needed), needed)  # which also serves any shorter row
     constants = Constants(schedule=stages, sweep=_sweep, lanes=lanes, vectors=vectors, cached=cached)
     local = local_memory_for(stages, dispatch, planner.device)
     planner.launch(reduce_rows, dispatch, constants, operands, divisors(tuple(kept)), width, local)

@@ -15,6 +15,7 @@ from dpprims.selector import BEST, FAIR, GOOD, Device, Loop, Params, Planner, Va
 from dpprims.selector.expression import REDUCTIONS, SAMPLE_FRACTION, Expr, frontier, lift, variable, walk
 from dpprims.selector.loop import restride
 from dpprims.selector.program import Store
+from dpprims.selector.sizes import unguarded
 
 ELEMENTS_PER_ITEM = 16  # the minimum, below which the partial results would cost more than the data
 MIN_PARTS = 4  # with fewer, the extra launches cost more than the idle units
@@ -25,7 +26,7 @@ ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "max", "neg",
 
 def _kernel_for(loop: Loop, device: Device) -> ModuleType:
     """Return the module whose kernel suits the layout of `loop`."""
-    return gpu_group if gpu_group.priority(Params("step", loop), device) == GOOD else gpu_columns
+    return gpu_group if unguarded(gpu_group.priority, Params("step", loop), device) == GOOD else gpu_columns
 
 
 def _parts(loop: Loop, device: Device, fraction: int = 1) -> int:
@@ -74,7 +75,8 @@ def plan(params: Params[Loop], planner: Planner, parts: int = 0) -> None:
         saved = _invariants_of_totals(loop, per_element) if is_last else passes[0]
         scratch = {node: planner.scratch(loop.segment_shape) for node in saved}
         stores = [(tensor, node) for node, tensor in scratch.items()] + (per_segment if is_last else [])
-        count = parts or _parts(loop, planner.device, SAMPLE_COST if passes[0][0].op == "sample_mean" else 1)
+        fraction = SAMPLE_COST if passes[0][0].op == "sample_mean" else 1
+        count = parts or unguarded(_parts, loop, planner.device, fraction)
         _reduce(loop, passes[0], stores, count, planner)
         loop = loop.with_stores(per_element) if is_last else loop
         loop = loop.replaced({node: lift(tensor) for node, tensor in scratch.items()})

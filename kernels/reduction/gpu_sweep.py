@@ -92,4 +92,6 @@ def in_parts(loop: Loop, parts: int = 1) -> Loop:
 def validate(params: Params[Loop], device: Device) -> str | None:
     loop = params.work
     sizes = (math.prod(loop.sizes(axes)) for axes in (loop.kept, loop.reduced))
-    return too_large(loop.tensors, loop.values) or ("indexes in 32 bits" if max(sizes) >= MAX_INDEX else None)
+    return too_large(loop.tensors, loop.values) or (
+        "indexes in 32 bits" if any(size >= MAX_INDEX for size in sizes) else None
+    )

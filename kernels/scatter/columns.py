@@ -46,6 +46,7 @@ from dpprims.selector import (
 )
 from dpprims.selector.dispatch import MAX_ITEMS
 from dpprims.selector.expression import SUM, Expr, lift, substitute, tensors_in
+from dpprims.selector.sizes import hint
 
 # An epilogue of up to this many elements costs less than a launch, so the scatter's own work-items run it. A larger
 # one is faster as an elementwise launch, as that uses the whole device and streams through memory in order.
@@ -176,7 +177,7 @@ def _by_column(work: Scatter, table: Tensor, device: Device, down: int = 1) -> _
 
 
 def _by_row_and_column(work: Scatter, table: Tensor, device: Device) -> _Partition:
-    height, width = table.shape
+    height, width = hint(table.shape)
     down = min(device.busy_items // GPU_UNDERFILL // max(width, 1), height)
     return _by_column(work, table, device, 1 << max(down, 1).bit_length() - 1)
 
@@ -204,7 +205,7 @@ def plan(partition: Callable[[Scatter, Tensor, Device], _Partition], params: Par
 
     epilogue = work.epilogue.replaced({SUM: lift(sums)})
     epilogue = epilogue.with_stores((target, value) for target, value in epilogue.stores if value is not lift(target))
-    is_inline = bool(epilogue.stores) and work.rows.size > 0 and epilogue.size <= MAX_INLINE_EPILOGUE
+    is_inline = bool(epilogue.stores) and work.rows.size > 0 and hint(epilogue.size) <= MAX_INLINE_EPILOGUE
     program, result, shape = None, tuple[Tensor | Number, ...](), tuple[int, ...]((0, 0))
     if is_inline:
         if work.by_element and lanes == 1:  # each element is then a row of the table, with an owner of its own

@@ -12,7 +12,7 @@ from tests.graph.test_sizes import graphs
 from tests.onnx.models import assert_matches_onnx_runtime, parsed
 from tests.support import assert_close, device, random
 
-IMAGES = [(2, 3, 8, 8), (3, 3, 12, 6), (2, 3, 7, 9), (4, 3, 16, 10)]
+IMAGES = [(2, 3, 12, 12), (3, 3, 14, 6), (2, 3, 7, 9), (4, 3, 16, 10)]
 BODIES = {
     "reshape": "s = Shape(x) n = Slice(s, zero, one) t = Concat<axis=0>(n, minus) r = Reshape(x, t) y = Softmax(r)",
     "range": "s = Shape(x) w = Gather(s, three) f = Cast<to=1>(w) r = Range(start, f, step) y = Add(x, r)",

@@ -192,7 +192,7 @@ def _unsupported_multi_head(node: Operation) -> Iterator[str]:
 
 def _padding_bias(mask: TracedArray, q: Array, k: Array, hidden: float) -> Array:
     """Turn each item's number of keys, or a flag for each key, into a mask to add to the scores."""
-    if mask.ndim == 1 and len(mask) != len(q):
+    if mask.ndim == 1 and mask.shape[0] != q.shape[0]:
         raise ValueError(f"a key_padding_mask of one axis must hold {len(q)} lengths, got shape {mask.shape}")
     allowed = _indices(k.shape[SEQUENCE]) < mask[:, None] if mask.ndim == 1 else mask > 0
     bias = where(allowed, 0.0, hidden).astype(q.dtype, copy=False)

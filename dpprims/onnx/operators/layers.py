@@ -42,7 +42,7 @@ def _gemm(
 ) -> Array:
     a, weights = a.mT if transA else a, b if transB else b.mT
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    y = fully_connected(rows, weights).reshape(*a.shape[:-1], len(weights)) * alpha
+    y = fully_connected(rows, weights).reshape(*a.shape[:-1], weights.shape[0]) * alpha
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
 
 

@@ -10,6 +10,8 @@ from dpprims.selector import Capability, DType
 from dpprims.selector.expression import INTEGER_SUM
 from tests.kernels.micro_kernels import depths_per_word
 from tests.kernels.problems import PLANAR, Buffers, Forward, Matmul, Transposed
+from tests.kernels.test_gpu import assert_built_without_spills
+from tests.recorded_devices import ARC
 
 U8, S8 = "uint8", "int8"
 
@@ -113,3 +115,10 @@ def test_winograd_is_exact_where_its_sums_or_points_are_largest(x_type):
     weights = np.where(np.arange(21) < 20, 3, -128)[:, None, None, None]
     for x in (max(lowest, highest, key=abs), checkerboard):
         check(problem, "cpu_winograd_4x4", (x_type, S8), fill=[x, weights])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("problem", "name"), [(Matmul(256, 256, 256), "gpu_tile"), (Forward(64, 64), "gpu_implicit")])
+def test_intels_compiler_builds_the_gpus_integer_tile(problem, name, require_tool, tmp_path):
+    require_tool("ocloc")
+    assert_built_without_spills(check(problem, name, device=ARC).launches, tmp_path)

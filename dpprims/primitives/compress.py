@@ -20,6 +20,9 @@ from dpprims.selector.expression import Expr, lift, maximum, minimum, reduce_max
 DEFAULT_GROUP_SIZE = 32
 # A group's largest weight is tried at each of these distances from zero. Beyond 8 it is clipped, for a finer step.
 INT4_REACHES = (8.0, 7.0, 7.5, 7.75, 8.25, 8.5, 9.0)
+# A weight's error counts by its square, relative to the group's largest, plus this. Large weights matter more, and of
+# the few weightings tried on a language model, this one moved its predictions least.
+BASE_IMPORTANCE = 0.1
 
 
 def _signed_code(steps: Expr, encoding: Encoding) -> Expr:
@@ -30,28 +33,31 @@ def _ratio(value: Any, divisor: Expr) -> Any:
     return where(divisor == 0, 0.0, value / divisor)
 
 
-def _least_squares_scale(weight: Expr, encoding: Encoding) -> Any:
-    """The scale with the least squared error among `INT4_REACHES`, each fitted again to the codes that it gives.
+def _searched_scale(weight: Expr, encoding: Encoding) -> Any:
+    """The scale for whichever of `INT4_REACHES` gives the codes with the least weighted squared error.
 
     The codes reach one step further below zero than above it, so a scale's sign puts the largest weight there.
     """
     highest, lowest = reduce_max(weight), reduce_min(weight)
     largest = where(-lowest > highest, lowest, highest)
     unit = _ratio(weight, largest)  # at most 1, so that no square overflows
-    best_scale, best_gain = lift(0.0), lift(0.0)
+    importance = BASE_IMPORTANCE + unit * unit
+    best_overlap, best_gain = lift(0.0), lift(0.0)
     for reach in INT4_REACHES:
         code = _signed_code(unit * -reach, encoding)
-        overlap = reduce_sum(unit * code)
-        scale = _ratio(overlap, reduce_sum(code * code))
-        gain = overlap * scale  # what this takes from the squared error
-        best_scale, best_gain = where(gain > best_gain, scale, best_scale), maximum(gain, best_gain)
-    return best_scale * largest
+        overlap = reduce_sum(importance * unit * code)
+        gain = _ratio(
+            overlap * overlap, reduce_sum(importance * code * code)
+        )  # what their best fit takes off the error
+        best_overlap, best_gain = where(gain > best_gain, overlap, best_overlap), maximum(gain, best_gain)
+    # The best fit would shrink every group a little. This scale leaves the error orthogonal to the weights instead.
+    return _ratio(reduce_sum(importance * unit * unit), best_overlap) * largest
 
 
 def _choose_scales(call: Call, weights: Tensor, *, encoding: Encoding) -> Loop:
     """`weights` is (row, group, element)."""
     if encoding.bits == BITS["int4"]:
-        scale = _least_squares_scale(lift(weights), encoding)
+        scale = _searched_scale(lift(weights), encoding)
     else:
         scale = reduce_max(abs(lift(weights))) / (encoding.middle - 1)
     return Loop(weights.shape, ((call.result((*weights.shape[:2], 1), DType.FLOAT32), scale),), reduced=(2,))

@@ -4,10 +4,12 @@ import dpnp
 import torch
 
 from benchmarks import (
+    bfloat16,
     changing_sizes,
     convolutions,
     generation,
     harness,
+    language_model,
     layers,
     layouts,
     memory_bound,
@@ -31,10 +33,12 @@ GROUPS = (
     quantised,
     generation,
     training,
+    bfloat16,
+    language_model,
 )
 SUITES = [suite for group in GROUPS for suite in group.SUITES]
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers, in float32.")
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time dpprims beside its peers.")
 parser.add_argument("suites", nargs="*", help="words from the names of: " + "; ".join(suite.name for suite in SUITES))
 parser.add_argument("--only", default="", help="run the cases whose names hold this text")
 arguments = parser.parse_args()

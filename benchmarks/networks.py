@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,8 +74,8 @@ def _case(name: str, batch: int) -> Case:
     )
 
 
-def _cases() -> Iterator[Case]:
-    for name in (*IMAGE_MODELS, "MiniLM"):
+def cases(names: Sequence[str] = (*IMAGE_MODELS, "MiniLM")) -> Iterator[Case]:
+    for name in names:
         for batch in (8,) if name == "VGG-19" else (1, 8):
             yield _case(name, batch)
 
@@ -117,6 +117,6 @@ def _start_up() -> Iterator[str]:
 
 
 SUITES = [
-    Suite("models from ONNX", _cases, {"best in float32": ("ORT", "OpenVINO")}),
+    Suite("models from ONNX", cases, {"best in float32": ("ORT", "OpenVINO")}),
     Report("start-up, from a new process to its first result", _start_up),
 ]

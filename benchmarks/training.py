@@ -39,7 +39,7 @@ NETWORKS = {
 }
 
 
-def steps(name: str) -> tuple[Callable[[], Any], Callable[[bool], Callable[[], Any]]]:
+def steps(name: str, precision: str = "float32") -> tuple[Callable[[], Any], Callable[[bool], Callable[[], Any]]]:
     """Ours, and what makes PyTorch's."""
     torch.manual_seed(0)
     make, shape, (kind, options) = NETWORKS[name]
@@ -54,7 +54,9 @@ def steps(name: str) -> tuple[Callable[[], Any], Callable[[bool], Callable[[], A
 
         def step() -> Any:
             optimizer.zero_grad()
-            (loss := loss_of()).backward()
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+                loss = loss_of()
+            loss.backward()
             optimizer.step()
             return loss
 
@@ -63,7 +65,7 @@ def steps(name: str) -> tuple[Callable[[], Any], Callable[[bool], Callable[[], A
     def loss(params: Any, x: Any, labels: Any) -> Any:
         return dp.softmax_loss(forward(model, params, x), labels)
 
-    step = dp.train_step(loss, parameters_of(model), getattr(dp, kind)(**options))
+    step = dp.train_step(loss, parameters_of(model), getattr(dp, kind)(**options), precision=precision)
     batch = dpnp.asarray(x.numpy()), dpnp.asarray(labels.numpy())
     return lambda: step(*batch), theirs
 

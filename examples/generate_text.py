@@ -23,14 +23,25 @@ You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
 """
 
 
-class Llama:
-    """A decoder of the Llama family, with a cache for `capacity` tokens."""
+def uploaded(name, array, dtype):
+    weights = dpnp.asarray(array.astype("float32"))
+    if array.ndim == 1 or dtype == "float32":
+        return weights
+    # The table is also the output layer, whose errors go straight into the logits, so it keeps at least 8 bits.
+    return dp.pack(weights, dtype="int8" if dtype == "int4" and "embed_tokens" in name else dtype)
 
-    def __init__(self, model, capacity):
+
+class Llama:
+    """A decoder of the Llama family, with a cache for `capacity` tokens, and its matrices stored as `dtype`."""
+
+    def __init__(self, model, capacity, dtype="float32"):
         self.config = config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
         stored = load_file(hf_hub_download(model, "model.safetensors"))
+        for name in [each for each in stored if "q_proj" in each]:  # one product is quicker than three
+            parts = [stored.pop(name.replace("q_proj", f"{each}_proj")) for each in "qkv"]
+            stored[name.replace("q_proj", "qkv_proj")] = np.concatenate(parts)
         self.weights = {
-            name.removeprefix("model.").removesuffix(".weight"): dpnp.asarray(array.astype("float32"))
+            name.removeprefix("model.").removesuffix(".weight"): uploaded(name, array, dtype)
             for name, array in stored.items()
         }
         self.head_dim = config["hidden_size"] // config["num_attention_heads"]
@@ -51,10 +62,9 @@ class Llama:
         """Adds the tokens of `x` to the cache from `start` on. Each attends to itself and to all before it."""
         stop = start + x.shape[0]
         cos, sin = self.cos[start:stop], self.sin[start:stop]
-        q, k, v = (
-            self.linear(x, f"{name}.{each}_proj").reshape(1, x.shape[0], -1, self.head_dim).swapaxes(1, 2)
-            for each in "qkv"
-        )
+        heads = self.linear(x, f"{name}.qkv_proj").reshape(1, x.shape[0], -1, self.head_dim).swapaxes(1, 2)
+        shared = self.config["num_key_value_heads"]
+        q, k, v = heads[:, : -2 * shared], heads[:, -2 * shared : -shared], heads[:, -shared:]
         dp.update_cache(keys, dp.rotary(k, cos, sin), start)
         dp.update_cache(values, v, start)
         y = dp.attention(dp.rotary(q, cos, sin), keys, values, causal="end", key_length=stop)
@@ -64,19 +74,25 @@ class Llama:
         gated = self.linear(x, f"{name}.gate_proj", "silu") * self.linear(x, f"{name}.up_proj")
         return self.linear(gated, f"{name}.down_proj")
 
-    def next_token(self, tokens, start):
-        """The likeliest token after `tokens`, which follow the `start` tokens that the cache holds."""
+    def states(self, tokens, start):
+        """The last layer's output for `tokens`, which follow the `start` tokens that the cache holds."""
         x = dp.embed(tokens, self.weights["embed_tokens"])
         for number, cache in enumerate(self.caches):
             layer = f"layers.{number}"
             x = x + self.attend(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", *cache, start)
             x = x + self.feed_forward(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
-        return dp.argmax(self.linear(self.norm(x[-1:], "norm"), "embed_tokens"), -1)
+        return x
+
+    def logits(self, states):
+        return self.linear(self.norm(states, "norm"), "embed_tokens")
+
+    def next_token(self, tokens, start):
+        return dp.argmax(self.logits(self.states(tokens, start)[-1:]), -1)
 
 
-def generate(prompt, limit):
+def generate(prompt, limit, dtype="float32"):
     """Yields up to `limit` tokens that follow those of `prompt`."""
-    model = Llama(MODEL, len(prompt) + limit)
+    model = Llama(MODEL, len(prompt) + limit, dtype)
     next_token = dp.compile(model.next_token, freeze=True)
     tokens, start = dpnp.asarray(prompt), 0
     for _ in range(limit):
@@ -90,10 +106,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=200, help="the longest answer")
+    parser.add_argument(
+        "--weights", "--dtype", default="float32", choices=("float32", "bfloat16", "int8", "int4"), help="their type"
+    )
     options = parser.parse_args()
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     text = DecodeStream(skip_special_tokens=True)
-    for token in generate(tokenizer.encode(CHAT.format(options.question)).ids, options.tokens):
+    for token in generate(tokenizer.encode(CHAT.format(options.question)).ids, options.tokens, options.weights):
         print(text.step(tokenizer, token) or "", end="", flush=True)
     print()
 

@@ -48,6 +48,13 @@ def test_greedy_text_is_pytorchs():
     assert output_of("generate_text.py", question, "--tokens", "40") == expected + "\n"
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int4"])
+def test_text_from_compressed_weights(dtype):
+    assert "Paris" in output_of(
+        "generate_text.py", "What is the capital of France?", "--tokens", "12", "--weights", dtype
+    )
+
+
 def test_the_cnn_alone_and_on_two_ranks(tmp_path):
     assert accuracy(output_of("train_cnn.py", tmp_path / "curves.png")) > 97
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

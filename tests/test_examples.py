@@ -1,6 +1,7 @@
 """The examples, started as users start them."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+
+import dpprims as dp
 
 pytestmark = pytest.mark.exhaustive
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -53,6 +56,11 @@ def test_text_from_compressed_weights(dtype):
     assert "Paris" in output_of(
         "generate_text.py", "What is the capital of France?", "--tokens", "12", "--weights", dtype
     )
+
+
+def test_the_cnn_trains_as_well_at_bfloat16(tmp_path):
+    with dp.precision("bfloat16"):
+        assert runpy.run_path(EXAMPLES / "train_cnn.py")["main"](tmp_path / "curves.png") > 0.97
 
 
 def test_the_cnn_alone_and_on_two_ranks(tmp_path):

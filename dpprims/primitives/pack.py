@@ -9,7 +9,7 @@ from dpprims.selector import DType
 from dpprims.selector.compression import BITS
 
 
-def pack(weights: Array | Packed, dtype: str | None = None, *, group_size: int = DEFAULT_GROUP_SIZE) -> Packed:
+def pack(weights: Array | Packed, dtype: str | None = None, group_size: int = DEFAULT_GROUP_SIZE) -> Packed:
     """A snapshot of `weights` for inference. Each kernel converts it to its own layout once, and reuses that.
 
     With a `dtype` of "bfloat16", "int8" or "int4", it holds only that narrow form, which `fully_connected`, `gemm` and

@@ -16,7 +16,7 @@ from dpprims.graph.views import ViewOp, order_for_reshape
 from dpprims.selector import Number, Shape, Tensor, Work
 from dpprims.selector.expression import lift
 from dpprims.selector.sizes import is_size, is_symbolic, key_of
-from dpprims.selector.tensor import NO_SLOT, Slots
+from dpprims.selector.tensor import NO_SLOT, Slots, dense_strides
 
 Operand = TracedArray | Scalar | float | None
 
@@ -182,10 +182,12 @@ class _Lowering:
             node = whole.node
             if node and node.op.name == "concatenate" and node.pure and node.inputs[0] in waiting:
                 past, slot, axis = self.tensors[node.inputs[0]], waiting.pop(node.inputs[0]), node.options[0]
-                append = Append(slot, number, axis % whole.ndim, is_in_place=slot in with_room)
+                append = Append(slot, number, axis % whole.ndim, is_in_place=slot in with_room and past.size > 0)
                 self.lowered.appends.append(append)
                 if append.is_in_place:
-                    self.tensors[whole] = past.view(whole.shape, past.strides)
+                    # With one row, the past has no stride along the axis.
+                    strides = *past.strides[: append.axis], *dense_strides(whole.shape)[append.axis :]
+                    self.tensors[whole] = past.view(whole.shape, strides)
                     self.lowered.concatenations.add(slot)
                 else:
                     self.allocate(whole, tuple(range(whole.ndim)))

@@ -1,15 +1,16 @@
 """A loaded model. Each graph that it compiles serves many shapes, and they all share its weights and memory."""
 
 import copy
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import dpnp
 import numpy as np
 
 from dpprims.core import checks
 from dpprims.core.modes import at_precision, checked_precision, current_mode
-from dpprims.core.operands import Array, ArraySignature, description_of, signature_of
+from dpprims.core.operands import Array, description_of
 from dpprims.core.primitive import check_limits
 from dpprims.core.transfers import row_major
 from dpprims.frontend.size_arrays import host_array
@@ -17,7 +18,7 @@ from dpprims.frontend.values import AnyArray, on_device, uploading_to
 from dpprims.graph.appends import claimed, copied_with_room, has_room, is_fed_back
 from dpprims.graph.cache import Found, GraphCache, Trace
 from dpprims.graph.explanation import GraphExplanation
-from dpprims.graph.families import Sizes, SplitSignature, split_geometry, with_sizes
+from dpprims.graph.families import Sizes, with_sizes
 from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.precision import store_in_compute_types
 from dpprims.graph.tracer import Tracer
@@ -26,32 +27,13 @@ from dpprims.onnx.errors import UnsupportedModelError
 from dpprims.onnx.parsing import Parser
 from dpprims.onnx.ranges import shapes_to_prepare
 from dpprims.onnx.reading import ModelSource, Port, check_shapes, read_model
+from dpprims.onnx.signatures import Contents, Dense, InputKey, key_on_device, size_names, split
 from dpprims.runtime import fork
 from dpprims.runtime.stream import Host
 from dpprims.runtime.streams import stream_on
-from dpprims.selector import Shape, Tensor
+from dpprims.selector import Tensor
 
 MAX_INPUT_SETS = 8  # how many different choices of optional inputs keep their compiled graphs
-
-
-class _Contents(NamedTuple):
-    """The key of an input whose contents decide shapes. Integers are sizes of the call, and other types are bytes."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    integers: Sizes
-    others: bytes
-
-    @classmethod
-    def of(cls, host: Host) -> "_Contents":
-        is_integer = host.dtype.kind == "i"
-        return cls(host.shape, host.dtype, tuple(host.ravel().tolist()) * is_integer, host.tobytes() * (not is_integer))
-
-
-def _size_names(port: Port) -> list[str | None]:
-    """Name each free size of an input, and then each stride that depends on one."""
-    names = [None if isinstance(size, int) else size or "" for size in port.shape or ()]
-    return [*names, *("stride" if set(names[axis + 1 :]) - {None} else None for axis in range(len(names)))]
 
 
 class Network:
@@ -81,7 +63,7 @@ class Network:
         self._shape_inputs = [number for number, port in enumerate(ports) if port.name in self._model.shape_inputs]
         self._graphs = GraphCache(freeze=False, optimises=self._optimize)
         self._data_inputs = [number for number in range(len(ports)) if number not in self._shape_inputs]  # by slot
-        self._size_names = [() if n in self._shape_inputs else _size_names(port) for n, port in enumerate(ports)]
+        self._size_names = [() if n in self._shape_inputs else size_names(port) for n, port in enumerate(ports)]
         self._cache_axes: dict[int, int] = {}  # by slot, for the inputs that an output is known to extend
         self._with_optional: dict[tuple[Port, ...], Network] = {}
 
@@ -107,7 +89,7 @@ class Network:
     def prepare(self, shapes: Mapping[str, Sequence[int | range]] | None = None) -> None:
         """Compile for dense inputs of these shapes now. An input whose shape the model fixes may be left out.
 
-        A size may be a `range`. Axes that the model gives one name take their values together.
+        A size may be a `range`. Equal ranges on axes that the model gives one name take their values together.
         """
         network, ordered = self._bind_shapes(shapes)
         for each in shapes_to_prepare(network.inputs, ordered):
@@ -118,7 +100,7 @@ class Network:
         """The kernel and the fusions of each step, for the shapes of `prepare` or for the inputs of `run`."""
         if shapes and all(hasattr(each, "dtype") for each in shapes.values()):
             network, arrays = self._bind(shapes)
-            entry, sizing = network._find(arrays)
+            entry, sizing = network._find(arrays, network._fed_back(arrays))
         else:
             network, ordered = self._bind_shapes(shapes)
             entry, sizing = network._find_for_shapes(ordered)
@@ -161,7 +143,8 @@ class Network:
 
     def _find_for_shapes(self, shapes: Sequence[Any]) -> Found:
         keys = [
-            (checks.integers("prepare", port.name, x), port.dtype) for port, x in zip(self.inputs, shapes, strict=True)
+            Dense(checks.integers("prepare", port.name, x), port.dtype)
+            for port, x in zip(self.inputs, shapes, strict=True)
         ]
         return self._find_by_keys(keys, lambda: [row_major(*key) for key in keys])
 
@@ -206,22 +189,20 @@ class Network:
         tracer.graph.with_room = with_room
         return Trace(tracer)
 
-    def _input_key(self, port: Port, array: Any) -> Any:
-        """Cheaper than a description. Dense arrays on the host and on the device share a graph."""
+    def _input_key(self, port: Port, array: Any) -> InputKey:
+        """Cheaper than a description."""
         if isinstance(array, np.ndarray):
-            return array.shape, array.dtype
+            return Dense(array.shape, array.dtype)
         if not isinstance(array, dpnp.ndarray):
             self._describe(port, array)  # which raises, unless this is a traced array outside its trace
             raise TypeError(f"the input {port.name!r} is a traced array, which means nothing outside its trace")
-        signature = ArraySignature(*signature_of((array,), {})[0])
-        is_dense = signature.queue == self._stream.queue and not signature.has_offset and array.flags.c_contiguous
-        return (signature.shape, signature.dtype) if is_dense else signature
+        return key_on_device(array, self._stream.queue)
 
     def _find(self, arrays: Sequence[Any], with_room: Collection[int] = ()) -> Found:
         keys, contents = list(map(self._input_key, self.inputs, arrays)), {}
         for number in self._shape_inputs:
             contents[number] = host = np.array(dpnp.asnumpy(arrays[number]))
-            keys[number] = _Contents.of(host)
+            keys[number] = Contents.of(host)
 
         def describe() -> list[Tensor | Host]:
             return [contents.get(n, x) for n, x in enumerate(map(self._describe, self.inputs, arrays))]
@@ -229,25 +210,15 @@ class Network:
         return self._find_by_keys(keys, describe, with_room)
 
     def _find_by_keys(
-        self, keys: Sequence[Any], describe: Callable[[], Sequence[Tensor | Host]], with_room: Collection[int] = ()
+        self, keys: Sequence[InputKey], describe: Callable[[], Sequence[Tensor | Host]], with_room: Collection[int] = ()
     ) -> Found:
-        key = tuple(with_room), *keys
-        return self._graphs.get(key, (), lambda: self._split(*key), lambda x: self._trace(describe(), with_room, x))
+        slots = tuple(with_room)
+        parts = functools.partial(split, keys, self._size_names, slots)
+        return self._graphs.get((slots, *keys), (), parts, lambda sizes: self._trace(describe(), slots, sizes))
 
-    def _split(self, with_room: Hashable, *keys: Any) -> SplitSignature:
-        forms, sizes = [with_room], []
-        for key in keys:
-            if isinstance(key, ArraySignature):
-                layout, numbers = split_geometry(key.shape, key.strides)
-                forms.append((layout, key.dtype, key.queue, key.has_offset))
-            elif isinstance(key, _Contents):
-                numbers = key.integers
-                forms.append(key._replace(integers=()))
-            else:
-                numbers, dtype = key
-                forms.append((len(numbers), dtype))
-            sizes.append(numbers)
-        return SplitSignature(tuple(forms), sizes, self._size_names)
+    def _fed_back(self, arrays: Sequence[Any]) -> dict[int, int]:
+        """Return the axis that grows, by slot, for the inputs that are earlier results and will be extended."""
+        return {slot: axis for slot, axis in self._cache_axes.items() if is_fed_back(arrays[self._data_inputs[slot]])}
 
     def _find_with_caches(self, arrays: list[Any], fed_back: Mapping[int, int]) -> Found:
         """Replace the graph's inputs that earlier runs returned by arrays with room. `fed_back` gives their axes."""
@@ -267,8 +238,7 @@ class Network:
             self._check_shapes(list(map(self._describe, self.inputs, arrays)))
             # Each result is a new array, as outside a trace, in case the caller writes to it.
             return [each.copy() for each in self._traced(tracer, list(map(tracer.value_of, arrays)))]
-        axes = self._cache_axes.items()
-        if fed_back := {slot: axis for slot, axis in axes if is_fed_back(arrays[self._data_inputs[slot]])}:
+        if fed_back := self._fed_back(arrays):
             entry, sizing = self._find_with_caches(arrays, fed_back)
         else:
             entry, sizing = self._find(arrays)

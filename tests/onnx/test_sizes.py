@@ -94,6 +94,13 @@ def test_a_cache_that_is_fed_back_grows_in_place_and_earlier_results_stay(decode
         caches[5][...] = 0
 
 
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_cache_may_start_with_one_row_or_none(decoder, rows):
+    cache = step(decoder, np.zeros((1, 2, 0, 4), "float32"), rows)
+    for token in range(3):
+        cache = step(decoder, cache, seed=token)
+
+
 def test_branching_from_an_earlier_cache_changes_no_other(decoder):
     shared = step(decoder, step(decoder, device(random(1, 2, 3, 4))))
     first = step(decoder, shared, seed=1)

@@ -1,6 +1,6 @@
 """The elementwise program: the body of every elementwise kernel, and the epilogue of all the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -51,6 +51,19 @@ class Program:
         return 1 if len(self.instructions) > MAX_INTERLEAVED or self.gathers else INTERLEAVING
 
 
+def _given_first(roots: Sequence[Expr], given: Container[Expr]) -> list[Expr]:
+    """Order each sum's terms so that `residual + y` and `y + residual` are one program, and so one kernel."""
+    new, derived = dict[Expr, Expr](), set[Expr]()
+    for node in walk(roots, given):
+        args = () if node in given else node.args
+        if node.op == "add":
+            args = tuple(sorted(args, key=lambda arg: arg not in derived))
+        if node in given or not derived.isdisjoint(args):
+            derived.add(node)
+        new[node] = Expr(node.op, tuple(map(new.__getitem__, args)), node.leaf) if args and node in derived else node
+    return [new[root] for root in roots]
+
+
 class Operands:
     """The operand list of one kernel, which grows as the kernel's programs are written."""
 
@@ -65,7 +78,9 @@ class Operands:
         stores = tuple(stores)
         targets = [self._number(target) for target, _ in stores]
         supplied = {node: number for number, node in enumerate(given)}
-        nodes = walk([*(value for _, value in stores), *results], supplied)
+        roots = [*(value for _, value in stores), *results]
+        roots = _given_first(roots, supplied) if supplied else roots
+        nodes = walk(roots, supplied)
         number_of = {node: number for number, node in enumerate(nodes)}
 
         def instruction(node: Expr) -> Instruction:
@@ -78,8 +93,8 @@ class Operands:
 
         return Program(
             tuple(map(instruction, nodes)),
-            tuple(map(Write, targets, (number_of[value] for _, value in stores))),
-            tuple(number_of[node] for node in results),
+            tuple(map(Write, targets, (number_of[node] for node in roots))),
+            tuple(number_of[node] for node in roots[len(stores) :]),
             self.compute_type,
         )
 

@@ -1,5 +1,6 @@
 """Uses numba-dpex 0.23 as a compiler only, in a worker process. Every patch that it needs is in this file."""
 
+import contextlib
 import functools
 import importlib.util
 import re
@@ -134,6 +135,9 @@ def _finish(context: Any, module: Any, bitcode: bytes) -> bytes:
 def to_spirv(text: str) -> bytes:
     text = _SCALAR_SELECT.sub(_VECTOR_SELECT, text)
     text += "!opencl.ocl.version = !{!999999}\n!999999 = !{i32 2, i32 0}\n"  # makes built-ins SPIR-V instructions
+    module, passes = llvm.parse_assembly(text), llvm.ModulePassManager()
+    passes.add_strip_symbols_pass()  # the values' names would be half of the SPIR-V
+    passes.run(module)
     command = [
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
         "--spirv-max-version=1.2",
@@ -143,7 +147,7 @@ def to_spirv(text: str) -> bytes:
         "-",
     ]
     # With close_fds, Python may fork, and every page that numba touches afterwards would fault.
-    done = subprocess.run(command, input=llvm.parse_assembly(text).as_bitcode(), capture_output=True, close_fds=False)
+    done = subprocess.run(command, input=module.as_bitcode(), capture_output=True, close_fds=False)
     if done.returncode:
         raise RuntimeError(f"llvm-spirv failed: {done.stderr.decode()}")
     return bytes(done.stdout)
@@ -180,6 +184,7 @@ numba.core.target_extension.jit_registry[SPIRVDevice] = lambda **_: jit  # for t
 # numba formats its flags and its IR for logs that nobody reads.
 numba.core.compiler_machinery.pformat = numba.core.ssa.pformat = numba.core.ir.FunctionIR.dump_to_string = lambda _: ""
 numba.types.BaseTuple.__hash__ = _hash_once
+numba.core.errors.WarningsFixer.catch_warnings = lambda *_, **__: contextlib.nullcontext()  # a worker shows none
 # Without the native widths LLVM emits integers such as i2 or i63, and the driver's build crashes.
 codegen.SPIR_DATA_LAYOUT[64] += "-n8:16:32:64"
 codegen.SPIRVCodeLibrary._optimize_final_module = lambda self: None  # `_finish` does it once, for the whole kernel

@@ -34,6 +34,7 @@ from dpprims.selector import (
 )
 from dpprims.selector.dtype import ARRAY_TYPES
 from dpprims.selector.expression import SUM, affine, exp, lift, reduce_sum, where
+from dpprims.selector.program import Operands
 from dpprims.selector.tensor import dense_strides
 from dpprims.selector.variant import rank
 from tests.recorded_devices import ARC
@@ -171,3 +172,12 @@ def test_private_and_local_memory_take_any_type(host, monkeypatch):
     monkeypatch.setattr(PRIMITIVES["reorder"], "variants", [*elementwise.VARIANTS, Variant("flip", EVERYTHING, plan)])
     with dp.force_kernel("reorder", "flip"):
         np.testing.assert_array_equal(dp.reorder(device(host)).asnumpy(), host[::-1])
+
+
+def test_a_residual_on_either_side_of_the_sum_makes_one_program():
+    y, bias, residual = (Tensor(slot, (4,), (1,), DType.FLOAT32) for slot in range(3))
+    first, second = (
+        Operands().program([(y, value)], given=[SUM])
+        for value in (lift(residual) + (lift(bias) + SUM), SUM + lift(bias) + lift(residual))
+    )
+    assert first == second

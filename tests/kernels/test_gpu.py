@@ -7,6 +7,7 @@ offline compiler builds them without spilling registers.
 import dataclasses
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import dpnp
@@ -21,10 +22,10 @@ import dpprims as dp
 from benchmarks import training, translation
 from benchmarks.architectures import IMAGE_MODELS
 from benchmarks.nvidia.cases import CASES
-from benchmarks.nvidia.export import Bundle
 from dpprims.core.primitive import PRIMITIVES
 from dpprims.graph.planning import plan_steps
 from dpprims.kernels.language.arguments import Arguments
+from dpprims.kernels.version import COMPILER_PYTHON
 from dpprims.runtime import kernel_cache
 from dpprims.runtime.streams import stream_on
 from dpprims.selector import LocalMemory
@@ -151,7 +152,10 @@ def test_every_primitive_has_a_gpu_variant():
     assert [name for name in PRIMITIVES if not any(each.startswith("gpu_") for each in dp.variants(name))] == []
 
 
+@pytest.mark.skipif(sys.version_info[:2] != COMPILER_PYTHON, reason="the tool makes PTX with the compiler's llvmlite")
 def test_the_nvidia_tool_exports_a_plan(tmp_path):
+    from benchmarks.nvidia.export import Bundle
+
     plan = Bundle(tmp_path).case(CASES["layer norm 65536x768"])
     (launch,) = plan["launches"]
     assert all(word in (tmp_path / launch["kernel"]).read_text() for word in ("ld.global.v4", "shfl.sync", "bar.sync"))

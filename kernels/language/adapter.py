@@ -46,6 +46,7 @@ def _import_numba_dpex() -> None:
     from numba_dpex.core.descriptor import dpex_kernel_target
     from numba_dpex.kernel_api_impl.spirv import target
 
+    vars(sys.modules["numba_dpex"]).update(spirv_kernel_target=target)  # its maths functions look here
     # At every refresh numba-dpex would add dpnp's functions, and the maths functions again.
     target.SPIRVTargetContext.load_additional_registries = lambda self: self.install_registry(target.printimpl.registry)
     dpex_kernel_target.target_context.insert_func_defn(target.mathimpl.registry.functions)
@@ -105,7 +106,7 @@ def _linkable(library: Any) -> Any:
 def _simplify(module: Any) -> None:
     """Only inline and clean up, as the driver optimises anyway, for its own hardware."""
     passes = llvm.ModulePassManager()
-    passes.add_function_inlining_pass(1 << 30)
+    passes.add_function_inlining_pass(1 << 22)  # everything; a far higher threshold overflows in LLVM
     for _ in range(2):
         passes.add_sroa_pass()
         passes.add_instruction_combining_pass()  # dissolves tuples: llvm-spirv mistypes a pointer inside one
@@ -179,7 +180,8 @@ def _hash_once(numba_type: Any) -> int:
 _remember_typing()
 # The pipeline has no pass that inlines an overload. Only `bool(None)` asks for one, and LLVM inlines it anyway.
 for _template in typing_context.resolve_value_type(bool).templates:
-    _template._inline = numba.core.cpu_options.InlineOptions("never")
+    if hasattr(_template, "_inline"):
+        _template._inline = numba.core.cpu_options.InlineOptions("never")
 numba.core.target_extension.jit_registry[SPIRVDevice] = lambda **_: jit  # for the built-ins that numba writes in Python
 # numba formats its flags and its IR for logs that nobody reads.
 numba.core.compiler_machinery.pformat = numba.core.ssa.pformat = numba.core.ir.FunctionIR.dump_to_string = lambda _: ""

@@ -1,5 +1,7 @@
 """The kernel language's workarounds for the faults of numba-dpex and of the OpenCL driver."""
 
+import math
+
 import dpnp
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ import dpprims as dp
 from dpprims.kernels.language import View, device_function, inline, item_id, kernel, load, store
 from dpprims.runtime.executable import Executable
 from dpprims.runtime.streams import stream_of
-from dpprims.selector import Constants, Dispatch, DType, Launch, Plan, Tensor
+from dpprims.selector import Constants, Dispatch, DType, Launch, Number, Plan, Tensor
+from dpprims.selector.tensor import NO_SLOT
 from tests.support import python
 
 
@@ -78,6 +81,13 @@ def test_narrow_types_round_and_wrap_as_in_pytorch(dtype):
 def test_an_argument_of_no_known_kind_is_refused():
     with pytest.raises(TypeError, match=r"cannot take 0\.5"):
         launched(lambda y, number: None, 0.5)
+
+
+def test_the_math_module_and_powers_work_in_device_code():
+    def mixed(y: View, x: float):
+        store(y, (item_id(),), int(math.sqrt(x) + math.floor(abs(-x)) + x % 5 + x // 5) + int(x) ** item_id())
+
+    assert launched(mixed, Number(NO_SLOT, DType.FLOAT64, 9.0))[:3] == [18, 26, 98]
 
 
 def test_tuples_that_are_indexed_carried_round_a_loop_and_chosen_between():

@@ -1,7 +1,9 @@
 """Generating text: attention to a cache beside PyTorch, and exported decoders beside ONNX Runtime and OpenVINO."""
 
 import functools
+import itertools
 import math
+import statistics
 import tempfile
 import time
 import warnings
@@ -19,10 +21,10 @@ import transformers
 import dpprims as dp
 from benchmarks.data import pair
 from benchmarks.harness import PAUSE_SECONDS, Case, Report, Suite
-from benchmarks.limits import Limits
+from benchmarks.limits import reader
 
 DECODERS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, WARM_UP_TOKENS = 500, 8
+TOKENS, WARM_UP_TOKENS, TURN = 500, 8, 25
 PROMPT, WARM_UP_PROMPT = 37, 20
 Step = Callable[[dict[str, Any]], Sequence[Any]]  # from a decoder's inputs to its logits and caches
 
@@ -79,16 +81,15 @@ def _export(model: Any, path: Path) -> dict[str, Any]:
     return dict.fromkeys(names, np.zeros((1, heads, 0, width), "float32"))
 
 
-def _generate(step: Step, past: dict[str, Any], prompt: int, count: int) -> tuple[list[int], float]:
-    """Return `count` greedy tokens after the one that follows a prompt, and the seconds that each took."""
-    ids, total, tokens, start = np.arange(100, 100 + prompt)[None], 0, [], 0.0
-    for _ in range(count + 1):
+def _generate(step: Step, past: dict[str, Any], prompt: int) -> Iterator[int]:
+    """Yield the greedy tokens that follow a prompt."""
+    ids, total = np.arange(100, 100 + prompt)[None], 0
+    while True:
         positions, total = np.arange(total, total + ids.size)[None], total + ids.size
         logits, *present = step({"ids": ids, "mask": np.ones((1, total), "int64"), "positions": positions, **past})
         past = dict(zip(past, present, strict=True))
-        tokens.append(int((logits if isinstance(logits, np.ndarray) else logits.asnumpy())[0, -1].argmax()))
-        ids, start = np.array([tokens[-1:]]), start or time.perf_counter()
-    return tokens[1:], (time.perf_counter() - start) / count
+        ids = (logits if isinstance(logits, np.ndarray) else logits.asnumpy())[:, -1:].argmax(-1)
+        yield ids.item()
 
 
 def _steps(path: Path) -> dict[str, Step]:
@@ -96,11 +97,12 @@ def _steps(path: Path) -> dict[str, Step]:
     options.intra_op_num_threads = threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options)
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    model = openvino.Core().compile_model(path, "CPU", settings)
+    requests = itertools.cycle([model.create_infer_request() for _ in range(2)])  # each holds the other's past
     return {
         "dpprims": lambda inputs: list(net.run(inputs).values()),
         "ONNX Runtime": lambda inputs: session.run(None, inputs),
-        "OpenVINO": lambda inputs: request.infer(inputs, share_inputs=True).to_tuple(),
+        "OpenVINO": lambda inputs: next(requests).infer(inputs, share_inputs=True, share_outputs=True).to_tuple(),
     }
 
 
@@ -110,20 +112,27 @@ def decoders() -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder:
             past = _export(model, path := Path(folder, "decoder.onnx"))
             steps = _steps(path)
-        tokens, seconds = {}, {}
-        for side, step in steps.items():
-            time.sleep(PAUSE_SECONDS)
-            _generate(step, past, WARM_UP_PROMPT, WARM_UP_TOKENS)
-            tokens[side], seconds[side] = _generate(step, past, PROMPT, TOKENS)
-        if tokens["dpprims"] != tokens["ONNX Runtime"]:
-            raise AssertionError(f"{name}: the greedy tokens differ")
         # A token reads the matrices, of which a table of positions is not one, and on average half of the cache.
         nbytes = sum(each.nbytes for key, each in model.named_parameters() if "wpe" not in key)
         nbytes += sum(4 * each.shape[1] * each.shape[3] for each in past.values()) * (PROMPT + TOKENS // 2)
-        ours = seconds.pop("dpprims")
+        for step in steps.values():
+            list(itertools.islice(_generate(step, past, WARM_UP_PROMPT), WARM_UP_TOKENS))
+        answers = {side: _generate(step, past, PROMPT) for side, step in steps.items()}
+        seconds, read, bandwidths = dict.fromkeys(steps, 0.0), reader(nbytes), []
+        for _ in range(TOKENS // TURN):  # the bandwidth changes from minute to minute, so the sides take turns
+            tokens = {}
+            for side, answer in answers.items():
+                time.sleep(PAUSE_SECONDS)
+                bandwidths += [read()] if side == "dpprims" else []
+                start = time.perf_counter()
+                tokens[side] = list(itertools.islice(answer, TURN))
+                seconds[side] += (time.perf_counter() - start) / TOKENS
+            if tokens["dpprims"] != tokens["ONNX Runtime"]:
+                raise AssertionError(f"{name}: the greedy tokens differ")
+        ours, bandwidth = seconds.pop("dpprims"), statistics.harmonic_mean(bandwidths)
         ratios = "".join(f"  {theirs / ours:5.2f}x {side}" for side, theirs in seconds.items())
-        share = nbytes / ours / Limits.bandwidth(nbytes)
-        yield f"{name:40}{1e3 * ours:7.2f} ms a token{ratios}  {nbytes / ours / 1e9:.1f} GB/s, {share:.0%} of a copy's"
+        share = f"{nbytes / ours / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
+        yield f"{name:40}{1e3 * ours:7.2f} ms a token, with the prompt{ratios}  {share}"
 
 
 SUITES: list[Suite | Report] = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import sys
@@ -201,13 +202,19 @@ def array_on(memory: Memory, tensor: Tensor, offset: int = 0) -> Array:
     return new_array(tensor.shape, tensor.dtype.value, strides, memory, offset + tensor.start if tensor.size else 0)
 
 
+@functools.cache
+def typecode(dtype: DType) -> str:
+    """The form of a type's name that dpnp reads fastest."""
+    return np.dtype(dtype).str[1:]
+
+
 class Allocation:
     """Makes new arrays of one description from the stream's pool, and binds each to the description's slot."""
 
     def __init__(self, slot: int, dtype: DType, shape: Shape, strides: Shape, nbytes: int, stream: Stream) -> None:
         self.slot, self._take, self._size = slot, stream.pool.take, block_size(nbytes)
         self.shape, self._strides = shape, strides
-        self._typecode = np.dtype(dtype).str[1:]  # dpnp reads this form fastest
+        self._typecode = typecode(dtype)
 
     @classmethod
     def of(cls, tensor: Tensor, stream: Stream) -> Allocation:

@@ -11,11 +11,11 @@ from typing import Any
 import dpnp
 
 from dpprims.core.apply import COPY, apply
-from dpprims.core.operands import Allocation, Array
+from dpprims.core.operands import Allocation, Array, typecode
 from dpprims.runtime.internals import address_of, new_array
 from dpprims.runtime.memory import Lease, block_size
 from dpprims.runtime.stream import Bindings, Stream
-from dpprims.selector import Shape
+from dpprims.selector import DType, Shape
 from dpprims.selector.tensor import dense_strides
 
 GROWTH, MIN_ROOM = 1.5, 128  # Each copy makes room for this many times the rows, plus this many.
@@ -26,10 +26,6 @@ class _Appendable(Lease):
 
     axis = capacity = 0  # the axis that grows, and the rows that it has room for
     extendable: dict[Hashable, bool]  # holds the key of the longest view, until a run takes it
-
-
-def _key(view: Any, axis: int) -> Hashable:
-    return address_of(view), view.shape, view.strides, view.dtype, axis
 
 
 def _new_memory(nbytes: int, stream: Stream) -> _Appendable:
@@ -51,7 +47,8 @@ def has_room(array: Array, axis: int, rows: int) -> bool:
 def claimed(array: Array, axis: int, stream: Stream) -> Array:
     """Return an array that `is_fed_back`, or a copy, such that the caller alone may write rows behind it."""
     view = array.get_array()
-    is_longest = view.usm_data.extendable.pop(_key(view, axis), False)  # one step, so no two threads both succeed
+    key = address_of(view), view.shape, view.strides
+    is_longest = view.usm_data.extendable.pop(key, False)  # one step, so no two threads both succeed
     return array if is_longest else copied_with_room(array, axis, array.shape[axis], stream)
 
 
@@ -76,13 +73,13 @@ class FirstResult(Allocation):
 class Extension:
     """Makes the longer view of an input that has room."""
 
-    def __init__(self, slot: int, shape: Shape) -> None:
-        self.slot, self.shape = slot, shape
+    def __init__(self, slot: int, dtype: DType, shape: Shape) -> None:
+        self.slot, self._dtype, self.shape = slot, dtype, shape
 
     def new(self, bindings: Bindings) -> Array:
         past = bindings[self.slot]
-        result = new_array(self.shape, past.dtype.str[1:], past.strides, past.usm_data)
+        result = new_array(self.shape, typecode(self._dtype), past.strides, past.usm_data)
         view = result.get_array()
         view.flags.writable = False  # it shares its rows with earlier results
-        past.usm_data.extendable[_key(view, past.usm_data.axis)] = True
+        past.usm_data.extendable[address_of(view), self.shape, view.strides] = True
         return result

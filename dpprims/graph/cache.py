@@ -32,7 +32,7 @@ from dpprims.runtime.stream import Stream
 from dpprims.runtime.streams import stream_on
 
 MAX_GRAPHS = 256
-MAX_RECENT = 256  # signatures whose sizes stay worked out
+MAX_RECENT = 16  # signatures whose sizes stay worked out; keeping many would set off full garbage collections
 MAX_PER_SIGNATURE = 8  # graphs that differ only in a flag or number that the function reads
 TRACES_BEFORE_WARNING = 5
 BYTES_BEFORE_COLLECTING = 64 << 20  # dropped graphs are reference cycles, so only a collection frees them

@@ -83,7 +83,7 @@ class Sizer:
 
     def _maker(self, kind: type, tensor: Tensor, output: _Output) -> Any:
         if kind is Extension:
-            return Extension(tensor.slot, output.shape)
+            return Extension(tensor.slot, tensor.dtype, output.shape)
         return kind(tensor.slot, tensor.dtype, *output, self._stream)
 
     def resolve(self, item: T, sizing: Sizing) -> T:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MAX_LANES, MicroKernel
 from dpprims.kernels.language.tile import LINE, Tile
-from dpprims.kernels.matmul import compressed, narrow, panels, scaled
+from dpprims.kernels.matmul import compressed, cpu_row, narrow, panels, scaled
 from dpprims.kernels.matmul.balance import balanced_blocks, balanced_tile
 from dpprims.kernels.matmul.cpu_kernel import (
     MAX_BLOCK_TILES,
@@ -46,7 +46,7 @@ from dpprims.selector import (
 )
 from dpprims.selector.compression import CompressedProduct
 from dpprims.selector.expression import tensors_in
-from dpprims.selector.sizes import attempt, hint, is_size, per_shape, sym_max, sym_min, unguarded
+from dpprims.selector.sizes import always_equal, attempt, hint, is_size, per_shape, sym_max, sym_min, unguarded
 
 # A block of B gets this share of a core's cache, because the next block and the rows of A need room too.
 BLOCK_SHARE = 1 / 4
@@ -196,6 +196,12 @@ def launch(
         computed = None if isinstance(product.b, Tensor) else Matrix.viewing(product.b, axes.of_b)
         b, is_packed = computed or Matrix.stored(panels.packable(product.b, axes.of_b, planner)), False
     epilogue = Epilogue(narrow.corrected(product, offset, planner) if offset else product, axes, planner)
+    is_one_row = (
+        always_equal(matrices * height, 1) and len(shapes.depth) == 1 and not (computes_a or micro_kernel.has_words)
+    )
+    if is_packed and is_one_row and depth and not depth_step:
+        assert isinstance(b.argument, Tensor)
+        return cpu_row.launch(a.lead, b.argument, width, tile, epilogue, dispatch, planner)
     all_depth, capacity = max(depth, 1), int(BLOCK_SHARE * device.cache_bytes) // micro_kernel.b_word.nbytes()
     source, max_depth = unguarded(_source_of_b, b, is_packed, sizes, tile, capacity)
     step = tile.padded_depth(ceil_div(all_depth, ceil_div(all_depth, depth_step or min(max_depth, MAX_DEPTH_STEP))))

@@ -6,7 +6,6 @@ import gc
 import itertools
 import random as python_random
 import types
-import warnings
 
 import dpnp
 import numpy as np
@@ -385,7 +384,7 @@ def test_snapshots_and_replaced_arrays_are_freed(monkeypatch):
         gc.collect()
         return len(function._graphs.constants._snapshots)
 
-    with warnings.catch_warnings(action="error"):
+    with pytest.warns(RuntimeWarning, match="weights\\['w'\\] changes"):
         assert arrays_after(range(20, 30)) == arrays_after(range(30, 70)) <= 2 * (cache.MAX_GRAPHS + 2)
 
 

@@ -74,7 +74,8 @@ def made_by(value: Operand, name: str, **options: object) -> Node | None:
         return None
     if any(isinstance(option, Compression) for option in node.options):  # its weights are not an array of numbers
         return None
-    return node if all(getattr(node.arguments, option) == wanted for option, wanted in options.items()) else None
+    pairs = ((getattr(node.arguments, option), wanted) for option, wanted in options.items())
+    return node if all(given is None if wanted is None else given == wanted for given, wanted in pairs) else None
 
 
 def binary(value: Operand, mode: str) -> tuple[Operand, ...]:

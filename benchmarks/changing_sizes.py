@@ -2,7 +2,6 @@
 
 import logging
 import random
-import statistics
 import tempfile
 import time
 import warnings
@@ -50,28 +49,28 @@ class _CompileCounter(logging.Handler):
 
 
 def _compare(name: str, ours: Serve, peers: dict[str, Serve], requests: Sequence[Any], warm_ups: int) -> str:
-    """After the warm-up, each request is timed when its shape is new, and again straight after that."""
+    """After the warm-up, each request is timed when its shape is new, and twice more, which shows the noise."""
     for serve in (ours, *peers.values()):
         for request in requests[:warm_ups]:
             serve(request)
     log, counter = logging.getLogger("dpprims"), _CompileCounter()
     log.setLevel(logging.INFO)
     log.addHandler(counter)
-    pairs, totals = [], dict.fromkeys(peers, 0.0)
+    times, totals = [], dict.fromkeys(peers, 0.0)
     for start in range(warm_ups, len(requests), BLOCK):
         block = requests[start : start + BLOCK]
         time.sleep(PAUSE_SECONDS)
-        pairs += [(_seconds(ours, each), _seconds(ours, each)) for each in block]
+        times += [[_seconds(ours, each) for _ in range(3)] for each in block]
         for peer, serve in peers.items():
             time.sleep(PAUSE_SECONDS)
             totals[peer] += sum(_seconds(serve, each) for each in block)
     log.removeHandler(counter)
-    new, repeated = map(sum, zip(*pairs, strict=True))
-    extra = statistics.quantiles([1e3 * (first - second) for first, second in pairs], n=20)
+    new, repeated, _ = np.sum(times, 0)
+    (median, _), (extra, noise) = np.percentile(-1e3 * np.diff(times), (50, 95), axis=0)
     ratios = "".join(f"  {total / new:5.2f}x {peer}" for peer, total in totals.items())
     return (
-        f"{name:28}{new:7.2f} s, {new / repeated:.3f} of its repeats; {extra[9]:.2f} ms more at the median, "
-        f"{extra[-1]:.2f} at 95%; {counter.count} kernels compiled{ratios}"
+        f"{name:28}{new:7.2f} s, {new / repeated:.3f} of its repeats; {median:.2f} ms more at the median, "
+        f"{extra:.2f} at 95% (between repeats {noise:.2f}); {counter.count} kernels compiled{ratios}"
     )
 
 

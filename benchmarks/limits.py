@@ -2,6 +2,7 @@
 
 import functools
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from dpprims.selector.expression import fma
 
 CHAINS = 12  # independent sums, enough to hide an FMA's latency on two pipes
 STREAMS = 4  # a core reads memory fastest from several places at once
+READS = 8
 STEPS = 1 << 20
 
 _start = inline(lambda lanes: tuple(constant(number, "float32", lanes) for number in range(CHAINS)))
@@ -52,7 +54,7 @@ def reader(nbytes: int) -> Callable[[], float]:
     x = dp.reorder(dpnp.ones((cores, STREAMS, nbytes // 4 // cores // STREAMS // lanes * lanes), dtype="float32"))
     arguments = Constants(lanes=lanes), Tensor(0, x.shape, x.get_array().strides, "float32")
     executable = Executable(Plan((Launch("read", _read, arguments, Dispatch(cores)),)), stream)
-    return lambda: x.nbytes / _least_seconds(lambda: executable.run({0: x.get_array().usm_data}), 1)
+    return lambda: READS * x.nbytes / timeit.timeit(lambda: executable.run({0: x.get_array().usm_data}), number=READS)
 
 
 def _least_seconds(work: Callable[[], Any], repeats: int) -> float:

@@ -292,6 +292,10 @@ def pin(item: T) -> T:
     return hint(item)
 
 
+def pin_all() -> None:
+    pin(tuple((_active.get() or _NO_SCOPE).symbols))
+
+
 def key_of(item: Any) -> Hashable:
     """Return a dict key that needs no guard. Keys are equal if the values are equal, in the same type, at all sizes."""
     if type(item) is Size:

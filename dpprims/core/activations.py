@@ -10,8 +10,9 @@ from dpprims.core import checks
 from dpprims.core.primitive import Description
 from dpprims.kernels.activations import DY, FORMULAS, A, B, Formula, X, evaluate
 from dpprims.kernels.tracing import trace
-from dpprims.selector import DType, Tensor
-from dpprims.selector.expression import Expr, lift
+from dpprims.selector import DType, Number, Tensor
+from dpprims.selector.expression import Expr, lift, walk
+from dpprims.selector.sizes import pin
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +81,15 @@ def _traced(caller: str, function: Callable[..., Any], grad: Callable[..., Any] 
     """Make a formula from the user's function of x and of `parameters` (0 to 2) more arguments."""
     name, arguments = getattr(function, "__name__", type(function).__name__), (X, A, B)[: 1 + parameters]
     try:
-        return _formula(name, trace(function, *arguments), None if grad is None else DY * trace(grad, *arguments))
+        value, gradient = trace(function, *arguments), None if grad is None else DY * trace(grad, *arguments)
     except Exception as error:
         raise TypeError(
             f"{caller}: cannot make a kernel of {name}, which may use arithmetic, `if` and `math`: {error}"
         ) from error
+    # A formula is an option of its call, where the graph cannot see a symbolic size that the function has captured.
+    nodes = walk([value] if gradient is None else [value, gradient])
+    pin(tuple(node.leaf.value for node in nodes if isinstance(node.leaf, Number)))
+    return _formula(name, value, gradient)
 
 
 class Fused:

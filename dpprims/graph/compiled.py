@@ -17,12 +17,12 @@ from dpprims.graph.captures import resolve_written_captures
 from dpprims.graph.explanation import GraphExplanation
 from dpprims.graph.families import Sizes, SplitSignature, split_geometry
 from dpprims.graph.graph import TracedArray
-from dpprims.graph.guards import Guard, Guards, plain_key
+from dpprims.graph.guards import PLAIN_TYPES, Guard, Guards, plain_key
 from dpprims.graph.reachable import Reachable
 from dpprims.graph.tracer import Tracer
 from dpprims.runtime import fork
 from dpprims.selector import DType
-from dpprims.selector.sizes import is_size
+from dpprims.selector.sizes import is_size, pin_all
 
 _ONLY_ARRAYS = {dpnp.ndarray}
 
@@ -90,6 +90,8 @@ def trace(
     tracer.graph.outputs = [each for each in returned if isinstance(each, TracedArray)]
     numbers = [each for each in returned if is_size(each)]
     others = [each for each in returned if not isinstance(each, TracedArray) and not is_size(each)]
+    if not all(isinstance(each, PLAIN_TYPES) for each in others):
+        pin_all()  # an object of another kind may hold a size, which would keep its traced value
     kinds = [0 if isinstance(each, TracedArray) else 1 if is_size(each) else 2 for each in returned]
     count = len(tracer.graph.outputs)
 

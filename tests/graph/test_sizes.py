@@ -84,6 +84,15 @@ def test_integer_arguments_and_strides_are_sizes_too():
         compiled(history, device(x)[:, :-1].T, 12)
 
 
+def test_a_size_inside_an_activation_or_a_returned_object_never_goes_stale():
+    constant = device(W)
+    in_activation = dp.compile(lambda x: dp.activation(constant, lambda w: w / x.shape[0]) + x.sum(), freeze=True)
+    in_object = dp.compile(lambda x: (x + 1, slice(x.shape[0])))
+    for size in (2, 3, 4, 5):
+        assert_close(in_activation(device(random(size))), W / size + random(size).sum())
+        assert in_object(device(random(size)))[1] == slice(size)
+
+
 def test_new_arrays_take_symbolic_sizes():
     def shifted(x):
         total = dpnp.ones(x.shape, dtype="float32")

@@ -52,6 +52,7 @@ from dpprims.kernels.matmul.compressed.chunks import (
     rows_from,
     weights_of,
 )
+from dpprims.kernels.matmul.cpu_row import STREAMS
 from dpprims.kernels.matmul.matrices import Axes, Epilogue, Sizes, as_matrix, cost_in_bytes, has_unit_stride
 from dpprims.kernels.matmul.tile_epilogue import TileOutput, finish_from_memory
 from dpprims.selector import Constants, Device, DType, Planner, Tensor, ceil_div, core_each
@@ -62,7 +63,7 @@ from dpprims.selector.sizes import hint, sym_max
 Columns = tuple[Weights[View], ...]  # the weights behind each vector of a tile
 
 MAX_STREAMED_ROWS = 4  # with more, the accumulators leave no registers for decoding
-PREFETCH_LINES = 32  # ahead of the stream of codes: 2 KB is about the memory's latency times one core's bandwidth
+PREFETCH_LINES = 16  # ahead of each stream of codes
 BLOCK_SHARE = 1 / 2  # of a core's cache, for the rows of A that one widening of B serves
 MIN_BLOCK_TILES = 8  # below this, widening B again costs more than reading A from a further cache
 
@@ -175,16 +176,24 @@ def _finish(c: Constants, operands: KernelOperands, sizes: Sizes, top: int, stri
 def stream_codes(
     c: Constants, a: View, records: View, weights: Weights[View], operands: KernelOperands, sizes: Sizes
 ) -> None:
-    """A is one tile high. Each core prepares it for itself, which is quicker than another launch."""
-    own, totals = at(records, (item_id(),)), private(c.tile.rows, c.tile.columns)
+    """A is one tile high. Each core prepares it for itself, which is quicker than another launch.
+
+    As in `cpu_row`, a core reads several distant strips side by side.
+    """
+    own, totals = at(records, (item_id(),)), private(STREAMS, c.tile.rows, c.tile.columns)
     prepare_tile(c, a, 0, own)
     first, last = share((sizes.width + c.tile.columns - 1) // c.tile.columns)
-    for strip in range(first, last):
-        columns = _columns(c.tile, weights, strip)
-        _clear(c.tile, totals)
+    spacing = (last - first + STREAMS - 1) // STREAMS
+    for start in range(first, first + spacing):
+        streams = (last - start + spacing - 1) // spacing
+        for stream in range(streams):
+            _clear(c.tile, at(totals, (stream,)))
         for chunk in range(own.shape[0]):
-            _multiply_codes(c, at(own, (chunk,)), columns, chunk, totals)
-        _finish(c, operands, sizes, 0, strip, totals)
+            for stream in range(streams):
+                columns = _columns(c.tile, weights, start + stream * spacing)
+                _multiply_codes(c, at(own, (chunk,)), columns, chunk, at(totals, (stream,)))
+        for stream in range(streams):
+            _finish(c, operands, sizes, 0, start + stream * spacing, at(totals, (stream,)))
 
 
 @kernel

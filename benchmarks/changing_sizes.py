@@ -41,6 +41,12 @@ def _seconds(serve: Serve, request: Any) -> float:
     return time.perf_counter() - start
 
 
+def _take_turn(serve: Serve, earlier_request: Any) -> None:
+    """Let the last side's threads stop spinning, and bring this side's weights back into the cache."""
+    time.sleep(PAUSE_SECONDS)
+    serve(earlier_request)
+
+
 class _CompileCounter(logging.Handler):
     count = 0
 
@@ -59,10 +65,10 @@ def _compare(name: str, ours: Serve, peers: dict[str, Serve], requests: Sequence
     times, totals = [], dict.fromkeys(peers, 0.0)
     for start in range(warm_ups, len(requests), BLOCK):
         block = requests[start : start + BLOCK]
-        time.sleep(PAUSE_SECONDS)
+        _take_turn(ours, requests[start - 1])
         times += [[_seconds(ours, each) for _ in range(3)] for each in block]
         for peer, serve in peers.items():
-            time.sleep(PAUSE_SECONDS)
+            _take_turn(serve, requests[start - 1])
             totals[peer] += sum(_seconds(serve, each) for each in block)
     log.removeHandler(counter)
     new, repeated, _ = np.sum(times, 0)

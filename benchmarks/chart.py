@@ -15,7 +15,7 @@ def ratios(page: str) -> Iterator[tuple[str, float]]:
         for table in re.findall(r"(?:^\|.*\n)+", section, re.M):
             header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
             for row in (dict(zip(header, cells, strict=True)) for cells in rows):
-                if "Ratio" in row and row["Work"] and not row.get("Peer", "").startswith(("ourselves", "`dpnp")):
+                if row.get("Ratio") and row["Work"] and not row.get("Peer", "").startswith(("ourselves", "`dpnp")):
                     yield f"{section.splitlines()[0]}: {row['Work'].replace('`', '')}", float(row["Ratio"])
 
 

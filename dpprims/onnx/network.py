@@ -12,7 +12,7 @@ from dpprims.core import checks
 from dpprims.core.modes import at_precision, checked_precision, current_mode
 from dpprims.core.operands import Array, description_of
 from dpprims.core.primitive import check_limits
-from dpprims.core.transfers import row_major
+from dpprims.core.transfers import row_major, uploaded
 from dpprims.frontend.size_arrays import host_array
 from dpprims.frontend.values import AnyArray, on_device, uploading_to
 from dpprims.graph.appends import claimed, copied_with_room, has_room, is_fed_back
@@ -21,6 +21,7 @@ from dpprims.graph.explanation import GraphExplanation
 from dpprims.graph.families import Sizes, with_sizes
 from dpprims.graph.graph import TracedArray
 from dpprims.graph.passes.precision import store_in_compute_types
+from dpprims.graph.steps import Append
 from dpprims.graph.tracer import Tracer
 from dpprims.onnx import interpreter
 from dpprims.onnx.errors import UnsupportedModelError
@@ -31,7 +32,7 @@ from dpprims.onnx.signatures import Contents, Dense, InputKey, key_on_device, si
 from dpprims.runtime import fork
 from dpprims.runtime.stream import Host
 from dpprims.runtime.streams import stream_on
-from dpprims.selector import Tensor
+from dpprims.selector import Shape, Tensor
 
 MAX_INPUT_SETS = 8  # how many different choices of optional inputs keep their compiled graphs
 
@@ -92,9 +93,13 @@ class Network:
         A size may be a `range`. Equal ranges on axes that the model gives one name take their values together.
         """
         network, ordered = self._bind_shapes(shapes)
+        seen = set()
         for each in shapes_to_prepare(network.inputs, ordered):
             entry, sizing = network._find_for_shapes(each)
             entry.graph.reserve(sizing)
+            if entry not in seen:
+                seen.add(entry)
+                network._prepare_to_extend(each, entry.graph.appends)
 
     def explain(self, shapes: Mapping[str, Any] | None = None) -> GraphExplanation:
         """The kernel and the fusions of each step, for the shapes of `prepare` or for the inputs of `run`."""
@@ -147,6 +152,16 @@ class Network:
             for port, x in zip(self.inputs, shapes, strict=True)
         ]
         return self._find_by_keys(keys, lambda: [row_major(*key) for key in keys])
+
+    def _prepare_to_extend(self, shapes: Sequence[Shape], appends: Sequence[Append]) -> None:
+        """Compile for the same shapes with the caches fed back, which is another graph, and the copy that starts it."""
+        if axes := {each.input: each.axis for each in appends if all(shapes[each.input])}:
+            arrays = [np.empty(shape, port.dtype) for port, shape in zip(self.inputs, shapes, strict=True)]
+            for slot, axis in axes.items():
+                past = uploaded(arrays[slot], self._stream, temporary=True)
+                arrays[slot] = copied_with_room(past, axis, past.shape[axis], self._stream)
+            entry, sizing = self._find(arrays, axes.keys())
+            entry.graph.reserve(sizing)
 
     def _describe(self, port: Port, array: Any) -> Tensor:
         if not isinstance(array, np.ndarray | dpnp.ndarray | TracedArray):

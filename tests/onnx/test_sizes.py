@@ -94,6 +94,16 @@ def test_a_cache_that_is_fed_back_grows_in_place_and_earlier_results_stay(decode
         caches[5][...] = 0
 
 
+def test_prepare_covers_a_cache_that_is_fed_back(decoder, caplog):
+    decoder.prepare({"x": (1, 2, range(1, 8), 4), "past": (1, 2, range(200), 4)})
+    count, cache = graphs(decoder), np.zeros((1, 2, 0, 4), "float32")
+    caplog.set_level(logging.INFO, "dpprims")
+    for rows in (5, *[1] * 190):
+        cache = step(decoder, cache, rows)
+    assert graphs(decoder) == count
+    assert not [each for each in caplog.messages if each.startswith("compiled")]
+
+
 @pytest.mark.parametrize("rows", [0, 1])
 def test_a_cache_may_start_with_one_row_or_none(decoder, rows):
     cache = step(decoder, np.zeros((1, 2, 0, 4), "float32"), rows)

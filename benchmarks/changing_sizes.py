@@ -11,7 +11,6 @@ from typing import Any
 
 import dpnp
 import numpy as np
-import onnxruntime
 import openvino
 import torch
 from torch import nn
@@ -20,6 +19,7 @@ import dpprims as dp
 from benchmarks.architectures import IMAGE_MODELS, unet
 from benchmarks.harness import PAUSE_SECONDS, Report
 from benchmarks.networks import exported
+from benchmarks.onnx_runtime_peer import session_of
 from benchmarks.translation import forward, parameters_of
 
 BLOCK = 25  # requests that one side serves before the next takes its turn
@@ -28,9 +28,7 @@ Serve = Callable[[Any], Any]
 
 def peers_of(path: str) -> dict[str, Serve]:
     """Both take any shape, and compute in float32."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options)
+    session = session_of(path)
     request = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
     return {"ORT": lambda inputs: session.run(None, inputs), "OpenVINO": request.infer}
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import onnx
-import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
 import dpprims as dp
 from benchmarks.data import label, pair
 from benchmarks.harness import Case, Suite
+from benchmarks.onnx_runtime_peer import session_of
 
 
 class Layer(NamedTuple):
@@ -62,9 +62,7 @@ def _onnx_runtime(layer: Layer, x: torch.Tensor, weights: torch.Tensor, bias: to
         [numpy_helper.from_array(weights.contiguous().numpy(), "w"), numpy_helper.from_array(bias.numpy(), "b")],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = session_of(model.SerializeToString())
     return functools.partial(session.run, None, {"x": x.contiguous().numpy()})
 
 

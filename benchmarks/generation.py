@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import openvino
 import torch
 import torch.nn.functional as F
@@ -22,6 +21,7 @@ import dpprims as dp
 from benchmarks.data import pair
 from benchmarks.harness import PAUSE_SECONDS, Case, Report, Suite
 from benchmarks.limits import reader
+from benchmarks.onnx_runtime_peer import session_of
 
 DECODERS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, WARM_UP_TOKENS, TURN = 500, 8, 25
@@ -93,10 +93,8 @@ def _generate(step: Step, past: dict[str, Any], prompt: int) -> Iterator[int]:
 
 
 def _steps(path: Path) -> dict[str, Step]:
-    options, net = onnxruntime.SessionOptions(), dp.load_onnx(path)
-    options.intra_op_num_threads = threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    net, session = dp.load_onnx(path), session_of(path)
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     model = openvino.Core().compile_model(path, "CPU", settings)
     requests = itertools.cycle([model.create_infer_request() for _ in range(2)])  # each holds the other's past
     return {

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime
 import openvino
 import torch
 from huggingface_hub import hf_hub_download
@@ -20,6 +19,7 @@ from huggingface_hub import hf_hub_download
 import dpprims as dp
 from benchmarks.architectures import IMAGE_MODELS
 from benchmarks.harness import Case, Report, Suite
+from benchmarks.onnx_runtime_peer import session_of
 
 TOKENS = 128
 _folder = tempfile.TemporaryDirectory()
@@ -55,9 +55,7 @@ def _inputs(name: str, batch: int) -> dict[str, Any]:
 
 def _case(name: str, batch: int) -> Case:
     path, inputs = exported(name), _inputs(name, batch)
-    net, options = dp.load_onnx(path), onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session, core = onnxruntime.InferenceSession(path, options), openvino.Core()
+    net, session, core = dp.load_onnx(path), session_of(path), openvino.Core()
     model = core.read_model(path)
     model.reshape({key: list(array.shape) for key, array in inputs.items()})
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import openvino
 import torch
 from huggingface_hub import hf_hub_download
@@ -21,6 +20,7 @@ import dpprims as dp
 from benchmarks.architectures import IMAGE_MODELS
 from benchmarks.harness import Case, Suite
 from benchmarks.networks import TOKENS, export, exported
+from benchmarks.onnx_runtime_peer import session_of
 
 Inputs = dict[str, np.ndarray[Any, Any]]
 Model = Callable[[Inputs], np.ndarray[Any, Any]]
@@ -95,12 +95,7 @@ def _files(name: str) -> tuple[str, str]:
 
 
 def _onnx_runtime(path: str, optimised: bool = True) -> Model:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    if not optimised:  # it then takes the file literally. Without VNNI, its fused integer sums saturate
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(path, options)
+    session = session_of(path, optimised)
     return lambda inputs: session.run(None, inputs)[0]
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import dpnp
 import numpy as np
+import pytest
 import torch
 
 import dpprims as dp
@@ -19,6 +20,11 @@ QUANTISED_PRIMITIVES = (
     "quantize", "dequantize", "quantization_parameters", "centred_sum", "integer_gemm", "integer_convolution",
 )  # fmt: skip
 FORMS = ("bfyx", "byxf", "yxfb", "fyxb", "padded", "stepped", "reversed")
+
+
+def slow(*values):
+    """A case of a parametrised test that runs only with the exhaustive ones."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def random(*shape, dtype="float32", seed=None):

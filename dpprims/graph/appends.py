@@ -25,13 +25,10 @@ class _Appendable(Lease):
     """The memory of such a result."""
 
     axis = capacity = 0  # the axis that grows, and the rows that it has room for
-    extendable: dict[Hashable, bool]  # holds the key of the longest view, until a run takes it
 
-
-def _new_memory(nbytes: int, stream: Stream) -> _Appendable:
-    memory = _Appendable(stream.pool.take(block_size(nbytes)))
-    memory.extendable = {}
-    return memory
+    def __init__(self, block: Lease) -> None:
+        super().__init__(block)
+        self.extendable: dict[Hashable, bool] = {}  # holds the key of the longest view, until a run takes it
 
 
 def is_fed_back(array: Any) -> bool:
@@ -56,7 +53,7 @@ def copied_with_room(array: Array, axis: int, rows: int, stream: Stream) -> Arra
     capacity = int(rows * GROWTH) + MIN_ROOM
     shape = (*array.shape[:axis], capacity, *array.shape[axis + 1 :])
     strides = dense_strides(shape)
-    memory = _new_memory(array.itemsize * shape[0] * strides[0], stream)
+    memory = _Appendable(stream.pool.take(block_size(array.itemsize * shape[0] * strides[0])))
     memory.axis, memory.capacity = axis, capacity
     return apply(COPY, (array,), (None,), new_array(array.shape, array.dtype.str[1:], strides, memory))
 
@@ -66,7 +63,6 @@ class FirstResult(Allocation):
 
     def new(self, bindings: Bindings) -> Array:
         memory = bindings[self.slot] = _Appendable(self._take(self._size))
-        memory.extendable = {}
         return new_array(self.shape, self._typecode, self._strides, memory)
 
 

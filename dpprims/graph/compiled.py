@@ -39,6 +39,11 @@ def _key_of(leaf: Any) -> Any:
     return plain_key(leaf)
 
 
+def _distinct_arrays(leaves: Sequence[Any]) -> list[Any]:
+    """The inputs of the graph, in order. An array that is passed twice is one input."""
+    return [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values()]
+
+
 def _split(key: tuple[Any, ...]) -> SplitSignature:
     """The sizes are those of each array, and then each integer argument."""
     structure, others, *signatures = key
@@ -60,7 +65,7 @@ def _split(key: tuple[Any, ...]) -> SplitSignature:
 def _with_sizes(tracer: Tracer, leaves: Sequence[Any], sizes: Sequence[Sizes]) -> list[Any]:
     """Add the arrays to the trace as its inputs, and return `leaves` with the sizes of `_split` put in."""
     remaining = iter(sizes)
-    for array in {id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values():
+    for array in _distinct_arrays(leaves):
         tracer.argument(array, next(remaining))
     return [next(remaining)[0] if type(leaf) is int else leaf for leaf in leaves]
 
@@ -139,7 +144,7 @@ class Compiled:
             arrays, structure, others = args, None, ()  # the usual call, which needs no flattening
         else:
             leaves, structure = trees.flatten((args, kwargs))
-            arrays = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, dpnp.ndarray)}.values()]
+            arrays = _distinct_arrays(leaves)
             numbers = {id(array): number for number, array in enumerate(arrays)}
             others = tuple(numbers[id(leaf)] if id(leaf) in numbers else _key_of(leaf) for leaf in leaves)
         key = structure, others, *signature_of(arrays, {})

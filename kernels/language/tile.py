@@ -41,6 +41,7 @@ WIDTH_DISCOUNT = 0.02  # Each vector of width lowers the cost by this share, as 
 FEW_ROWS, SOME_ROWS = 32, 64
 # Separate additions leave a core no room to issue the loop's own instructions, so that loop is unrolled.
 UNROLL, STEPS_PER_PREFETCH = 4, 2
+MAX_DEPTH_STEP = 4096  # bounds the number of roundings in one accumulator
 
 
 @dataclass(frozen=True)

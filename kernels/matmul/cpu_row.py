@@ -18,7 +18,7 @@ from dpprims.kernels.language import (
     shifted,
 )
 from dpprims.kernels.language.micro_kernel import Sums
-from dpprims.kernels.language.tile import LINE, Tile, store_sums, with_stored, zero_sums
+from dpprims.kernels.language.tile import LINE, MAX_DEPTH_STEP, Tile, store_sums, with_stored, zero_sums
 from dpprims.kernels.matmul.matrices import Epilogue
 from dpprims.kernels.matmul.tile_epilogue import TileOutput, finish_from_memory
 from dpprims.selector import Constants, Dispatch, Planner, Tensor
@@ -26,7 +26,6 @@ from dpprims.selector.expression import where
 
 STREAMS = 4
 PREFETCH_DISTANCE = 256  # elements, in each stream
-DEPTH_STEP = 4096  # bounds the number of roundings in one accumulator
 
 
 @inline
@@ -58,9 +57,9 @@ def multiply_row(c: Constants, a: View, b: View, operands: KernelOperands, width
     for start in range(first, first + spacing):
         panels = _streams(b, start, spacing, last)
         store_sums(tile, totals, zero_sums(tile))
-        for step in range(0, depth, DEPTH_STEP):
+        for step in range(0, depth, MAX_DEPTH_STEP):
             sums = zero_sums(tile)
-            for k in range(step, min(step + DEPTH_STEP, depth)):
+            for k in range(step, min(step + MAX_DEPTH_STEP, depth)):
                 sums = _add_products(tile, sums, a, panels, k)
             store_sums(tile, totals, with_stored(tile, totals, sums))
         for stream in range((last - start + spacing - 1) // spacing):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dpprims.kernels.language.micro_kernel import FLOAT32_FMA, MAX_LANES, MicroKernel
-from dpprims.kernels.language.tile import LINE, Tile
+from dpprims.kernels.language.tile import LINE, MAX_DEPTH_STEP, Tile
 from dpprims.kernels.matmul import compressed, cpu_row, narrow, panels, scaled
 from dpprims.kernels.matmul.balance import balanced_blocks, balanced_tile
 from dpprims.kernels.matmul.cpu_kernel import (
@@ -57,7 +57,6 @@ IN_PLACE_BLOCKS = 1 / 8  # a B of this size is not worth packing, unless more th
 IN_PLACE_TILES = 64
 
 # Block sizes and thresholds along the depth (K), in the micro-kernel's words.
-MAX_DEPTH_STEP = 4096  # bounds the number of roundings in one accumulator
 COPIED_DEPTH_STEP = 256  # for a row-major B, whose blocks are then wide enough to be copied in long runs
 STREAMED_DEPTH_STEP = 16  # for a B that one row of tiles reads in place, where each row is a stream to prefetch
 MAX_TRANSPOSED_DEPTH = 128  # for an A that is read transposed in place, where each step is another cache line

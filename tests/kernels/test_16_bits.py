@@ -1,7 +1,6 @@
 """The micro-kernels that the precision bfloat16 permits: pairs of bfloat16, and pairs of int16 with scales."""
 
 import dataclasses
-import functools
 
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ from dpprims.selector.expression import SUM
 from tests.kernels.micro_kernels import OF_AVX2, OF_AVX512, depths_per_word, emulated
 from tests.kernels.problems import PLANAR, Buffers, Forward, Matmul, Transposed, Weights
 from tests.recorded_devices import AVX2, AVX512, RYZEN_8, XEON_32
+from tests.support import slow
 
-slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 WIDE = Matmul(67, 70, 101, packed=True)
 PROBLEMS = [
     (WIDE, "cpu_tile"),

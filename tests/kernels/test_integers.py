@@ -1,7 +1,6 @@
 """Products and convolutions of 8-bit factors give the exact int32 sums, on every variant."""
 
 import dataclasses
-import functools
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from tests.kernels.micro_kernels import depths_per_word
 from tests.kernels.problems import PLANAR, Buffers, Forward, Matmul, Transposed
 from tests.kernels.test_gpu import assert_built_without_spills
 from tests.recorded_devices import ARC
+from tests.support import slow
 
 U8, S8 = "uint8", "int8"
 
@@ -52,7 +52,6 @@ def test_portable_variants_are_exact_beyond_the_integers_of_float32(problem, nam
 
 
 SIGNS = [(U8, S8), (S8, S8), (U8, U8), (S8, U8)]
-slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(

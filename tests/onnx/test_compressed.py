@@ -7,7 +7,7 @@ from onnx import helper
 import dpprims as dp
 from dpprims.onnx.errors import UnsupportedModelError
 from tests.onnx.models import assert_matches_onnx_runtime, model_of
-from tests.support import random
+from tests.support import random, slow
 
 K, N = 75, 37
 
@@ -30,10 +30,6 @@ def model(bits=4, block_size=32, zero_points=None, bias=False, dtype="float32", 
     made.graph.node[0].CopyFrom(helper.make_node("MatMulNBits", inputs, ["y"], domain="com.microsoft", **attributes))
     made.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     return made
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(

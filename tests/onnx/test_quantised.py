@@ -17,6 +17,7 @@ from dpprims.graph.planning import plan_steps
 from dpprims.graph.tracer import Tracer
 from tests.onnx.models import assert_matches_onnx_runtime, model_of, parsed
 from tests.recorded_devices import ARC
+from tests.support import slow
 
 U8, S8 = QuantType.QUInt8, QuantType.QInt8
 RESIDUAL = """g (float[n, 3, 18, 14] x) => (float[n, 10] y) {
@@ -119,10 +120,6 @@ def test_a_static_model_keeps_bytes_between_its_layers(quantised, form):
 def test_dynamic_projections_are_one_integer_product(quantised):
     names = [name for name, *_ in outline(quantised(PROJECTIONS))]
     assert names == ["quantization_parameters", "quantize", "integer_gemm", "attention"]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(

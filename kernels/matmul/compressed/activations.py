@@ -11,14 +11,14 @@ from dpprims.kernels.language import Value, View, at, device_function, inline, k
 from dpprims.kernels.language.micro_kernel import MAX_LANES, MicroKernel, as_int16_pairs
 from dpprims.kernels.language.vectors import reduce_lanes
 from dpprims.kernels.matmul.compressed.chunks import Chunking, columns_of, load_padded
+from dpprims.kernels.matmul.scaled_kernels import MAGNITUDE, rounded
 from dpprims.selector import Constants, DType
-from dpprims.selector.expression import fma, maximum
+from dpprims.selector.expression import maximum
 
 SCALE, OFFSET, HEADER_WORDS = range(3)  # of an integer record; the offset is what the weights' zero point adds to a sum
 INT16_MAX = 32767.0
 MIN_MAGNITUDE = 2.0**-110  # `INT16_MAX` over this is finite
-# Adding this leaves a float's nearest integer in the lowest bits of the sum.
-ROUNDING_BIAS, ROUNDING_BIAS_BITS = 1.5 * 2**23, 0x4B400000
+ROUNDED_ZERO = 0x4B400000  # what `rounded` gives for 0, so subtracting it leaves the integer in all 32 bits
 
 
 def first_value_word(micro_kernel: MicroKernel) -> int:
@@ -36,10 +36,10 @@ def _fold(op: str, vectors: list[Value]) -> Value:
 def _quantised(chunking: Chunking, vectors: list[Value], record: View) -> list[Value]:
     """Store the header, and return the integers. A NaN or an infinity makes the scale, and so the sums, non-finite."""
     # As integers, magnitudes keep their order, with NaN last.
-    largest = _fold("max", [each.bits_as(DType.INT32) & 0x7FFFFFFF for each in vectors]).bits_as(DType.FLOAT32)
+    largest = _fold("max", [each.bits_as(DType.INT32) & MAGNITUDE for each in vectors]).bits_as(DType.FLOAT32)
     largest = maximum(largest, MIN_MAGNITUDE)
     steps = INT16_MAX / largest
-    integers = [fma(each, steps, ROUNDING_BIAS).bits_as(DType.INT32) - ROUNDING_BIAS_BITS for each in vectors]
+    integers = [rounded(each, steps) - ROUNDED_ZERO for each in vectors]
     negated_sum = -_fold("add", integers)
     if chunking.encoding.zero_point_type:
         offset = negated_sum.to(DType.FLOAT32).bits_as(DType.INT32)
